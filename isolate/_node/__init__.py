@@ -1,0 +1,1 @@
+"""What the supervisor needs of a machine: list GPUs; start, message, inspect and kill a worker."""

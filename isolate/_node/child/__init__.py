@@ -1,0 +1,1 @@
+"""Code that runs outside the caller: the keeper, the template and the workers."""

@@ -1,0 +1,1 @@
+"""Plain parts that every layer above may use."""

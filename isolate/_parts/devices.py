@@ -1,0 +1,141 @@
+"""Which GPUs this process may use, numbered as CUDA would number them here."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from . import nvml
+from .errors import DeviceError, warn
+from .nvml import Gpu
+from .text import size
+
+_ASK_ORDER = """
+import ctypes, uuid
+cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert cuda.cuInit(0) == 0 and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for device in range(count.value):
+    assert cuda.cuDeviceGetUuid(raw, device) == 0
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU. `index` is the N of `cuda:N` in this process; memory is in bytes."""
+
+    index: int
+    uuid: str
+    name: str
+    memory_total: int
+    memory_free: int
+
+
+@dataclass(frozen=True)
+class Visible:
+    gpus: list[Gpu]
+    by_number: bool = False
+    """Whether NVML's numbers select the same cards in CUDA. If not, workers are pinned by UUID."""
+    problem: str = ""
+
+
+def devices() -> list[Device]:
+    """Return the GPUs this process may use. Opens no CUDA context."""
+    seen = visible(os.environ)
+    if seen.problem:
+        warn(f"Some GPUs cannot be used: {seen.problem}.")
+    readings = ((index, gpu, nvml.memory(gpu)) for index, gpu in enumerate(seen.gpus))
+    return [Device(i, gpu.uuid, gpu.name, m.total, m.total - m.used) for i, gpu, m in readings if m]
+
+
+def visible(env: Mapping[str, str]) -> Visible:
+    setting = env.get("CUDA_VISIBLE_DEVICES")
+    entries = None if setting is None else [entry.strip() for entry in setting.split(",")]
+    if entries and not re.match(r"\+?\d|GPU-|MIG-", entries[0]):
+        return Visible([])  # "", "-1" and "NoDevFiles" hide every GPU on purpose
+    try:
+        found = nvml.inventory()
+    except nvml.BrokenDriver as error:
+        return Visible([], problem=str(error))
+    by_name = bool(entries and entries[0].startswith(("GPU-", "MIG-")))
+    cards = found.gpus
+    if not by_name and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and _mixed(found):
+        order = _cuda_order(tuple(card.uuid for card in cards))
+        cards = sorted(cards, key=lambda card: order.index(card.uuid) if card.uuid in order else len(order))
+    problems = [f"NVML cannot read {what}" for what in found.unreadable]
+    if entries is not None:
+        cards = _listed(entries, cards, found.slices, by_name)
+        if found.gpus and not cards:
+            problems.append(f"CUDA_VISIBLE_DEVICES={setting!r} selects none of this machine's GPUs")
+    gpus = [gpu for card in cards for gpu in found.slices.get(card.uuid, [card])]
+    shifted = found.slices or found.unreadable or "CUDA_MPS_PIPE_DIRECTORY" in env
+    return Visible(gpus, not (by_name or shifted), "; ".join(problems))
+
+
+def choose(gpus: Sequence[Gpu], wanted: Sequence[int | str], problem: str = "") -> list[int]:
+    """Return the positions in `gpus` that the `devices` option names."""
+    positions: list[int] = []
+    for entry in wanted:
+        matches = [i for i, gpu in enumerate(gpus) if i == entry or gpu.uuid.startswith(str(entry))]
+        if len(matches) != 1:
+            trouble = "matches several GPUs" if matches else "is not there"
+            raise DeviceError(f"GPU {entry} {trouble}. {_listing(gpus, problem)}")
+        if matches[0] in positions:
+            raise DeviceError(f"devices names GPU {matches[0]} twice; per_device= puts several trials on one")
+        positions += matches
+    return positions
+
+
+def _listing(gpus: Sequence[Gpu], problem: str) -> str:
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    text = "This process sees" if setting is None else f"With CUDA_VISIBLE_DEVICES={setting!r} this process sees"
+    if not gpus:
+        return f"{text} no GPU{': ' + problem if problem else ''}. devices='auto' falls back to the CPU."
+    rows = [
+        f"\n  {index}: {gpu.name}, {size(m.total) if (m := nvml.memory(gpu)) else 'lost'}, {gpu.uuid}"
+        for index, gpu in enumerate(gpus)
+    ]
+    return f"{text}:{''.join(rows)}"
+
+
+def _listed(entries: list[str], cards: list[Gpu], slices: dict[str, list[Gpu]], by_name: bool) -> list[Gpu]:
+    """Read CUDA_VISIBLE_DEVICES as the driver does: a bad entry ends the list, a repeat empties it."""
+    named = {gpu.uuid: gpu for gpu in (*cards, *(piece for group in slices.values() for piece in group))}
+    chosen: list[Gpu] = []
+    for entry in entries:
+        if not by_name:
+            number = re.match(r"\+?\d+", entry)
+            matches = cards[int(number[0]) :][:1] if number else []
+        elif entry.startswith("MIG-GPU-") and entry in slices:
+            matches = slices[entry]
+        else:
+            matches = [gpu for uuid, gpu in named.items() if len(entry) > 4 and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        if any(gpu.uuid == matches[0].uuid for gpu in chosen):
+            return []
+        chosen += matches
+    return chosen
+
+
+def _mixed(found: nvml.Inventory) -> bool:
+    # Equal names do not prove equal speed, so any two cards are worth one question to the driver.
+    return len(found.gpus) > 1 and not found.slices
+
+
+@functools.cache
+def _cuda_order(uuids: tuple[str, ...]) -> tuple[str, ...]:
+    """Ask the driver for its default order, fastest first, in a process that can be thrown away."""
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-I", "-S", "-c", _ASK_ORDER]
+    try:
+        answer = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        warn("NVML lists GPUs but CUDA does not start, so their order is assumed. Run `isolate doctor`.")
+        return uuids
+    return tuple(answer.stdout.split())

@@ -1,0 +1,115 @@
+"""The exceptions. Each survives pickling with its attributes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .results import Results
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+class IsolateError(Exception):
+    """Base class of every error that isolate raises."""
+
+    __module__ = "isolate"
+
+
+class IsolateWarning(UserWarning):
+    """Something that does not stop a sweep but may change what it means."""
+
+    __module__ = "isolate"
+
+
+class DeviceError(IsolateError):
+    """There is no such GPU, or the request cannot fit."""
+
+    __module__ = "isolate"
+
+
+class SerializationError(IsolateError):
+    """The function or its arguments cannot be sent to another process."""
+
+    __module__ = "isolate"
+
+
+class SweepError(IsolateError):
+    """Some trials failed. `results` holds everything, the successes too."""
+
+    __module__ = "isolate"
+    results: Results
+
+
+class TrialError(IsolateError):
+    """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
+
+    __module__ = "isolate"
+
+    def __init__(self, text: str = "", index: int = 0, params: Any = None, summary: str = "") -> None:
+        super().__init__(text)
+        self.index = index
+        self.params = params
+        self.summary = summary or text.partition("\n")[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.summary!r})"
+
+
+class TrialFailed(TrialError):
+    """The trial raised (see `__cause__`), or its value could not come back."""
+
+    __module__ = "isolate"
+
+
+class TrialOutOfMemory(TrialFailed):
+    """The trial ran out of GPU memory."""
+
+    __module__ = "isolate"
+
+
+class TrialCrashed(TrialError):
+    """The trial's process died, of `signal` or with `exit_code`."""
+
+    __module__ = "isolate"
+    signal: int | None = None
+    exit_code: int | None = None
+
+
+class TrialTimeout(TrialError):
+    """The trial passed `trial_timeout` or `stall_timeout` and was ended."""
+
+    __module__ = "isolate"
+
+
+class TrialCancelled(TrialError):
+    """The trial was stopped, or never started."""
+
+    __module__ = "isolate"
+
+
+def warn(text: str) -> None:
+    """Issue an IsolateWarning that points at the user's line, however deep we are."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, IsolateWarning, stacklevel=level)
+
+
+def require(extra: str, purpose: str) -> Any:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return import_module(extra)
+    except ModuleNotFoundError as error:
+        if error.name != extra:
+            raise
+        raise missing(extra, purpose) from None
+
+
+def missing(extra: str, purpose: str) -> ModuleNotFoundError:
+    hint = f"pip install {extra}, or install the extra device-isolate[{extra}]"
+    return ModuleNotFoundError(f"{purpose} needs {extra}, which is not installed: {hint}", name=extra)

@@ -1,0 +1,94 @@
+"""Digests that are equal for equal values, in any process. Seeds and resume files depend on them."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import numbers
+import pathlib
+import sys
+from collections.abc import Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from .code import global_names
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(_spell(value, ()).encode("utf-8", "backslashreplace")).hexdigest()[:32]
+
+
+def trial_seed(seed: int, point: str, repeat: int) -> int:
+    """Return a seed that fits every generator, and depends on nothing but these three."""
+    return int(digest((seed, point, repeat))[:8], 16) >> 1
+
+
+def _spell(value: Any, parents: tuple[int, ...]) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__qualname__}.{value.name}"
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if isinstance(value, str):
+        return str.__repr__(value)
+    if isinstance(value, numbers.Integral):
+        return repr(int(value))
+    if isinstance(value, float):
+        return repr(float(value))
+    if isinstance(value, (bytes, bytearray)):
+        return hashlib.sha256(value).hexdigest()
+    if id(value) in parents or len(parents) > 60:
+        return "..."
+    inside = (*parents, id(value))
+    if isinstance(value, Mapping):
+        items = (f"{_spell(key, inside)}:{_spell(item, inside)}" for key, item in value.items())
+        return "{" + ",".join(sorted(items)) + "}"
+    if isinstance(value, (set, frozenset)):
+        return "{" + ",".join(sorted(_spell(item, inside) for item in value)) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ",".join(_spell(item, inside) for item in value) + "]"
+    return _spell(_parts(value), inside)
+
+
+def _parts(value: Any) -> Any:
+    """Take an object apart into simpler ones, leaving out addresses, file names and line numbers."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_consts, value.co_names, value.co_varnames
+    if isinstance(value, FunctionType) and "<" in value.__qualname__:  # many can share such a name
+        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+        scalars = {name: value.__globals__.get(name) for name in global_names(value.__code__)}
+        scalars = {name: item for name, item in scalars.items() if isinstance(item, (int, float, str))}
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, scalars
+    if isinstance(value, (type, FunctionType)):
+        return value.__module__, value.__qualname__
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, pathlib.PurePath):
+        return "path", str(value)
+    if (array := _as_array(value)) is not None:
+        if array.ndim == 0 or array.dtype.hasobject:
+            return array.tolist()
+        return str(array.dtype), array.shape, array.tobytes()
+    try:
+        reduced = value.__reduce_ex__(2)
+    except Exception:
+        return type(value), getattr(value, "__dict__", None)
+    if isinstance(reduced, str):
+        return reduced
+    return [list(part) if hasattr(part, "__next__") else part for part in reduced]
+
+
+def _as_array(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not hasattr(value, "dtype") or hasattr(value, "index"):
+        return None
+    try:
+        return numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except TypeError:  # a type that NumPy lacks, such as bfloat16
+        return numpy.asarray(value.tolist())
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        return cell.cell_contents is cell.cell_contents
+    except ValueError:
+        return False

@@ -1,0 +1,115 @@
+"""What the caller and a worker say to each other. Users' objects travel only as bytes or parcels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .backend import Fault
+from .blob import Descriptor
+from .parcel import Parcel
+from .sources import Sources
+
+SCRIPT_VARIABLE = "ISOLATE_SCRIPT"  # the file that started the sweep; it must not be run again
+
+
+class Script(NamedTuple):
+    """The caller's surroundings, which a trial takes over."""
+
+    argv: list[str]
+    path: list[str]
+    folder: str | None
+    main: dict[str, Any]  # __file__ and its like
+    state: bytes  # logging, warning filters and the recursion limit
+
+
+class Job(NamedTuple):
+    """What all trials of a sweep share."""
+
+    script: Script
+    sources: Sources
+    backends: Parcel  # every known backend, and the positions of those that configure their framework
+    captured: dict[int, Any]  # the caller's framework settings, by backend position
+    code: Parcel  # the function, the fixed keywords, the initializer and its arguments
+    environment: dict[str, str]  # the caller's, whole
+    env: Mapping[str, str | None]  # the `env` option
+    threads: int | None
+    preload: bool
+    linger: bool  # a worker waits for another message after its trial
+
+
+class Needs(NamedTuple):
+    """What is known of a function's imports before it runs."""
+
+    key: str
+    modules: tuple[str, ...]  # "package.module", or "package:member" for a possible submodule
+
+
+class Setup(NamedTuple):
+    job: Job
+    variables: dict[str, str | None]
+    pinned: dict[str, str | None]
+    settings: dict[str, Any]  # the fields of Settings
+    rendezvous: Descriptor | None
+    needs: Needs
+    measure: bool  # the context overhead is still to be measured
+
+
+class Run(NamedTuple):
+    number: int
+    attempt: int
+    seed: int | None
+    call: Parcel  # positional arguments, keywords
+    function: Parcel | None  # if not the job's
+
+
+class Answer(NamedTuple):
+    data: Parcel
+
+
+class Leave(NamedTuple):
+    pass
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Report(NamedTuple):
+    metrics: dict[str, Any]
+
+
+class Question(NamedTuple):
+    data: bytes
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class Lesson(NamedTuple):
+    """Installed modules that a trial imported, and whether the user's own code asked for each."""
+
+    modules: tuple[tuple[str, bool], ...]
+
+
+class Stale(NamedTuple):
+    """The trial changed a variable and then imported a package that had been preloaded without it."""
+
+    package: str
+
+
+class Raised(NamedTuple):
+    stage: str  # "starting", "loading", "running" or "returning"
+    summary: str
+    traceback: str
+    exception: bytes | None
+    fault: Fault | None
+    at: float  # the node's monotonic clock: the earliest rank to fail is the cause
+
+
+class Done(NamedTuple):
+    value: bytes | None
+    error: Raised | None
+    peak: int | None
+    overhead: int | None

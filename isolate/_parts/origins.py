@@ -1,0 +1,55 @@
+"""Telling installed code, which may be preloaded, from the user's own, which may be edited."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from types import ModuleType
+
+_OURS = ("isolate", "isolate_backends")
+
+
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = {paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+    folders.update(site.getsitepackages(), [site.getusersitepackages()])
+    return tuple(os.path.join(folder, "") for folder in sorted(folders))
+
+
+def is_installed_path(path: str) -> bool:
+    path = os.path.join(path, "")
+    return path.startswith(installed_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def location(module: object) -> str | None:
+    """Return a module's file, or its folder if it is a namespace. Lazy modules are not woken."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    namespace = object.__getattribute__(module, "__dict__")
+    path = namespace.get("__file__")
+    if path is None and type(namespace.get("__path__")).__name__ == "_NamespacePath":
+        path = next(iter(namespace["__path__"]._path), None)
+    return path if isinstance(path, str) and os.path.isabs(path) else None
+
+
+def top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def is_installed(name: str) -> bool:
+    """Tell whether an imported module belongs to the standard library or an installed package."""
+    path = location(sys.modules.get(top(name)))
+    return bool(path and is_installed_path(path)) and top(name) not in ("__main__", *_OURS)
+
+
+def is_users(name: str) -> bool:
+    path = location(sys.modules.get(name))
+    return bool(path and not is_installed_path(path)) and top(name) not in _OURS
+
+
+def is_third_party(name: str) -> bool:
+    return top(name) not in sys.stdlib_module_names

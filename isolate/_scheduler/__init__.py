@@ -1,0 +1,1 @@
+"""Decisions, made with no I/O and no clock."""

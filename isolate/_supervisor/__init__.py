@@ -1,0 +1,1 @@
+"""The loop that runs a sweep, and those who listen to it."""
