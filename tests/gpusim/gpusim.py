@@ -1,0 +1,257 @@
+"""A simulated NVIDIA machine for testing GPU placement and memory caps without a GPU.
+
+    machine = Machine(tmp_path, cards=[16384, 16384, 8192])
+    subprocess.run([sys.executable, "job.py"], env=machine.env())
+    assert [context.card for context in machine.ledger()] == [1]
+
+or, from a shell:
+
+    python gpusim.py --cards 16384,16384 -- python job.py
+
+Linux only. Needs the standard library and a C compiler. See README.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import hashlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+__all__ = ["MIB", "Card", "Context", "Event", "Machine", "build"]
+
+MIB = 1 << 20
+
+_SOURCES = Path(__file__).resolve().parent / "src"
+_MAX_CARDS = 32
+_COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
+_PRELOAD = "libgpusim_cudart13.so"
+# TensorFlow ignores every GPU unless it can open these, so stand-ins are provided.
+_PLACEHOLDERS = (
+    "libcublas.so.12",
+    "libcublasLt.so.12",
+    "libcudnn.so.9",
+    "libcufft.so.11",
+    "libcusolver.so.11",
+    "libcusparse.so.12",
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    """One simulated GPU."""
+
+    mib: int
+    name: str = "Simulated GPU"
+    speed: int = 0
+    """CUDA's default order, FASTEST_FIRST, puts higher numbers first."""
+    reserved_mib: int = 0
+    """Kept by the driver: part of NVML's total but not of CUDA's."""
+    used_mib: int = 0
+    """Held by someone outside the simulation."""
+    utilization: int = 0
+    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+
+    def __post_init__(self) -> None:
+        if self.mib <= 0 or min(self.reserved_mib, self.used_mib) < 0:
+            raise ValueError("mib must be positive, reserved_mib and used_mib not negative")
+        if self.reserved_mib + self.used_mib > self.mib:
+            raise ValueError("reserved_mib + used_mib exceeds the card's size")
+        if not (self.name.strip() and self.name.isprintable() and len(self.name.encode()) < 96):
+            raise ValueError("name must be 1 to 95 bytes of printable text")
+        if self.compute_mode not in _COMPUTE_MODES:
+            raise ValueError(f"compute_mode must be one of {', '.join(_COMPUTE_MODES)}")
+
+
+@dataclass(frozen=True)
+class Context:
+    """A CUDA context that some process opened. Byte counts include its overhead."""
+
+    pid: int
+    card: int
+    """Index in PCI order, whatever the process itself called the card."""
+    alive: bool
+    bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something a process did.
+
+    init: its first cuInit; detail is the CUDA_VISIBLE_DEVICES it saw, or "(unset)".
+    oom: a card refused an allocation (a framework's own cap never gets this far).
+    kernel: its first kernel launch.
+    """
+
+    pid: int
+    kind: str
+    detail: str
+
+
+class Machine:
+    """Cards, in PCI order, shared by every process started with `env()`.
+
+    Creating a machine clears any ledger already in `directory`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        cards: Sequence[int | Card],
+        *,
+        context_mib: int = 500,
+        kernels: Literal["error", "skip"] = "error",
+    ) -> None:
+        if len(cards) > _MAX_CARDS:
+            raise ValueError(f"at most {_MAX_CARDS} cards are supported")
+        if context_mib < 0:
+            raise ValueError("context_mib must not be negative")
+        if kernels not in ("error", "skip"):
+            raise ValueError("kernels must be 'error' or 'skip'")
+        self.directory = Path(directory).resolve()
+        self.cards = tuple(c if isinstance(c, Card) else Card(c) for c in cards)
+        self.uuids = tuple(f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpusim {i}')}" for i in range(len(cards)))
+        lines = [f"{context_mib * MIB} {int(kernels == 'skip')}"]
+        for index, card in enumerate(self.cards):
+            lines.append(
+                f"{card.mib * MIB:d} {card.reserved_mib * MIB:d} {card.used_mib * MIB:d} "
+                f"{card.speed:d} {_COMPUTE_MODES[card.compute_mode]} {card.utilization:d} "
+                f"{index + 1} {self.uuids[index]} {card.name}"
+            )
+        self.directory.mkdir(parents=True, exist_ok=True)
+        (self.directory / "machine").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        (self.directory / "ledger").write_text("")
+        (self.directory / "events").write_text("")
+
+    def env(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Return `base` (default: `os.environ`) with the simulator added, building it if needed.
+
+        The loader reads these variables at exec, so they only affect new programs.
+        """
+        env = dict(os.environ if base is None else base)
+        libraries = build()
+        env["GPUSIM_DIR"] = str(self.directory)
+        for name, first in (("LD_LIBRARY_PATH", libraries), ("LD_PRELOAD", libraries / _PRELOAD)):
+            env[name] = f"{first}:{env[name]}" if env.get(name) else str(first)
+        return env
+
+    def ledger(self) -> list[Context]:
+        """Return every context opened so far, oldest first, including those of dead processes."""
+        with open(self.directory / "ledger") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            rows = [[int(field) for field in line.split()] for line in file]
+            fcntl.flock(file, fcntl.LOCK_UN)
+        contexts = []
+        for pid, started, card, is_open, size, peak in rows:
+            alive = bool(is_open) and _start_time(pid) == started
+            contexts.append(Context(pid, card, alive, size if alive else 0, peak))
+        return contexts
+
+    def events(self, kind: Literal["init", "oom", "kernel"] | None = None) -> list[Event]:
+        """Return the events so far, oldest first."""
+        text = (self.directory / "events").read_text(encoding="utf-8", errors="replace")
+        fields = (line.split(" ", 2) for line in text.split("\n")[:-1])
+        return [Event(int(pid), what, detail) for pid, what, detail in fields if kind in (None, what)]
+
+
+def _start_time(pid: int) -> int | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+
+def build(cache: str | os.PathLike[str] | None = None) -> Path:
+    """Compile the libraries unless they are cached, and return their directory.
+
+    `cache` defaults to $GPUSIM_CACHE, then to gpusim/ in the user's cache directory.
+    """
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(cache or os.environ.get("GPUSIM_CACHE") or user_cache / "gpusim").resolve()
+    if set(str(root)) & set(" :"):
+        raise ValueError(f"LD_PRELOAD cannot name {root}; set GPUSIM_CACHE to a plainer path")
+    digest = hashlib.sha256()
+    for source in (Path(__file__), *sorted(_SOURCES.glob("*.[ch]"))):
+        digest.update(source.read_bytes())
+    target = root / digest.hexdigest()[:16]
+    if not target.is_dir():
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root) as scratch:
+            staging = Path(scratch, "lib")
+            staging.mkdir()
+            _compile_all(staging)
+            try:
+                staging.rename(target)
+            except OSError:
+                if not target.is_dir():  # otherwise a parallel build got there first
+                    raise
+    return target
+
+
+def _compile_all(out: Path) -> None:
+    def link(name: str, sources: Sequence[str], *flags: str, version: str = "GPUSIM") -> None:
+        # Versioned symbols keep these libraries from capturing TensorFlow's own stubs
+        # of the same names, and let the preloaded one stand in for libcudart.so.13.
+        (out / "symbols.map").write_text(f"{version} {{ global: *; }};\n")
+        command = [
+            *shlex.split(os.environ.get("CC", "cc")),
+            *("-std=gnu11", "-O1", "-g", "-Wall", "-fPIC", "-shared", "-pthread", "-o", name),
+            f"-Wl,-soname,{name},-Bsymbolic,--version-script=symbols.map,-rpath,$ORIGIN",
+            *(str(_SOURCES / source) for source in sources),
+            *flags,
+        ]
+        subprocess.run(command, cwd=out, check=True)
+
+    link("libnvidia-ml.so.1", ["state.c", "nvml.c"])
+    link("libcuda.so.1", ["state.c", "driver.c", "driver_memory.c", "driver_work.c"], "-ldl")
+    link("libcudart.so.12", ["runtime.c"], "-DRUNTIME_MAJOR=12", "libcuda.so.1")
+    link(_PRELOAD, ["runtime.c"], "-DRUNTIME_MAJOR=13", "libcuda.so.1", version="libcudart.so.13")
+    for name in _PLACEHOLDERS:
+        link(name, ["placeholder.c"])
+    (out / "libcuda.so").symlink_to("libcuda.so.1")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command on a simulated machine and return its exit status."""
+
+    def sizes(text: str) -> list[Card]:
+        return [Card(int(size)) for size in text.split(",") if size]
+
+    parser = argparse.ArgumentParser(description="Run a command on a machine with simulated GPUs.")
+    parser.add_argument("--cards", type=sizes, default="16384", help="sizes in MiB, as 16384,8192")
+    parser.add_argument("--context-mib", type=int, default=500, help="cost of one CUDA context")
+    parser.add_argument("--kernels", choices=("error", "skip"), default="error")
+    parser.add_argument("--ledger", action="store_true", help="print the ledger to stderr at the end")
+    parser.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
+    args = parser.parse_args(argv)
+
+    with tempfile.TemporaryDirectory(prefix="gpusim-") as directory:
+        try:
+            machine = Machine(directory, args.cards, context_mib=args.context_mib, kernels=args.kernels)
+            process = subprocess.Popen(args.command, env=machine.env())
+        except (ValueError, OSError) as error:
+            parser.error(str(error))
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the command by itself
+        signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
+        status = process.wait()
+        if args.ledger:
+            for context in machine.ledger():
+                peak = context.peak_bytes / MIB
+                print(f"gpusim: pid {context.pid} card {context.card} peak {peak:.0f} MiB", file=sys.stderr)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
