@@ -24,7 +24,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -34,6 +34,11 @@ MIB = 1 << 20
 
 _SOURCES = Path(__file__).resolve().parent / "src"
 _MAX_CARDS = 32
+_MAX_SLICES = 64
+_MAX_SLICES_PER_CARD = 7
+# In the order of the enums in state.h.
+_DRIVERS = ("ok", "mismatch", "no_cuda")
+_PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids")
 _COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _PRELOAD = "libgpusim_cudart13.so"
 # TensorFlow ignores every GPU unless it can open these, so stand-ins are provided.
@@ -61,6 +66,12 @@ class Card:
     """Held by someone outside the simulation."""
     utilization: int = 0
     compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+    mig: tuple[int, ...] = ()
+    """Sizes of its MIG slices, in MiB. With any, only the slices can be used."""
+    memory_info: bool = True
+    """Whether NVML answers memory queries."""
+    process_info: Literal["full", "none", "no_memory", "foreign_pids"] = "full"
+    """NVML lists processes: fully, not at all, without sizes, or by another namespace's pids."""
 
     def __post_init__(self) -> None:
         if self.mib <= 0 or min(self.reserved_mib, self.used_mib) < 0:
@@ -71,6 +82,12 @@ class Card:
             raise ValueError("name must be 1 to 95 bytes of printable text")
         if self.compute_mode not in _COMPUTE_MODES:
             raise ValueError(f"compute_mode must be one of {', '.join(_COMPUTE_MODES)}")
+        if self.process_info not in _PROCESS_INFO:
+            raise ValueError(f"process_info must be one of {', '.join(_PROCESS_INFO)}")
+        if len(self.mig) > _MAX_SLICES_PER_CARD or any(size <= 0 for size in self.mig):
+            raise ValueError(f"mig must be at most {_MAX_SLICES_PER_CARD} positive sizes")
+        if self.mig and (self.used_mib or self.reserved_mib + sum(self.mig) > self.mib):
+            raise ValueError("slices must fit in mib less reserved_mib, and exclude used_mib")
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,8 @@ class Context:
     alive: bool
     bytes: int
     peak_bytes: int
+    slice: int | None = None
+    """Index in `Machine.slice_uuids`, if the context is on a MIG slice of the card."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +121,7 @@ class Event:
 class Machine:
     """Cards, in PCI order, shared by every process started with `env()`.
 
-    Creating a machine clears any ledger already in `directory`.
+    Creating a machine clears any ledger and lost cards already in `directory`.
     """
 
     def __init__(
@@ -112,6 +131,7 @@ class Machine:
         *,
         context_mib: int = 500,
         kernels: Literal["error", "skip"] = "error",
+        driver: Literal["ok", "mismatch", "no_cuda"] = "ok",
     ) -> None:
         if len(cards) > _MAX_CARDS:
             raise ValueError(f"at most {_MAX_CARDS} cards are supported")
@@ -119,20 +139,38 @@ class Machine:
             raise ValueError("context_mib must not be negative")
         if kernels not in ("error", "skip"):
             raise ValueError("kernels must be 'error' or 'skip'")
+        if driver not in _DRIVERS:
+            raise ValueError(f"driver must be one of {', '.join(_DRIVERS)}")
         self.directory = Path(directory).resolve()
         self.cards = tuple(c if isinstance(c, Card) else Card(c) for c in cards)
         self.uuids = tuple(f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpusim {i}')}" for i in range(len(cards)))
-        lines = [f"{context_mib * MIB} {int(kernels == 'skip')}"]
-        for index, card in enumerate(self.cards):
-            lines.append(
-                f"{card.mib * MIB:d} {card.reserved_mib * MIB:d} {card.used_mib * MIB:d} "
-                f"{card.speed:d} {_COMPUTE_MODES[card.compute_mode]} {card.utilization:d} "
-                f"{index + 1} {self.uuids[index]} {card.name}"
-            )
+        self._slices = [(index, size) for index, card in enumerate(self.cards) for size in card.mig]
+        if len(self._slices) > _MAX_SLICES:
+            raise ValueError(f"at most {_MAX_SLICES} MIG slices are supported")
+        self.slice_uuids = tuple(
+            f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpusim slice {i}')}" for i in range(len(self._slices))
+        )
+        lines = [f"{context_mib * MIB} {int(kernels == 'skip')} {_DRIVERS.index(driver)}"]
+        lines += [_describe(card, index, self.uuids[index]) for index, card in enumerate(self.cards)]
+        for (index, size), slice_uuid in zip(self._slices, self.slice_uuids, strict=True):
+            card = self.cards[index]
+            piece = replace(card, mib=size, reserved_mib=0, mig=(), name=f"{card.name} MIG {size}MiB")
+            lines.append(_describe(piece, index, slice_uuid))
         self.directory.mkdir(parents=True, exist_ok=True)
         (self.directory / "machine").write_text("\n".join(lines) + "\n", encoding="utf-8")
         (self.directory / "ledger").write_text("")
         (self.directory / "events").write_text("")
+        for marker in self.directory.glob("lost-*"):
+            marker.unlink()
+
+    def lose(self, index: int) -> None:
+        """Make a card fall off the bus, for running processes too.
+
+        A process on the machine can do the same by creating the file $GPUSIM_DIR/lost-<index>.
+        """
+        if index not in range(len(self.cards)):
+            raise ValueError(f"there is no card {index}")
+        (self.directory / f"lost-{index}").touch()
 
     def env(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """Return `base` (default: `os.environ`) with the simulator added, building it if needed.
@@ -153,9 +191,11 @@ class Machine:
             rows = [[int(field) for field in line.split()] for line in file]
             fcntl.flock(file, fcntl.LOCK_UN)
         contexts = []
-        for pid, started, card, is_open, size, peak in rows:
+        for pid, started, entry, is_open, size, peak in rows:
             alive = bool(is_open) and _start_time(pid) == started
-            contexts.append(Context(pid, card, alive, size if alive else 0, peak))
+            piece = entry - len(self.cards) if entry >= len(self.cards) else None
+            card = entry if piece is None else self._slices[piece][0]
+            contexts.append(Context(pid, card, alive, size if alive else 0, peak, piece))
         return contexts
 
     def events(self, kind: Literal["init", "oom", "kernel"] | None = None) -> list[Event]:
@@ -163,6 +203,15 @@ class Machine:
         text = (self.directory / "events").read_text(encoding="utf-8", errors="replace")
         fields = (line.split(" ", 2) for line in text.split("\n")[:-1])
         return [Event(int(pid), what, detail) for pid, what, detail in fields if kind in (None, what)]
+
+
+def _describe(card: Card, index: int, identity: str) -> str:
+    """Return the line that state.c reads for card `index`, or for a slice of it."""
+    return (
+        f"{card.mib * MIB:d} {card.reserved_mib * MIB:d} {card.used_mib * MIB:d} {card.speed:d} "
+        f"{_COMPUTE_MODES[card.compute_mode]} {card.utilization:d} {index + 1} {card.memory_info:d} "
+        f"{_PROCESS_INFO.index(card.process_info)} {index} {identity} {card.name}"
+    )
 
 
 def _start_time(pid: int) -> int | None:

@@ -23,7 +23,7 @@ from gpusim import MIB, Card, Machine
 
 CONTEXT = 500  # MiB, the default overhead
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, UNAVAILABLE = 1, 2, 3, 46
-NO_DEVICE, INVALID_DEVICE = 100, 101
+NO_DEVICE, INVALID_DEVICE, DRIVER_MISMATCH, UNKNOWN = 100, 101, 803, 999
 
 COMMON = """
 import json, os, sys, traceback
@@ -81,6 +81,14 @@ NVML = """
 import pynvml as nv
 nv.nvmlInit()
 handles = [nv.nvmlDeviceGetHandleByIndex(i) for i in range(nv.nvmlDeviceGetCount())]
+
+def refusals(handle):
+    errors = [error_of(nv.nvmlDeviceGetMemoryInfo, handle, version) for version in (None, nv.nvmlMemory_v2)]
+    errors.append(error_of(nv.nvmlDeviceGetComputeRunningProcesses, handle))
+    return [error and error.split(":")[0].removeprefix("NVMLError_") for error in errors]
+
+def users(handle):
+    return [[p.pid, p.usedGpuMemory] for p in nv.nvmlDeviceGetComputeRunningProcesses(handle)]
 """
 
 TORCH = """
@@ -106,7 +114,8 @@ def use():
 
 def start(machine: Machine, prelude: str, code: str, **extra: str) -> subprocess.Popen[str]:
     base = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_", "PYTORCH_", "TF_"))}
-    program = f"UUIDS = {machine.uuids!r}\n{COMMON}{prelude}{textwrap.dedent(code)}"
+    names = f"UUIDS = {machine.uuids!r}\nSLICES = {machine.slice_uuids!r}\n"
+    program = f"{names}{COMMON}{prelude}{textwrap.dedent(code)}"
     return subprocess.Popen(
         [sys.executable, "-c", program],
         env=machine.env(base | extra),
@@ -156,6 +165,11 @@ def require(module: str, condition: str) -> None:
 @pytest.fixture
 def machine(tmp_path: Path) -> Machine:
     return Machine(tmp_path, [16384, 16384, 8192])
+
+
+@pytest.fixture
+def sliced(tmp_path: Path) -> Machine:
+    return Machine(tmp_path, [8192, Card(20480, mig=(5120, 10240)), Card(8192, mig=(4096,))])
 
 
 class TestDriver:
@@ -301,6 +315,123 @@ class TestNvml:
         assert seen == [[8000, 2000, 6000], [8000, 300, 1700, 6000], [[other.pid, 1500]], []]
 
 
+class TestMig:
+    def test_nvml_lists_slices_and_guards_the_parent(self, sliced: Machine) -> None:
+        code = """
+            card = handles[1]
+            report(len(handles), nv.nvmlDeviceGetMigMode(card), nv.nvmlDeviceGetMaxMigDeviceCount(card))
+            for position in 0, 1:
+                h = nv.nvmlDeviceGetMigDeviceHandleByIndex(card, position)
+                parent = nv.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(h)
+                report([nv.nvmlDeviceGetUUID(h), nv.nvmlDeviceGetMemoryInfo(h).total // MIB,
+                        nv.nvmlDeviceGetGpuInstanceId(h), nv.nvmlDeviceGetComputeInstanceId(h),
+                        nv.nvmlDeviceGetIndex(parent)])
+            report(error_of(nv.nvmlDeviceGetMigDeviceHandleByIndex, card, 2), refusals(card))
+        """
+        assert run(sliced, NVML, code) == [
+            *(3, [1, 1], 7),
+            [sliced.slice_uuids[0], 5120, 1, 0, 1],
+            [sliced.slice_uuids[1], 10240, 2, 0, 1],
+            "NVMLError_NotFound: Not Found",
+            3 * ["NoPermission"],
+        ]
+
+    @pytest.mark.parametrize(
+        ("value", "sizes"),
+        [
+            ("{slices[1]}", [10240]),
+            ("{slices[2]:.12},{slices[0]}", [4096, 5120]),
+            ("MIG-{cards[1]}/2/0", [10240]),
+            ("MIG-{cards[1]}/3/0", []),
+            ("1,0", [5120, 10240, 8192]),
+            ("{cards[1]},{slices[0]}", []),
+        ],
+    )
+    def test_selection(self, sliced: Machine, value: str, sizes: list[int]) -> None:
+        code = """
+            cuda.cuInit(0)
+            total, device = c_size_t(), 0
+            while cuda.cuDeviceTotalMem_v2(byref(total), device) == 0:
+                report(total.value // MIB)
+                device += 1
+        """
+        value = value.format(cards=sliced.uuids, slices=sliced.slice_uuids)
+        assert run(sliced, DRIVER, code, CUDA_VISIBLE_DEVICES=value) == sizes
+
+    def test_each_slice_has_its_own_memory(self, sliced: Machine) -> None:
+        code = """
+            report(open_context(), allocate(10240), allocate(9000), visible())
+            first, second = map(nv.nvmlDeviceGetHandleByUUID, SLICES[:2])
+            report(nv.nvmlDeviceGetMemoryInfo(first).used, users(first))
+            report(users(second) == [[os.getpid(), nv.nvmlDeviceGetMemoryInfo(second).used]])
+        """
+        seen = run(sliced, DRIVER + NVML, code, CUDA_VISIBLE_DEVICES=sliced.slice_uuids[1])
+        assert seen == [0, OUT_OF_MEMORY, 0, [1], 0, [], True]
+        (context,) = sliced.ledger()
+        assert (context.card, context.slice, context.peak_bytes) == (1, 1, (CONTEXT + 9000) * MIB)
+
+
+class TestFaults:
+    def test_missing_figures(self, tmp_path: Path) -> None:
+        cards = [
+            Card(1024, memory_info=False),
+            Card(1024, process_info="none"),
+            Card(1024, process_info="no_memory"),
+            Card(1024, process_info="foreign_pids"),
+        ]
+        code = """
+            report(os.getpid(), [open_context(device) for device in range(4)])
+            report(refusals(handles[0]), refusals(handles[1]), users(handles[2]), users(handles[3]))
+        """
+        pid, *seen = run(Machine(tmp_path, cards), DRIVER + NVML, code)
+        assert seen == [
+            [0, 0, 0, 0],
+            ["NotSupported", "NotSupported", None],
+            [None, None, "NotSupported"],
+            [[pid, None]],
+            [[pid + 5_000_000, CONTEXT * MIB]],
+        ]
+
+    def test_running_process_notices_a_lost_card(self, machine: Machine) -> None:
+        code = """
+            print(open_context(1) or allocate(1), flush=True)
+            sys.stdin.read()
+            report(allocate(1), refusals(handles[1]), refusals(handles[0]))
+            report(nv.nvmlDeviceGetCount(), error_of(nv.nvmlDeviceGetHandleByIndex, 1))
+        """
+        process = start(machine, DRIVER + NVML, code)
+        assert process.stdout and process.stdout.readline() == "0\n"
+        machine.lose(1)
+        *seen, handle_error = finish(process)
+        assert seen == [UNKNOWN, 3 * ["GpuIsLost"], 3 * [None], 3]
+        assert handle_error.startswith("NVMLError_GpuIsLost")
+        code = "report(open_context(1), open_context(2), visible())"
+        assert run(machine, DRIVER, code) == [UNKNOWN, 0, [0, 1, 2]]
+        assert run(Machine(machine.directory, machine.cards), DRIVER, code) == [0, 0, [0, 1, 2]]
+
+    def test_process_can_lose_a_card_and_its_slices(self, sliced: Machine) -> None:
+        code = """
+            piece = nv.nvmlDeviceGetHandleByUUID(SLICES[2])
+            report(open_context())
+            open(os.environ["GPUSIM_DIR"] + "/lost-2", "w").close()
+            report(allocate(1), refusals(piece))
+        """
+        seen = run(sliced, DRIVER + NVML, code, CUDA_VISIBLE_DEVICES=sliced.slice_uuids[2])
+        assert seen == [0, UNKNOWN, 3 * ["GpuIsLost"]]
+
+    @pytest.mark.parametrize(
+        ("driver", "nvml", "cuda"),
+        [
+            ("ok", "None", 0),
+            ("mismatch", "NVMLError_LibRmVersionMismatch", DRIVER_MISMATCH),
+            ("no_cuda", "None", UNKNOWN),
+        ],
+    )
+    def test_driver_states(self, tmp_path: Path, driver: Any, nvml: str, cuda: int) -> None:
+        code = "import pynvml; report(str(error_of(pynvml.nvmlInit)).split(':')[0], cuda.cuInit(0))"
+        assert run(Machine(tmp_path, [1024], driver=driver), DRIVER, code) == [nvml, cuda]
+
+
 @pytest.fixture(scope="module")
 def cuda_torch() -> None:
     require("torch", "str(torch.version.cuda).startswith('13.')")
@@ -325,6 +456,26 @@ class TestTorch:
         assert too_big.startswith("OutOfMemoryError")
         assert "not supported by gpusim" in kernel
         assert peaks(machine) == [(2, CONTEXT + 1000 + 2)]
+
+    def test_slices_and_lost_cards(self, sliced: Machine) -> None:
+        code = """
+            def on_slice():
+                os.environ["CUDA_VISIBLE_DEVICES"] = SLICES[0]
+                kept = empty(1000)
+                card = torch.cuda.get_device_properties(0)
+                report(torch.cuda.device_count(), f"MIG-{card.uuid}", card.total_memory // MIB)
+                report(error_of(empty, 5000))
+            in_fork(on_slice)
+            kept = empty(100)
+            open(os.environ["GPUSIM_DIR"] + "/lost-0", "w").close()
+            report(error_of(empty, 100))
+        """
+        *seen, too_big, lost = run(sliced, TORCH, code)
+        assert seen == [1, sliced.slice_uuids[0], 5120]
+        assert too_big.startswith("OutOfMemoryError")
+        assert "CUDA error: unknown error" in lost
+        assert peaks(sliced) == [(1, CONTEXT + 1000), (0, CONTEXT + 100)]
+        assert [context.slice for context in sliced.ledger()] == [0, None]
 
     def test_skipped_kernels(self, tmp_path: Path) -> None:
         machine = Machine(tmp_path, [8192], kernels="skip")
@@ -467,7 +618,18 @@ def test_command_line() -> None:
     assert "card 1 peak 600 MiB" in done.stderr
 
 
-@pytest.mark.parametrize("fields", [{"mib": 0}, {"mib": 1, "used_mib": 2}, {"mib": 1, "name": "a\nb"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mib": 0},
+        {"mib": 1, "used_mib": 2},
+        {"mib": 1, "name": "a\nb"},
+        {"mib": 4, "mig": (3, 2)},
+        {"mib": 4, "mig": (0,)},
+        {"mib": 8, "mig": 8 * (1,)},
+        {"mib": 1, "process_info": "some"},
+    ],
+)
 def test_impossible_cards_are_rejected(fields: dict[str, Any]) -> None:
     with pytest.raises(ValueError):
         Card(**fields)
