@@ -39,6 +39,7 @@ class Device:
 @dataclass(frozen=True)
 class Visible:
     gpus: list[Gpu]
+    """In CUDA's order. A lost card keeps its place, and `nvml.memory` gives None for it."""
     by_number: bool = False
     """Whether NVML's numbers select the same cards in CUDA. If not, workers are pinned by UUID."""
     problem: str = ""
@@ -63,16 +64,15 @@ def visible(env: Mapping[str, str]) -> Visible:
     except nvml.BrokenDriver as error:
         return Visible([], problem=str(error))
     by_name = bool(entries and entries[0].startswith(("GPU-", "MIG-")))
-    cards = found.gpus
-    if not by_name and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and _mixed(found):
-        order = _cuda_order(tuple(card.uuid for card in cards))
-        cards = sorted(cards, key=lambda card: order.index(card.uuid) if card.uuid in order else len(order))
+    by_bus = by_name or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    cards = _in_cuda_order(found, "PCI_BUS_ID" if by_bus else "FASTEST_FIRST")
     problems = [f"NVML cannot read {what}" for what in found.unreadable]
-    if entries is not None:
-        cards = _listed(entries, cards, found.slices, by_name)
-        if found.gpus and not cards:
+    if entries is None:
+        gpus = [gpu for card in cards for gpu in found.slices.get(card.uuid, [card])]
+    else:
+        gpus = _listed(entries, cards, found.slices, by_name)
+        if found.gpus and not gpus:
             problems.append(f"CUDA_VISIBLE_DEVICES={setting!r} selects none of this machine's GPUs")
-    gpus = [gpu for card in cards for gpu in found.slices.get(card.uuid, [card])]
     shifted = found.slices or found.unreadable or "CUDA_MPS_PIPE_DIRECTORY" in env
     return Visible(gpus, not (by_name or shifted), "; ".join(problems))
 
@@ -93,7 +93,9 @@ def choose(gpus: Sequence[Gpu], wanted: Sequence[int | str], problem: str = "") 
 
 def _listing(gpus: Sequence[Gpu], problem: str) -> str:
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    text = "This process sees" if setting is None else f"With CUDA_VISIBLE_DEVICES={setting!r} this process sees"
+    text = (
+        "This process sees" if setting is None else f"With CUDA_VISIBLE_DEVICES={setting!r} this process sees"
+    )
     if not gpus:
         return f"{text} no GPU{': ' + problem if problem else ''}. devices='auto' falls back to the CPU."
     rows = [
@@ -117,21 +119,31 @@ def _listed(entries: list[str], cards: list[Gpu], slices: dict[str, list[Gpu]], 
             matches = [gpu for uuid, gpu in named.items() if len(entry) > 4 and uuid.startswith(entry)]
         if len(matches) != 1:
             break
-        if any(gpu.uuid == matches[0].uuid for gpu in chosen):
-            return []
-        chosen += matches
+        for match in slices.get(matches[0].uuid, matches):
+            if any(gpu.uuid == match.uuid for gpu in chosen):
+                return []
+            chosen.append(match)
     return chosen
 
 
-def _mixed(found: nvml.Inventory) -> bool:
+def _in_cuda_order(found: nvml.Inventory, policy: str) -> list[Gpu]:
     # Equal names do not prove equal speed, so any two cards are worth one question to the driver.
-    return len(found.gpus) > 1 and not found.slices
+    # So is a card that NVML cannot read: if CUDA still counts it, skipping it would shift the
+    # later numbers onto cards that were not granted.
+    known = {card.uuid: card for card in found.gpus}
+    if not known or (not found.unreadable and (policy == "PCI_BUS_ID" or len(known) == 1)):
+        return found.gpus
+    order = _cuda_order(tuple(known), policy)
+    if found.slices and not known.keys() <= set(order):
+        return found.gpus  # older drivers show one slice and hide the rest, which says nothing of order
+    return [known.get(uuid) or nvml.unreadable(uuid) for uuid in dict.fromkeys((*order, *known))]
 
 
 @functools.cache
-def _cuda_order(uuids: tuple[str, ...]) -> tuple[str, ...]:
-    """Ask the driver for its default order, fastest first, in a process that can be thrown away."""
+def _cuda_order(uuids: tuple[str, ...], policy: str) -> tuple[str, ...]:
+    """Ask the driver how it orders the cards, in a process that can be thrown away."""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    env["CUDA_DEVICE_ORDER"] = policy
     command = [sys.executable, "-I", "-S", "-c", _ASK_ORDER]
     try:
         answer = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True)

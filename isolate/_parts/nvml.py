@@ -87,8 +87,15 @@ def _add_slices(card: Gpu, slices: dict[str, list[Gpu]]) -> None:
         slices[f"MIG-{card.uuid}/{instance}/{compute}"] = [piece]
 
 
+def unreadable(uuid: str) -> Gpu:
+    """Return a stand-in for a card that CUDA counts but NVML cannot read. It counts as lost."""
+    return Gpu(uuid, "unreadable GPU", -1, 0, None)
+
+
 def memory(gpu: Gpu) -> Memory | None:
     """Return the card's memory, or None if the card is lost."""
+    if gpu.handle is None:
+        return None
     for version in (pynvml.nvmlMemory_v2, None):
         try:
             info = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle, version=version)
@@ -105,7 +112,9 @@ def memory(gpu: Gpu) -> Memory | None:
 
 
 def processes(gpu: Gpu) -> dict[int, int]:
-    """Return bytes by pid (0 where unknown). In a container these may be the host's pids: never signal them."""
+    """Return bytes by pid (0 where unknown). They may be another namespace's pids: never signal them."""
+    if gpu.handle is None:
+        return {}
     listed = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or []
     return {process.pid: process.usedGpuMemory or 0 for process in listed}
 
