@@ -95,3 +95,9 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
         self.unsent.clear()
+
+    def discard(self) -> None:
+        """Close the socket and drop what has been received, descriptors included."""
+        self.close()
+        self.inbox.clear()
+        self._descriptors.clear()

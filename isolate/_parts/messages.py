@@ -29,11 +29,12 @@ class Job(NamedTuple):
     script: Script
     sources: Sources
     backends: Parcel  # every known backend, and the positions of those that configure their framework
+    frameworks: tuple[str, ...]  # the backends' modules
     captured: dict[int, Any]  # the caller's framework settings, by backend position
     code: Parcel  # the function, the fixed keywords, the initializer and its arguments
     environment: dict[str, str]  # the caller's, whole
     env: Mapping[str, str | None]  # the `env` option
-    threads: int | None
+    threads: int | None  # the `threads` option
     preload: bool
     linger: bool  # a worker waits for another message after its trial
 
@@ -113,3 +114,8 @@ class Done(NamedTuple):
     error: Raised | None
     peak: int | None
     overhead: int | None
+    concluded: bool = False
+
+
+class Conclude(BaseException):
+    """Raised in any rank, it ends the whole trial at once, with `args[0]` as its value."""

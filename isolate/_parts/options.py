@@ -28,7 +28,7 @@ class Options:
     context_overhead: int | None = None
     n_jobs: int | None = None
     gpus_per_trial: int = 1
-    ranks: int = 1
+    ranks: int = 0  # not given: one process, in no process group
     backend: str | Backend | None = "auto"
     reuse: bool = False
     preload: bool = True
@@ -53,7 +53,7 @@ class Options:
     @property
     def width(self) -> int:
         """GPUs that one trial takes."""
-        return self.ranks * self.gpus_per_trial
+        return max(1, self.ranks) * self.gpus_per_trial
 
 
 def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) -> Options:

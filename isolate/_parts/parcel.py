@@ -65,6 +65,19 @@ def pack_and_inspect(
     variables: Mapping[str, Any], backends: Sequence[Backend], share_from: int
 ) -> tuple[Packed, pickling.Pickler]:
     """Pack the values, and also return the pickler with what it noted about them."""
+    stream, buffers, pickler = _serialize(variables, backends)
+    return Packed(Pieces.of([stream], share_from), Pieces.of(buffers, share_from)), pickler
+
+
+def check(variables: Mapping[str, Any], backends: Sequence[Backend]) -> int:
+    """Raise SerializationError if the values cannot be packed; else return their size, storing nothing."""
+    stream, buffers, _ = _serialize(variables, backends)
+    return sum(buffer.nbytes for buffer in (stream, *buffers))
+
+
+def _serialize(
+    variables: Mapping[str, Any], backends: Sequence[Backend]
+) -> tuple[memoryview, list[memoryview], pickling.Pickler]:
     values = tuple(variables.values())
     try:
         stream, buffers, pickler = _dump(values, backends)
@@ -77,7 +90,7 @@ def pack_and_inspect(
         from .blame import explain
 
         raise SerializationError(explain(variables, backends, error)) from error
-    return Packed(Pieces.of([stream], share_from), Pieces.of(buffers, share_from)), pickler
+    return stream, buffers, pickler
 
 
 def _dump(
@@ -98,19 +111,19 @@ def _dump(
     files = {f.__code__.co_filename for _, f in definitions if isinstance(f, FunctionType)}
     for name in files:
         linecache.checkcache(name)
-    sources = {name: "".join(linecache.getlines(name)) for name in files if not origins.is_installed_path(name)}
+    sources = {
+        name: "".join(linecache.getlines(name)) for name in files if not origins.is_installed_path(name)
+    }
     pickler.dump((definitions, sources))  # the same memo, so these are references into the first pickle
     return file.getbuffer(), buffers, pickler
 
 
 def unpack(parcel: Parcel) -> tuple[Any, ...]:
     """In a worker: rebuild the values, and make their definitions findable as in the caller."""
-    values: tuple[Any, ...]
     if isinstance(parcel, bytes):
-        values = pickle.loads(parcel)
-        return values
+        return tuple(pickle.loads(parcel))
     unpickler = pickle.Unpickler(io.BytesIO(parcel.stream.open()[0]), buffers=parcel.buffers.open())
-    values = unpickler.load()
+    values = tuple(unpickler.load())
     definitions, sources = unpickler.load()
     main = vars(sys.modules["__main__"])
     for token, definition in definitions:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -83,6 +84,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.BuiltinFunctionType or issubclass(kind, types.ModuleType):
             self.referenced.append(obj)
             return NotImplemented
+        if kind is types.CodeType:  # cloudpickle drops the file name, and with it every traceback's source
+            return marshal.loads, (marshal.dumps(obj),)
         if obj is self._main:
             return _main_globals, ()
         for backend in self.backends:

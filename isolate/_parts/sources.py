@@ -21,6 +21,7 @@ _GLANCE = 200  # entries read in a folder that is not a package
 class Sources(NamedTuple):
     paths: tuple[str, ...]
     texts: Pieces
+    homes: tuple[str, ...]  # folders of packages that an editable install finds without sys.path
 
 
 def snapshot(search_path: list[str]) -> Sources:
@@ -36,7 +37,9 @@ def snapshot(search_path: list[str]) -> Sources:
             text = texts[path] = _read(path)
             total += len(text or b"")
     found = {path: memoryview(text) for path, text in texts.items() if text is not None}
-    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0))
+    tops = (path for name, path in loaded.items() if "." not in name and path.endswith("__init__.py"))
+    homes = tuple({os.path.dirname(os.path.dirname(path)) for path in tops})
+    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0), homes)
 
 
 def _python_files(roots: list[str]) -> Iterator[str]:
@@ -56,7 +59,11 @@ def _python_files(roots: list[str]) -> Iterator[str]:
         yield from files
         bare = 0 if files or is_package else bare + 1
         for path in inner:
-            if bare < 2 and path not in seen and os.path.basename(path) not in ("__pycache__", "node_modules"):
+            if (
+                bare < 2
+                and path not in seen
+                and os.path.basename(path) not in ("__pycache__", "node_modules")
+            ):
                 seen.add(path)
                 folders.append((path, bare))
 

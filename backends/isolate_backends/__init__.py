@@ -1,0 +1,11 @@
+"""The built-in backends. They use only isolate's public interface, and import no framework until it is in use."""
+
+from .jax import JaxBackend
+from .keras import KerasBackend
+from .tensorflow import TensorFlowBackend
+from .torch import TorchBackend
+
+# Keras is first because its models are also PyTorch modules.
+BUILT_IN = (KerasBackend, TorchBackend, TensorFlowBackend, JaxBackend)
+
+__all__ = ["BUILT_IN", "JaxBackend", "KerasBackend", "TensorFlowBackend", "TorchBackend"]

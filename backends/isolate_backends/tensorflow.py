@@ -1,0 +1,211 @@
+"""TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from isolate import Backend, Fault, Settings, Usage
+
+_MIB = 1 << 20
+_LARGER = "A trial asked TensorFlow for more GPU memory than its cap. The cap stays."
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    module = "tensorflow"
+
+    def environment(self, settings: Settings) -> Mapping[str, str | None]:
+        # With a limit, this is the only way to grow up to it rather than take it all at once.
+        return {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if settings.gpus else {}
+
+    def configure(self, settings: Settings) -> None:
+        import tensorflow as tf
+
+        if settings.threads:
+            if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+                tf.config.threading.set_intra_op_parallelism_threads(settings.threads)
+            if "TF_NUM_INTEROP_THREADS" not in os.environ:
+                tf.config.threading.set_inter_op_parallelism_threads(min(2, settings.threads))
+        if settings.gpus:
+            _at_first_use(lambda: _pin(settings), settings)
+
+    def seed(self, seed: int) -> None:
+        import tensorflow as tf
+
+        tf.random.set_seed(seed)
+        generators = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
+        if generators and hasattr(generators, "global_generator"):
+            # Made at first use, since making it starts the runtime. Unseeded it would ignore `seed`.
+            def get_global_generator() -> Any:
+                if generators.global_generator is None:
+                    with tf.init_scope():
+                        tf.random.set_global_generator(tf.random.Generator.from_seed(seed))
+                return generators.global_generator
+
+            tf.random.set_global_generator(None)
+            tf.random.get_global_generator = get_global_generator
+
+    def capture(self) -> Any:
+        import tensorflow as tf
+
+        config = sys.modules.get("tensorflow.python.framework.config")
+        return {
+            "tf32": tf.config.experimental.tensor_float_32_execution_enabled(),
+            "deterministic": getattr(config, "is_op_determinism_enabled", bool)(),
+            "eager": tf.config.functions_run_eagerly(),
+        }
+
+    def restore(self, state: Any) -> None:
+        import tensorflow as tf
+
+        tf.config.experimental.enable_tensor_float_32_execution(state["tf32"])
+        tf.config.run_functions_eagerly(state["eager"])
+        if state["deterministic"]:
+            tf.config.experimental.enable_op_determinism()
+
+    def begin(self) -> None:
+        import tensorflow as tf
+
+        for name in _gpus_in_use():
+            tf.config.experimental.reset_memory_stats(name)
+
+    def usage(self) -> Usage | None:
+        import tensorflow as tf
+
+        peaks = [tf.config.experimental.get_memory_info(name)["peak"] for name in _gpus_in_use()]
+        return Usage(max(peaks)) if peaks else None
+
+    def diagnose(self, error: BaseException) -> Fault | None:
+        if not type(error).__module__.startswith("tensorflow"):
+            return None
+        text = str(error)
+        if "Dst tensor is not initialized" in text:  # a copy to the GPU found no room
+            return Fault("gpu_memory")
+        if type(error).__name__ == "ResourceExhaustedError" and re.search(r"OOM|memory|allocat", text):
+            on_host = re.search(r"by allocator (mkl)?cpu", text) or ("CPU:" in text and "GPU" not in text)
+            return Fault("host_memory" if on_host else "gpu_memory")
+        return None
+
+    def reduce(self, obj: Any, returning: bool) -> Any:
+        import tensorflow as tf
+
+        if isinstance(obj, tf.types.experimental.PolymorphicFunction) and hasattr(obj, "python_function"):
+            # Once called, it holds graphs that cannot be pickled. The worker traces its own.
+            options = {
+                "input_signature": obj.input_signature,
+                "jit_compile": getattr(obj, "_jit_compile", None),
+                "autograph": getattr(obj, "_autograph", True),
+                "reduce_retracing": getattr(obj, "_reduce_retracing", False),
+            }
+            return _function, (obj.python_function, options)
+        if returning and isinstance(obj, (tf.Tensor, tf.Variable)) and hasattr(obj, "numpy"):
+            # Rebuilding even one tensor would start TensorFlow in the caller, on every GPU.
+            return _same, (obj.numpy(),)
+        if returning and isinstance(obj, (tf.Operation, tf.Graph)):  # inside an exception
+            return _same, (None,)
+        return NotImplemented
+
+    def is_generator(self, obj: Any) -> bool:
+        import tensorflow as tf
+
+        return isinstance(obj, tf.random.Generator)
+
+
+def _eager_context() -> Any:
+    module = sys.modules.get("tensorflow.python.eager.context")
+    return module.context() if module else None
+
+
+def is_started() -> bool:
+    return bool(getattr(_eager_context(), "_initialized", False))
+
+
+def _gpus_in_use() -> list[str]:
+    import tensorflow as tf
+
+    return [gpu.name for gpu in tf.config.list_logical_devices("GPU")] if is_started() else []
+
+
+def _at_first_use(pin: Callable[[], None], settings: Settings) -> None:
+    """Pin just before the runtime starts: until then the trial's own device set-up is still legal."""
+    import tensorflow as tf
+
+    context = _eager_context()
+    if not hasattr(context, "ensure_initialized") or not hasattr(context, "_initialized"):
+        pin()
+        return
+    start, set_limits = context.ensure_initialized, context.set_logical_device_configuration
+
+    def too_late(gpu: Any, limits: Any) -> None:
+        if gpu.device_type != "GPU":
+            set_limits(gpu, limits)
+        elif (
+            settings.memory_limit and sum(part.memory_limit for part in limits) * _MIB > settings.memory_limit
+        ):
+            settings.warn(_LARGER)
+
+    def ensure_initialized() -> None:
+        if context.ensure_initialized is ensure_initialized:
+            pin()
+            # The usual first lines of a script would now raise, in a reused process for instance.
+            context.set_memory_growth = lambda gpu, enable: None
+            context.set_logical_device_configuration = too_late
+            context.ensure_initialized = start
+        start()
+
+    context.ensure_initialized = ensure_initialized
+    open_session = tf.compat.v1.Session.__init__
+
+    def open_session_within_cap(*args: Any, **kwargs: Any) -> None:
+        context.ensure_initialized()  # makes the process's one GPU allocator, with our limit
+        open_session(*args, **kwargs)
+
+    tf.compat.v1.Session.__init__ = open_session_within_cap
+
+
+def _pin(settings: Settings) -> None:
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        why = (
+            "cannot load CUDA's libraries or driver"
+            if tf.test.is_built_with_cuda()
+            else "is built without CUDA"
+        )
+        settings.warn(
+            f"Trials were given a GPU, but TensorFlow {tf.__version__} {why} and runs on the CPU. "
+            "Install tensorflow[and-cuda], or pass devices='cpu'."
+        )
+        return
+    visible = tf.config.get_visible_devices("GPU")  # a trial may have hidden them on purpose
+    if settings.world_size > 1:
+        visible = [gpu for gpu in gpus[settings.rank :][:1] if gpu in visible]
+    tf.config.set_visible_devices(visible, "GPU")
+    for gpu in visible:
+        own = [part.memory_limit for part in tf.config.get_logical_device_configuration(gpu) or ()]
+        if settings.memory_limit:
+            cap = settings.memory_limit // _MIB
+            if sum(own) > cap:
+                settings.warn(_LARGER)
+                own = [limit * cap // sum(own) for limit in own]
+            limits = [tf.config.LogicalDeviceConfiguration(memory_limit=limit) for limit in own or [cap]]
+            tf.config.set_logical_device_configuration(gpu, limits)
+        elif not own:
+            with contextlib.suppress(ValueError):
+                tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _function(python_function: Any, options: dict[str, Any]) -> Any:
+    import tensorflow as tf
+
+    return tf.function(python_function, **options)
+
+
+def _same(value: Any) -> Any:
+    return value

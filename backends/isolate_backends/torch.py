@@ -1,0 +1,238 @@
+"""PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import datetime
+import os
+import pickle
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from isolate import Backend, Fault, Settings, Usage, device
+
+_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
+_SHARE_FROM = 1 << 16
+_FLAGS = ("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "cudnn.allow_tf32")
+_kept_alive: list[Any] = []
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    module = "torch"
+
+    def configure(self, settings: Settings) -> None:
+        import torch
+
+        if settings.threads and torch.get_num_threads() != settings.threads:
+            torch.set_num_threads(settings.threads)
+        if settings.rendezvous_fd is not None:
+            _host_rendezvous(settings.rendezvous_fd)
+        if not settings.gpus:
+            return
+        if not torch.backends.cuda.is_built():
+            settings.warn(
+                f"Trials were given a GPU, but PyTorch {torch.__version__} is built without CUDA and can use "
+                "only the CPU. Install a CUDA build, or pass devices='cpu'."
+            )
+            return
+        _notice_broken_cuda(settings)
+        if settings.memory_limit:
+            # At first use, so that a trial that never wants the GPU never starts CUDA.
+            getattr(torch.cuda, "_lazy_call", lambda now: now())(lambda: _cap(settings))
+        if settings.world_size > 1 and torch.cuda.is_available():
+            torch.cuda.set_device(settings.rank)
+
+    def seed(self, seed: int) -> None:
+        import torch
+
+        torch.default_generator.manual_seed(seed)
+        if os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # queueing it reads source files: milliseconds
+            torch.cuda.manual_seed_all(seed)
+
+    def capture(self) -> Any:
+        import torch
+
+        state = {
+            "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        }
+        # These raise once the older and newer precision switches have been mixed.
+        with contextlib.suppress(RuntimeError):
+            state["matmul"] = torch.get_float32_matmul_precision()
+        for flag in _FLAGS:
+            with contextlib.suppress(RuntimeError):
+                state[flag] = getattr(torch.backends.cudnn, flag.partition(".")[2])
+        return state
+
+    def restore(self, state: Any) -> None:
+        import torch
+
+        for key, value in dict(state.items() - self.capture().items()).items():
+            if key == "dtype":
+                torch.set_default_dtype(getattr(torch, value))
+            elif key == "matmul":
+                torch.set_float32_matmul_precision(value)
+            elif key in _FLAGS:
+                setattr(torch.backends.cudnn, key.partition(".")[2], value)
+            else:
+                torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
+
+    def preload(self, names: Collection[str]) -> Sequence[str]:
+        # The first optimizer imports it, which takes seconds.
+        return ["torch._dynamo"] if "optim" in names or "zero_grad" in names else []
+
+    def begin(self) -> None:
+        import torch
+
+        for index in _devices_in_use():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(index)
+
+    def finish(self) -> None:
+        import torch
+
+        for index in _devices_in_use():  # kernels are asynchronous: their errors belong to this trial
+            torch.cuda.synchronize(index)
+
+    def usage(self) -> Usage | None:
+        import torch
+
+        if not torch.cuda.is_initialized():
+            return None
+        indices = range(torch.cuda.device_count())
+        peak = max(map(torch.cuda.max_memory_reserved, indices))
+        return Usage(peak, max(map(torch.cuda.memory_reserved, indices)))
+
+    def diagnose(self, error: BaseException) -> Fault | None:
+        if not isinstance(error, RuntimeError):
+            return None
+        text = str(error)
+        if "DefaultCPUAllocator" in text:
+            return Fault("host_memory")
+        if type(error).__name__ == "OutOfMemoryError" and type(error).__module__.startswith("torch"):
+            asked = re.search(r"Tried to allocate ([\d.]+) (bytes|[KMG]iB)", text)
+            return Fault("gpu_memory", int(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else 0)
+        return None
+
+    def reduce(self, obj: Any, returning: bool) -> Any:
+        import torch
+
+        kind = type(obj)
+        if kind is torch.Tensor and _is_small_view(obj, returning):
+            # Plain pickle would write the whole storage of a view.
+            return _same, (obj.detach().cpu().clone().requires_grad_(obj.requires_grad),)
+        if kind is torch.storage.TypedStorage:
+            return _typed, (obj._untyped_storage, obj.dtype)
+        # Reducing storages, not tensors, keeps views and tied weights sharing their memory.
+        if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
+            on_host = obj.cpu()
+            content: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr() or 1)
+            content.owner = on_host
+            return _storage, (pickle.PickleBuffer(content), obj.device.type == "cuda" and not returning)
+        if obj is torch.default_generator:
+            return getattr, (torch, "default_generator")
+        return NotImplemented
+
+    def is_generator(self, obj: Any) -> bool:
+        import torch
+
+        return type(obj) is torch.Generator
+
+
+def _devices_in_use() -> list[int]:
+    import torch
+
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
+
+
+def _cap(settings: Settings) -> None:
+    import torch
+
+    assert settings.memory_limit
+    limits = {
+        index: min(1.0, settings.memory_limit / torch.cuda.get_device_properties(index).total_memory)
+        for index in ([settings.rank] if settings.world_size > 1 else range(len(settings.gpus)))
+    }
+    for index, fraction in limits.items():
+        torch.cuda.set_per_process_memory_fraction(fraction, index)
+    if set_fraction := getattr(torch._C, "_cuda_setMemoryFraction", None):
+
+        def at_most(fraction: float, index: int) -> None:
+            if fraction > limits.get(index, 1.0):
+                settings.warn("A trial asked PyTorch for more GPU memory than its cap. The cap stays.")
+            set_fraction(min(fraction, limits.get(index, 1.0)), index)
+
+        torch._C._cuda_setMemoryFraction = at_most
+
+
+def _notice_broken_cuda(settings: Settings) -> None:
+    """Speak up when `torch.cuda.is_available()` is about to send a trial to the CPU."""
+    import torch
+
+    if count := getattr(torch._C, "_cuda_getDeviceCount", None):
+        pid = os.getpid()
+
+        def counted() -> int:
+            found: int = count()
+            if not found and os.getpid() == pid:
+                settings.warn(
+                    f"Trials were given a GPU, but PyTorch {torch.__version__} cannot start CUDA and can use "
+                    "only the CPU. The driver may be broken or too old for it: run `isolate doctor`."
+                )
+            return found
+
+        torch._C._cuda_getDeviceCount = counted
+
+
+def _host_rendezvous(fd: int) -> None:
+    """Serve the store on our loopback socket. `init_process_group` finds it there and shares it."""
+    import torch.distributed
+
+    if torch.distributed.is_available():
+        store = torch.distributed.TCPStore(
+            "127.0.0.1",
+            int(os.environ["MASTER_PORT"]),
+            is_master=True,
+            timeout=datetime.timedelta(minutes=5),
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=fd,
+        )
+        _kept_alive.append(store)
+
+
+def _is_small_view(tensor: Any, returning: bool) -> bool:
+    import torch
+
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return False
+    return bool(returning and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + _SHARE_FROM)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _typed(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _storage(content: Any, to_gpu: bool) -> Any:
+    import torch
+
+    if not len(content):
+        return torch.UntypedStorage(0)
+    data = torch.frombuffer(content, dtype=torch.uint8)
+    if to_gpu:
+        data = data.to(device())
+    elif isinstance(content, bytearray):  # not shared with anyone, so it may as well be resizable
+        data = data.clone()
+    return data.untyped_storage()

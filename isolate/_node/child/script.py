@@ -1,0 +1,116 @@
+"""Making a forked worker begin and end as `python train.py` would."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import threading
+import types
+from typing import Any, NoReturn
+
+from ..._parts import origins, surroundings
+from ..._parts.messages import Script
+from .. import tree
+from .imports import Imports
+from .orders import EXIT_CHILDLESS
+
+_preloaded = 0
+
+
+def enter(script: Script) -> None:
+    global _preloaded
+    _preloaded = len(sys.modules)
+    sys.argv[:] = script.argv
+    sys.path[:] = script.path
+    if script.folder:
+        with contextlib.suppress(FileNotFoundError):  # on another machine
+            os.chdir(script.folder)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(script.main, __builtins__=sys.modules["builtins"])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.line_buffering:
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    surroundings.restore(script.state)
+
+
+def serve_spawned_children(imports: Imports) -> None:
+    """Let multiprocessing's spawn send the script's definitions by value, and not run the script again."""
+
+    def skip_main() -> None:
+        spawn: Any = sys.modules["multiprocessing.spawn"]
+        prepare = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {
+            key: value for key, value in prepare(name).items() if not key.startswith("init_main_")
+        }
+
+    def send_by_value() -> None:
+        import cloudpickle
+
+        def reducer_override(pickler: Any, obj: Any) -> Any:
+            defined = isinstance(obj, (type, types.FunctionType)) and obj.__module__ == "__main__"
+            # Forked children have the definitions already, so nothing changes until spawn is in use.
+            spawning = any(
+                f"multiprocessing.popen_{how}" in sys.modules for how in ("spawn_posix", "forkserver")
+            )
+            return (cloudpickle.loads, (cloudpickle.dumps(obj),)) if defined and spawning else NotImplemented
+
+        sys.modules["multiprocessing.reduction"].ForkingPickler.reducer_override = reducer_override
+
+    imports.when_imported("multiprocessing.spawn", skip_main)
+    imports.when_imported("multiprocessing.reduction", send_by_value)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 - runs for every trial, and suppress() costs more
+            stream.flush()
+        except Exception:
+            pass
+    tree.libc.fflush(None)
+
+
+def leave() -> NoReturn:
+    """Do what a script's exit does for threads, hooks, children and files.
+
+    The interpreter's own shutdown is skipped: with a framework loaded it takes over a second.
+    """
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        _close_files()
+        flush_output()
+    finally:
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            os._exit(EXIT_CHILDLESS if sys.platform == "linux" else 0)
+        os._exit(0)
+
+
+def _open_files() -> list[io.IOBase]:
+    # Only objects made since the fork are listed: the template froze the rest.
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if io._IOBase in kind.__mro__}  # type: ignore[attr-defined]
+    return [obj for obj in objects if type(obj) in kinds and obj not in (sys.stdout, sys.stderr)]
+
+
+def _close_files() -> None:
+    for file in _open_files():
+        with contextlib.suppress(Exception):
+            file.flush()
+    # Dropping the user's globals finishes what flushing cannot, such as a gzip trailer.
+    threading.excepthook = lambda _: None  # daemon threads are about to lose their globals
+    newer = list(sys.modules)[_preloaded:]
+    for name in {"__main__", *filter(origins.is_users, newer)}:
+        namespace = vars(sys.modules[name])
+        for key, value in reversed(list(namespace.items())):
+            if not key.startswith("__") and not isinstance(
+                value, (types.ModuleType, type, types.FunctionType)
+            ):
+                namespace[key] = None
+    file = value = None  # type: ignore[assignment]
+    gc.collect()

@@ -1,0 +1,93 @@
+"""Process trees: finding them and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+import psutil
+
+libc = ctypes.CDLL(None)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Keep descendants below this process when their parents die, even those that called setsid."""
+    if sys.platform == "linux":
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children_by_parent() -> dict[int, list[int]]:
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            children[psutil.Process(pid).ppid()].append(pid)
+    return children
+
+
+def family(roots: Iterable[int], children: dict[int, list[int]] | None = None) -> list[int]:
+    """Return the roots and all their descendants."""
+    children = children_by_parent() if children is None else children
+    members = list(roots)
+    for pid in members:
+        members += children.get(pid, ())
+    return members
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A process shows as a zombie once its first thread is gone; the others may still hold the GPU.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def send(pids: Iterable[int], *signals: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for number in signals:
+                psutil.Process(pid).send_signal(number)
+
+
+def end(find: Callable[[], Collection[int]], grace: float, limit: float) -> list[int]:
+    """Ask, wait, kill, wait. Look again each time, since the dying may fork. Return the survivors."""
+    began, asked = time.monotonic(), False
+    while alive := [pid for pid in find() if is_alive(pid)]:
+        waited = time.monotonic() - began
+        if waited > limit:
+            break
+        if waited >= grace:
+            send(alive, signal.SIGKILL)
+        elif not asked:
+            send(alive, signal.SIGTERM, signal.SIGCONT)
+            asked = True
+        time.sleep(min(0.05, 0.002 + waited / 4))
+    return alive
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += sum(psutil.Process(pid).cpu_times()[:4])
+    return total
+
+
+def private_memory(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_full_info().uss
+    return total

@@ -1,0 +1,75 @@
+"""When an attempt has run out of time, and when it looks hung. Time arrives as an argument."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._parts.options import Options
+from .._parts.text import duration
+
+IDLE_AFTER = 60.0
+_IDLE_CPU = 0.02  # of one core; heartbeat and polling threads stay below it
+_SLOW_FACTOR = 10
+_PATIENT_WAIT = 0.5  # a longer wait for the caller's answer is not the trial's own time
+_FIRST_START = 60.0
+
+
+@dataclass(slots=True)
+class Clock:
+    """The moments that matter for one attempt."""
+
+    forked: float | None = None
+    ready: float | None = None
+    heard: float = 0.0  # output, a report or a question
+    asked: float | None = None  # a question is waiting for its answer
+    credit: float = 0.0
+    returned: float | None = None
+    busy: float = 0.0  # last seen using the CPU
+    cpu: tuple[float, float] | None = None  # the last sample, and when it was taken
+
+    def answered(self, now: float) -> None:
+        if self.asked is not None and now - self.asked > _PATIENT_WAIT:
+            self.credit += now - self.asked
+        self.asked, self.heard = None, now
+
+    def sampled(self, cpu: float, now: float) -> None:
+        if self.cpu is None or abs(cpu - self.cpu[0]) > _IDLE_CPU * (now - self.cpu[1]):
+            self.busy = now
+        self.cpu = cpu, now
+
+
+class Limits:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._timeout = min(filter(None, (options.trial_timeout, options.stall_timeout)), default=None)
+        self.slowest_start: float | None = None
+        self.longest_trial = 0.0
+
+    def overdue(self, clock: Clock, now: float) -> str | None:
+        """Return which limit the attempt has passed, in words."""
+        o = self._options
+        if self._timeout is None or clock.forked is None:
+            return None
+        if clock.ready is None:
+            # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
+            allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
+            if now - clock.forked > max(allowed, self._timeout):
+                return f"was still loading or in its initializer after {duration(now - clock.forked)}"
+        elif clock.asked is None or now - clock.asked <= _PATIENT_WAIT:
+            if o.trial_timeout and now - clock.ready - clock.credit > o.trial_timeout:
+                return f"ran past trial_timeout={o.trial_timeout:g} s"
+            if o.stall_timeout and clock.asked is None and now - clock.heard > o.stall_timeout:
+                return f"showed no progress for stall_timeout={o.stall_timeout:g} s"
+        return None
+
+    def suspicion(self, clock: Clock, now: float) -> str | None:
+        """Return why the attempt looks hung, in words."""
+        if clock.forked is None or clock.asked is not None:
+            return None
+        silent = now - clock.heard
+        if clock.cpu and (idle := min(silent, clock.cpu[1] - clock.busy)) >= IDLE_AFTER:
+            return f"has been idle for {duration(idle)}"
+        if self.longest_trial and silent > max(IDLE_AFTER, _SLOW_FACTOR * self.longest_trial):
+            took = duration(self.longest_trial)
+            return f"has shown no progress for {duration(silent)}, while finished trials took at most {took}"
+        return None

@@ -1,0 +1,114 @@
+"""What the supervisor is given, and what it publishes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from .._node.interface import Card
+from .._parts.errors import TrialError
+from .._parts.messages import Needs
+from .._parts.parcel import Parcel
+from .._parts.results import Span
+
+
+class Task(NamedTuple):
+    trial: int
+    call: Parcel
+    seed: int | None
+    needs: Needs
+    function: Parcel | None = None
+
+
+class Failure(NamedTuple):
+    kind: type[TrialError]
+    cause: str  # completes "Trial 3 ..."
+    advice: str = ""
+    traceback: str = ""
+    stacks: str = ""
+    output: str = ""
+    exception: bytes | None = None
+    code: int | None = None
+    at_start: bool = False
+
+
+class Finished(NamedTuple):
+    """A trial has ended for good. Its values are still pickled, one for each rank."""
+
+    trial: int
+    values: list[bytes]
+    failure: Failure | None
+    spans: tuple[Span, ...] = ()
+    peak: int | None = None
+    metrics: dict[str, Any] | None = None
+    where: str = ""
+
+
+class Retrying(NamedTuple):
+    trial: int
+    failure: Failure
+
+
+class Printed(NamedTuple):
+    trial: int
+    rank: int
+    stream: int
+    data: bytes
+
+
+class Asked(NamedTuple):
+    """A trial waits for `Supervisor.answer`."""
+
+    trial: int
+    attempt: int
+    seat: int
+    rank: int
+    data: bytes
+
+
+class Hung(NamedTuple):
+    trial: int
+    where: str
+    why: str
+    stacks: str
+
+
+class Vacancy(NamedTuple):
+    """There is room for one more trial, given that `submitted` have been."""
+
+    submitted: int
+
+
+class Aborted(NamedTuple):
+    """No more trials can run. Those that were waiting are reported as cancelled."""
+
+    reason: str
+    trial: int | None = None  # the one whose error explains it
+
+
+class Closed(NamedTuple):
+    """The last event. Nothing is running any more."""
+
+    bug: BaseException | None = None
+
+
+class Running(NamedTuple):
+    trial: int
+    node: str
+    gpus: tuple[str, ...]
+    since: float  # time.time()
+    metrics: dict[str, Any]
+
+
+class Status(NamedTuple):
+    running: tuple[Running, ...] = ()
+    cards: tuple[tuple[str, Card], ...] = ()  # each with its node
+    capacity: int = 1
+    waiting: bool = False  # for memory that someone else has
+
+
+class Recorder(Protocol):
+    """Hears events on the supervisor's thread, before anyone else. Returns a warning, or None."""
+
+    def record(self, event: Printed | Retrying | Finished) -> str | None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,110 @@
+"""Errors for someone who reads the log next morning."""
+
+from __future__ import annotations
+
+import linecache
+import pickle
+import re
+from typing import Any
+
+from .._parts.errors import PACKAGE_FOLDER, TrialCancelled, TrialCrashed, TrialError
+from .._parts.text import count, duration, indent, keywords, printable, shorten
+from .events import Failure, Finished, Hung
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_GUESSES = (
+    (
+        r"rendezvous\.py|in init_process_group|in _create_c10d_store|in _store_based_barrier",
+        "a rendezvous is waiting for a rank that never joined. Every rank must call init_process_group, "
+        "with no rank or world_size of its own; ranks= starts them all.",
+    ),
+    (r"distributed_c10d\.py", "a collective operation is waiting for a rank that has not reached it."),
+    (r"utils/data/dataloader\.py", "a DataLoader is waiting for its workers."),
+    (
+        r'queues?\.py", line \d+ in (get|put|join)|\.get\(\)',
+        "a thread is blocked on a queue that nobody serves.",
+    ),
+    (
+        r"\.acquire\(|(?i:with .*(lock|mutex|semaphore))",
+        "a thread is blocked on a lock that is never released.",
+    ),
+    (r"subprocess\.py|popen_fork\.py", "it is waiting for a child process."),
+    (r"(socket|ssl)\.py", "it is waiting on a network connection."),
+    (r'threading\.py", line \d+ in (wait|join)', "a thread is waiting for another one, or for an event."),
+)
+
+
+def error_for(finished: Finished, params: Any, log: str | None) -> TrialError:
+    failure = finished.failure
+    assert failure
+    place = [f"on {finished.where}"] if finished.where else []
+    if finished.spans and finished.spans[-1].seconds:
+        place.append(f"after {duration(finished.spans[-1].seconds)}")
+    if len(finished.spans) > 1:
+        place.append(f"in the last of {count(len(finished.spans), 'attempt')}")
+    lines = [f"{title(finished.trial, params)} {printable(failure.cause)}"]
+    lines += [f"It happened {', '.join(place)}."] if place else []
+    lines += details(failure)
+    lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
+    error = failure.kind("\n".join(lines), finished.trial, params, summary(failure))
+    if isinstance(error, TrialCrashed) and failure.code is not None:
+        error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
+    error.__cause__ = _rebuilt(failure.exception)
+    return error
+
+
+def title(trial: int, params: Any) -> str:
+    shown = keywords(params)
+    return f"Trial {trial} ({shown})" if shown else f"Trial {trial}"
+
+
+def summary(failure: Failure) -> str:
+    return shorten(printable(failure.cause.partition("\n")[0]), 300)
+
+
+def details(failure: Failure) -> list[str]:
+    lines = [failure.advice] if failure.advice else []
+    if failure.traceback:
+        lines.append(indent(printable(failure.traceback)))
+    if failure.stacks:
+        lines += _stack_report(failure.stacks, guess=failure.kind is not TrialCrashed)
+    if failure.output.strip():
+        lines += ["Last output:", indent(failure.output)]
+    return lines
+
+
+def hang_warning(hung: Hung, params: Any) -> str:
+    first = f"{title(hung.trial, params)} on {hung.where} {hung.why}."
+    advice = "It is left running. stall_timeout= or trial_timeout= would end such a trial."
+    return "\n".join([f"{first} {advice}", *_stack_report(hung.stacks, guess=True)])
+
+
+def _stack_report(stacks: str, guess: bool) -> list[str]:
+    """Add source lines to faulthandler's text, drop our own frames, and guess from the innermost ones."""
+    shown: list[str] = []
+    innermost: list[str] = []
+    depth = 0
+    for line in printable(stacks).splitlines():
+        if not (frame := _FRAME.fullmatch(line)):
+            depth = 0
+            shown += [] if line.startswith("Extension modules:") else [line]
+        elif not frame[1].startswith(PACKAGE_FOLDER) and (frame[1], frame[3]) != ("<string>", "<module>"):
+            source = linecache.getline(frame[1], int(frame[2])).strip()
+            shown += [line, f"    {source}"] if source else [line]
+            innermost += [line, source] if depth == 0 else [line] if depth < 5 else []
+            depth += 1
+    evidence = "\n".join(innermost)
+    causes = [
+        f"Likely cause (a guess): {text}"
+        for pattern, text in _GUESSES
+        if guess and re.search(pattern, evidence)
+    ]
+    return [*causes[:1], "Stack of every thread:", indent("\n".join(shown))]
+
+
+def _rebuilt(data: bytes | None) -> BaseException | None:
+    try:
+        error = pickle.loads(data) if data else None
+    except Exception:  # its type, text and traceback are in our message all the same
+        return None
+    return error if isinstance(error, BaseException) else None

@@ -1,0 +1,264 @@
+"""The caller's side of a sweep: it submits calls, and turns the supervisor's events into trials.
+
+Everything here runs on the thread that reads the events. That is where values are unpickled and
+output is shown, which also puts it in the right notebook cell.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import sys
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._node.interface import Node, Notice, Survey
+from .._node.local import LocalNode
+from .._parts.errors import IsolateError, TrialFailed, warn
+from .._parts.identity import digest
+from .._parts.messages import Job
+from .._parts.options import Options
+from .._parts.parcel import pack
+from .._parts.results import Trial
+from .._parts.text import size
+from .._scheduler.packing import Packing, describe
+from . import explain
+from .display import Display
+from .events import (
+    Aborted,
+    Asked,
+    Closed,
+    Failure,
+    Finished,
+    Hung,
+    Printed,
+    Recorder,
+    Retrying,
+    Task,
+    Vacancy,
+)
+from .job import Function, Packer
+from .logs import Logs
+from .loop import Supervisor
+
+_REFRESH = 0.25
+_open_sweeps: weakref.WeakSet[Sweep] = weakref.WeakSet()
+
+
+class Sweep:
+    """Use it in a `with` block, or call `stop`: either leaves nothing running."""
+
+    def __init__(
+        self,
+        options: Options,
+        fn: Any,
+        *,
+        entry: Any = None,
+        constants: Mapping[str, Any] | None = None,
+        total: int | None = None,
+        on_demand: bool = False,
+        every_rank: bool = False,
+    ) -> None:
+        """`entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events."""
+        if sys.platform == "win32":
+            raise IsolateError("isolate needs Linux or macOS. On Windows, use WSL 2.")
+        self.options = options
+        self.packer = Packer(options)
+        self.aborted: Aborted | None = None
+        self.submitted = 0
+        self.closed = False
+        self.display = Display(options, total)
+        self.journal = None
+        self._every_rank = every_rank
+        self._params: dict[int, Any] = {}
+        self._outbox: list[Task] = []
+        self._dropped = 0
+        self._pid = os.getpid()
+        job, self._needs = self.packer.job(fn, entry or fn, dict(constants or {}))
+        self._logs = Logs(options.log_dir) if options.log_dir else None
+        recorders: list[Recorder] = [self._logs] if self._logs else []
+        with contextlib.ExitStack() as undo:
+            if options.resume:
+                from .journal import Journal
+
+                version = digest((sorted(map(digest, self.packer.code)), options.fixed, options.seed))
+                self.journal = undo.enter_context(contextlib.closing(Journal(options.resume, version)))
+                recorders.append(self.journal)
+            node = undo.enter_context(contextlib.closing(_node_for(options, job)))
+            self.supervisor = Supervisor(options, node, recorders, on_demand)
+            surveys = self.supervisor.open()
+            undo.pop_all()
+        _open_sweeps.add(self)
+        self._remark_on(surveys)
+
+    def _remark_on(self, surveys: list[Survey]) -> None:
+        o, post = self.options, self.supervisor.mailbox.events.append
+        if not any(survey.cards for survey in surveys):
+            idle = [f"{name}=" for name in ("per_device", "memory") if getattr(o, name) is not None]
+            if idle:
+                post(Notice(f"Trials run on CPU slots, with no effect from {' or '.join(idle)}."))
+        for survey in surveys:
+            used = Packing(o).eligible(survey.cards)
+            for card in survey.cards if o.devices != "free" else ():
+                if card.foreign * 2 > card.total:
+                    post(Notice(f"{'Little room on' if card in used else 'Passing over'} {describe(card)}."))
+
+    @property
+    def outstanding(self) -> int:
+        return len(self._params)
+
+    def task(
+        self,
+        index: int,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        seed: int | None = None,
+        function: Function | None = None,
+    ) -> Task:
+        """Pack one call as it is now. Raises SerializationError. Any thread may call this."""
+        call = pack({"arguments": args, "keywords": kwargs}, self.packer.backends)
+        return Task(
+            index,
+            call,
+            seed,
+            function.needs if function else self._needs,
+            function.parcel if function else None,
+        )
+
+    def submit(self, task: Task, params: Any) -> None:
+        """Queue a task; the next `poll` hands it over. `params` appear in its Trial and its errors."""
+        self._params[task.trial] = params
+        self._outbox.append(task)
+        self.submitted += 1
+
+    def set_params(self, index: int, params: Any) -> None:
+        self._params[index] = params
+
+    def answer(self, asked: Asked, value: Any) -> None:
+        self.supervisor.answer(asked, pack({"answer": value}, self.packer.backends))
+
+    def flush(self) -> None:
+        if self._outbox:
+            tasks, self._outbox = self._outbox, []
+            self.supervisor.submit(tasks)
+
+    def poll(self, timeout: float = _REFRESH) -> Iterator[Trial | Asked | Vacancy]:
+        """Wait up to `timeout`, and yield what has happened.
+
+        An event leaves the mailbox only after the consumer has dealt with it, so Ctrl-C at any
+        point loses nothing: `stop` yields that event again.
+        """
+        self.flush()
+        mailbox = self.supervisor.mailbox
+        mailbox.wait(timeout)
+        for _ in range(len(mailbox.events)):
+            event = mailbox.events[0]
+            if type(event) is Finished:
+                if event.trial in self._params:
+                    trial = self.trial(event, self._params[event.trial])
+                    self.display.finished(trial, quietly=bool(event.failure and event.failure.at_start))
+                    yield trial
+                    del self._params[event.trial]
+            elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
+                yield event
+            else:
+                mailbox.done_with_first()  # first, since a warning may be set to raise
+                self._show(event)
+                continue
+            mailbox.done_with_first()
+        self.flush()
+        if mailbox.dropped > self._dropped:
+            self.display.notice(
+                f"{size(mailbox.dropped)} of output came faster than it was read; log_dir= keeps all."
+            )
+            self._dropped = mailbox.dropped
+        self.display.refresh(self.supervisor.status)
+
+    def _show(self, event: object) -> None:
+        if type(event) is Printed:
+            self.display.output(event)
+        elif type(event) is Notice:
+            (warn if event.warning else self.display.notice)(event.text)
+        elif type(event) is Retrying:
+            self.display.retrying(event.trial, explain.summary(event.failure))
+        elif type(event) is Hung:
+            warn(explain.hang_warning(event, self._params.get(event.trial)))
+        elif type(event) is Aborted:
+            self.aborted = event
+        elif type(event) is Closed:
+            self.closed = True
+            if event.bug:
+                raise IsolateError("The supervisor failed; this is a bug in isolate.") from event.bug
+
+    def trial(self, finished: Finished, params: Any) -> Trial:
+        value = error = problem = None
+        if not finished.failure:
+            try:
+                value = (
+                    [pickle.loads(v) for v in finished.values]
+                    if self._every_rank
+                    else pickle.loads(finished.values[0])
+                )
+            except Exception as caught:
+                problem, cause = (
+                    caught,
+                    f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}",
+                )
+                finished = finished._replace(failure=Failure(TrialFailed, cause))
+        if finished.failure:
+            error = explain.error_for(
+                finished, params, self._logs.path(finished.trial) if self._logs else None
+            )
+            error.__cause__ = error.__cause__ or problem
+        return Trial(
+            finished.trial, params, value, error, finished.peak, finished.metrics or {}, finished.spans
+        )
+
+    def finish(self) -> None:
+        """Once every trial has ended: let reused processes exit in their own time."""
+        self.supervisor.close(stop=False)
+        while not self.closed:
+            for _ in self.poll():
+                pass
+
+    def stop(self) -> Iterator[Trial]:
+        """End everything now. Yields the trials that had not been dealt with, finished ones too."""
+        if os.getpid() != self._pid:
+            return
+        self.supervisor.close(stop=True)
+        deadline = time.monotonic() + 30
+        try:
+            self._outbox.clear()
+            while not self.closed and time.monotonic() < deadline:
+                yield from (event for event in self.poll() if type(event) is Trial)
+            self.supervisor.join(1)
+        finally:
+            self.display.close(self.supervisor.status)
+
+    def __enter__(self) -> Sweep:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for _ in self.stop():
+            pass
+
+
+def _node_for(options: Options, job: Job) -> Node:
+    if options.cluster:
+        from .._node.cluster import RayCluster
+
+        return RayCluster(job, options)
+    return LocalNode(job, options.devices, watch_host=options.per_device == "auto")
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Stop sweeps that were left open, such as an unfinished `imap`, before their templates are closed."""
+    for sweep in list(_open_sweeps):
+        if sweep._pid == os.getpid() and not sweep.closed:
+            sweep.supervisor.close(stop=True)
+            sweep.supervisor.join(3)

@@ -1,0 +1,39 @@
+import os
+import sys
+import textwrap
+
+import pytest
+
+from gpusim import Machine
+from support import PRELUDE, Script
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_bookings(tmp_path_factory):
+    """Keep the tests' GPU bookings apart from those of real sweeps."""
+    os.environ["ISOLATE_STATE_DIR"] = str(tmp_path_factory.mktemp("bookings"))
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Make a simulated machine: `machine([16384, 8192])`. Pass it to `script` as `on=`."""
+    return lambda cards, **settings: Machine(tmp_path / "gpusim", cards, **settings)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Start a user's script, with no main guard, in `tmp_path`. See `support.Script`."""
+    started = []
+
+    def start(code, *, on=None, env=None, name=None):
+        path = tmp_path / (name or f"script_{len(started)}.py")
+        path.write_text(PRELUDE + textwrap.dedent(code))
+        base = {k: v for k, v in os.environ.items() if not (on and k.startswith("CUDA_"))}
+        base["ISOLATE_STATE_DIR"] = str(tmp_path / "bookings")
+        variables = (on.env(base) if on else base) | (env or {})
+        started.append(Script([sys.executable, str(path)], tmp_path, variables, path.stem))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.kill()
