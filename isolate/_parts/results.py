@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .errors import TrialError
-from .text import brief, keywords, suggestion
+from .errors import TrialCancelled, TrialError
+from .text import brief, count, keywords, suggestion
+
+_FULL_ITEMS = 100
+_FULL_TEXT = 2000
 
 
 class Span(NamedTuple):
@@ -77,19 +82,57 @@ class Results(list[Any]):
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max'; got {mode!r}")
         scored = [(_score(trial, key), trial) for trial in self.trials if trial.ok]
-        scored = [(score, trial) for score, trial in scored if score == score]
+        scored = [(score, trial) for score, trial in scored if score is not None and score == score]
         if not scored:
             raise ValueError(f"there is no best trial: none of the {len(self.trials)} returned a number")
         return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1]
+
+    def to_pandas(self) -> Any:
+        """Return a DataFrame with a row for each trial: parameters, value, metrics, and how it ran."""
+        from .table import frame
+
+        return frame(self.trials)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw which trial ran where and when, with failures and retries. Returns the matplotlib Axes."""
+        from .timeline import plot
+
+        return plot(self.trials, ax)
+
+    def __repr__(self) -> str:
+        if len(self) <= _FULL_ITEMS:
+            with contextlib.suppress(Exception):  # a value's own repr may raise
+                if len(text := super().__repr__()) <= _FULL_TEXT:
+                    return text
+        shown = [*map(brief, self[:5]), "...", *map(brief, self[-3:])] if self[10:] else map(brief, self)
+        return f"[{', '.join(shown)}] ({self._summary()})"
+
+    def _repr_html_(self) -> str:
+        from .table import html
+
+        return html(self.trials, self._summary())
+
+    def _summary(self) -> str:
+        errors = [trial.error for trial in self.trials if trial.error is not None]
+        cancelled = sum(isinstance(error, TrialCancelled) for error in errors)
+        counts = {"failed": len(errors) - cancelled, "cancelled": cancelled}
+        return ", ".join(
+            [count(len(self.trials), "trial"), *(f"{n} {name}" for name, n in counts.items() if n)]
+        )
 
 
 def _score(trial: Trial, key: str | int | Callable[[Any], Any] | None) -> Any:
     value = trial.value
     if value is None:
-        return float("nan")
+        return None
     if key is None:
         if isinstance(value, Mapping):
             raise TypeError(f"the values are dicts, so best() needs key=, one of {brief(list(value))}")
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            raise TypeError(
+                f"trial {trial.index} returned {brief(value)}, not a number, so best() needs key=: "
+                "a position in the value, or a function of it"
+            )
         return value
     if callable(key):
         return key(value)

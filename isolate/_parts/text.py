@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ GIB = 1 << 30
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])?")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_BREAKS = re.compile(r"[\n\t\u2028\u2029]\s*")
 
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxother = 60
@@ -39,18 +41,28 @@ def shorten(text: str, width: int) -> str:
 
 def brief(value: Any) -> str:
     """Return one short line for any value, without printing a whole array or model."""
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and shape:
-        return f"<{type(value).__name__} {'x'.join(str(n) for n in shape)}>"
-    return printable(re.sub(r"\s*\n\s*", " ", _repr.repr(value)))
+    try:
+        shape = getattr(value, "shape", None)
+        if isinstance(shape, tuple) and shape:
+            return f"<{type(value).__name__} {'x'.join(str(n) for n in shape)}>"
+        if shape == () and type(value).__module__ == "numpy":
+            value = value.item()
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return shorten(one_line(_repr.repr(value[:100] if type(value) is bytes else value)), 200)
+    except Exception:  # showing a value must never be what ends a sweep
+        return f"<{type(value).__name__}>"
 
 
 def keywords(params: Any, width: int = 200) -> str:
     if not isinstance(params, Mapping):
-        return brief(params)
-    return shorten(printable(", ".join(f"{key}={brief(value)}" for key, value in params.items())), width)
+        return shorten(brief(params), width)
+    first = itertools.islice(params.items(), width // 4 + 1)  # more cannot fit
+    return shorten(one_line(", ".join(f"{key}={brief(value)}" for key, value in first)), width)
+
+
+def one_line(text: str) -> str:
+    return _BREAKS.sub(" ", printable(text))
 
 
 def printable(text: str) -> str:

@@ -2,67 +2,103 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from ..._parts.errors import TrialCancelled
 from ..._parts.options import Options
 from ..._parts.results import Trial
+from ..._parts.text import count, keywords, one_line, printable
 from ..events import Printed, Status
+from .limits import FailureLimit, OutputLimit
 from .lines import Lines
+from .screen import find_screen
+from .tally import Tally
+from .view import summary, view_of
 
 
 class Display:
+    """Driven by one thread at a time, which need not be the one that made it."""
+
     def __init__(self, options: Options, total: int | None) -> None:
         self.total = total
         self.show_failures = True
+        self.live_by_default = True
+        """Whether progress="auto" shows progress. Set it before the first `refresh`."""
+        self.params: Mapping[int, Any] = {}
+        """The parameters of the running trials, by trial."""
         self._options = options
+        self._screen = find_screen()
         self._lines = Lines()
-        self._done = self._failed = 0
-        self._shown_at = time.monotonic()
+        self._tally = Tally()
+        self._failures, self._retries = FailureLimit(), FailureLimit()
+        self._output = OutputLimit(self._screen.trial_limit, self._screen.sweep_limit)
+        self._unshown = 0
+        self._drawn = self._closed = False
+        self._draw_at = time.monotonic() + self._screen.delay
+
+    def claim(self, trial: int) -> None:
+        """Send the trial's output to the notebook cell that is running now. Any thread may call this."""
+        self._screen.claim(trial)
 
     def output(self, event: Printed) -> None:
-        if (text := self._lines.feed(*event)) is not None:
+        if self._output.room(event.trial) > 0 and (text := self._lines.feed(*event)) is not None:
             self._print(event.trial, event.rank, event.stream, text)
 
-    def notice(self, text: str) -> None:
-        self._write(2, f"isolate: {text}\n")
+    def notice(self, text: str, trial: int | None = None) -> None:
+        self._screen.write(2, f"isolate: {printable(text)}\n", trial)
 
     def retrying(self, trial: int, summary: str) -> None:
         self._flush(trial)
-        if self._options.progress:
-            self.notice(f"Trial {trial} {summary}. It will run again.")
+        if self._options.progress and self._retries.admits(summary):
+            rest = " Further retries like this are not shown." if self._retries.is_last(summary) else ""
+            self.notice(f"Trial {trial} {summary.rstrip('.')}. It will run again.{rest}", trial)
 
     def finished(self, trial: Trial, quietly: bool = False) -> None:
         self._flush(trial.index)
-        if trial.error is None:
-            self._done += 1
-        elif not isinstance(trial.error, TrialCancelled):
-            self._failed += 1
-            if self._options.progress and self.show_failures and not quietly:
-                self.notice(f"Trial {trial.index} {trial.error.summary}")
+        self._tally.add(trial)
+        error = trial.error
+        wanted = self._options.progress and self.show_failures and not quietly
+        if wanted and error is not None and not isinstance(error, TrialCancelled):
+            if self._failures.admits(error.summary):
+                params = f" ({shown})" if (shown := keywords(trial.params, 80)) else ""
+                self.notice(f"Trial {trial.index}{params} {one_line(error.summary)}", trial.index)
+                if self._failures.is_last(error.summary):
+                    self.notice("Further failures like this are only counted.", trial.index)
+            else:
+                self._unshown += 1
+        self._output.forget(trial.index)
+        self._screen.release(trial.index)
 
     def refresh(self, status: Status) -> None:
-        if self._options.progress and time.monotonic() - self._shown_at > 30:
-            self._shown_at = time.monotonic()
-            self.notice(f"{self._done} done, {self._failed} failed, {len(status.running)} running")
+        if (now := time.monotonic()) < self._draw_at or self._closed:
+            return
+        progress = self._options.progress
+        if progress is True or (progress and self.live_by_default):
+            self._drawn = True
+            self._screen.draw(view_of(self._tally, self.total, status, self.params, self._screen.rows()))
+        self._draw_at = now + self._screen.pause
 
     def close(self, status: Status) -> None:
-        pass
+        if self._closed:
+            return
+        self._closed = True
+        if self._unshown:
+            self.notice(f"{count(self._unshown, 'more failure')} not shown.")
+        wanted = self._drawn or self._options.progress is True
+        self._screen.close(summary(self._tally, self.total) if wanted else None)
 
     def _flush(self, trial: int) -> None:
         for line in self._lines.end(trial):
             self._print(trial, *line)
 
     def _print(self, trial: int, rank: int, stream: int, text: str) -> None:
+        if (room := self._output.room(trial)) <= 0:
+            return
         prefix = f"[{trial}:{rank}] " if self._options.ranks > 1 else f"[{trial}] "
-        self._write(stream, prefix + text.replace("\n", "\n" + prefix) + "\n")
-
-    def _write(self, stream: int, text: str) -> None:
-        file = sys.stdout if stream == 1 else sys.stderr
-        # A closed pipe or a narrow encoding must not end the sweep.
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            encoding = getattr(file, "encoding", None) or "utf-8"
-            file.write(text if text.isascii() else text.encode(encoding, "replace").decode(encoding))
-            file.flush()
+        text = prefix + text.replace("\n", "\n" + prefix)
+        self._screen.write(stream, (text[: int(room)] if len(text) > room else text) + "\n", trial)
+        if full := self._output.spend(trial, int(min(room, len(text) + 1))):
+            where = f"All of it is in {self._options.log_dir}." if self._options.log_dir else ""
+            self.notice(f"{full} {where or 'log_dir= keeps all of it.'}", trial)
