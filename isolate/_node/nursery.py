@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from .._parts.messages import Job
+from .._parts.text import duration
 from . import templates, tree
 from .child import orders
 from .interface import Notice
@@ -82,6 +83,8 @@ class Nursery:
             template.heard_at = time.monotonic()
         while template.channel.inbox:
             self._handle(template, template.channel.inbox.popleft())
+        if template not in self._leased:  # dropped to make room for its successor
+            return
         if template.channel.ended:
             self._bury(template)
         elif not template.usable and not template.workers and not template.pending:
@@ -114,7 +117,12 @@ class Nursery:
                 if template.importing and (code not in (-signal.SIGKILL, -signal.SIGTERM) or self._failures):
                     templates.unfit.add(templates.unfit_key(template.importing, template.recipe))
                 for pid in template.workers.keys() - set(adopted):
-                    template.workers.pop(pid).gone(None)
+                    template.workers.pop(pid).gone(
+                        None, blameless=True
+                    )  # how it ended died with the template
+                # The keeper cannot tell workers from what a dead worker left behind.
+                if strays := set(adopted) - template.workers.keys():
+                    tree.end(lambda: tree.family(strays), grace=0, limit=0.5)
                 self._replace(template)
 
     def _bury(self, template: Template) -> None:
@@ -143,11 +151,16 @@ class Nursery:
     def tick(self, now: float) -> None:
         for template in list(self._leased):
             if (template.pending or template.importing) and now - template.heard_at > _SILENCE_LIMIT:
+                doing = ""
                 if template.importing:
                     templates.unfit.add(templates.unfit_key(template.importing, template.recipe))
+                    doing = f" while importing {template.importing}, which is now left to each trial"
+                self._emit(Notice(f"The template process hung for {duration(_SILENCE_LIMIT)}{doing}."))
                 self._bury(template)
 
     def _drop(self, template: Template, keep_warm: bool = False) -> None:
+        if template not in self._leased:
+            return
         self._leased.remove(template)
         self._latest.pop(template, None)
         self._selector.unregister(template.channel.socket)

@@ -22,6 +22,7 @@ from .templates import Recipe
 
 GRACE = 1.0  # between asking a tree to end and killing it
 KILL_LIMIT = 10.0  # a process that outlives SIGKILL this long is stuck in the kernel
+_REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be stopped, or deep in an import
 _PIPE_READ = 1 << 20
 
 
@@ -41,7 +42,7 @@ class Worker:
         self.pid: int | None = None
         self.finished = False
         self.asked_at: float | None = None
-        self._killed = False
+        self._pressed = self._killed = False
         self._first_run: messages.Run | None = run
         self._selector = selector
         self._emit = emit
@@ -124,7 +125,8 @@ class Worker:
                 self._pipes.pop(stream).close()
 
     def request_stacks(self) -> None:
-        if self.pid and not self.finished:
+        # Without our handler (it is still starting, or has called exec) the signal would kill it.
+        if self.pid and not self.finished and tree.catches(self.pid, STACK_SIGNAL):
             tree.send([self.pid], STACK_SIGNAL)
 
     def stacks(self) -> str:
@@ -152,11 +154,14 @@ class Worker:
         """Take the next step of a teardown that `ask_to_end` began."""
         if self.asked_at is None or self.pid is None or self.finished:
             return
-        if now - self.asked_at >= grace and not self._killed:
-            self._killed = True
+        waited = now - self.asked_at
+        if waited >= grace and not self._pressed:
+            self._pressed, self._killed = True, tree.is_alive(self.pid)
             tree.send(tree.family([self.pid]), signal.SIGKILL)
-        elif now - self.asked_at > KILL_LIMIT and tree.is_alive(self.pid):
+        elif waited > KILL_LIMIT and tree.is_alive(self.pid):
             self.gone(None, stuck=True)
+        elif waited > _REPORT_LIMIT:
+            self.gone(None)
 
     def gone(self, code: int | None, *, stuck: bool = False, blameless: bool = False, note: str = "") -> None:
         if self.finished:

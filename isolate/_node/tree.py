@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 import time
@@ -30,6 +31,15 @@ def children_by_parent() -> dict[int, list[int]]:
     return children
 
 
+def own_children() -> set[int] | None:
+    """Return this single-threaded process's children, or None if only a scan of all processes can tell."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
+            return set(map(int, file.read().split()))
+    except OSError:
+        return None
+
+
 def family(roots: Iterable[int], children: dict[int, list[int]] | None = None) -> list[int]:
     """Return the roots and all their descendants."""
     children = children_by_parent() if children is None else children
@@ -52,6 +62,15 @@ def is_stopped(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
+
+
+def catches(pid: int, number: int) -> bool:
+    """Tell whether the process has a handler for the signal. Assume so where that cannot be seen."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        for line in file:
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return True
 
 
 def send(pids: Iterable[int], *signals: int) -> None:

@@ -45,6 +45,10 @@ class Limits:
         self.slowest_start: float | None = None
         self.longest_trial = 0.0
 
+    def started(self, clock: Clock) -> None:
+        if clock.ready is not None and clock.forked is not None:
+            self.slowest_start = max(self.slowest_start or 0.0, clock.ready - clock.forked)
+
     def overdue(self, clock: Clock, now: float) -> str | None:
         """Return which limit the attempt has passed, in words."""
         o = self._options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from .._node.interface import Exited
@@ -26,11 +27,18 @@ _STAGES = {
     "running": "raised",
     "returning": "returned a value that cannot be sent back:",
 }
+_SIGNAL_ADVICE: dict[int, str] = {
+    signal.SIGKILL: "isolate did not send it. Likely cause (a guess): the host ran out of RAM and its "
+    "out-of-memory killer chose this trial. Try a smaller n_jobs or per_device.",
+    signal.SIGTERM: "isolate did not send it.",
+    signal.SIGBUS: "Likely cause (a guess): /dev/shm is full, or a memory-mapped file was cut short.",
+}
 
 
 class Attempt:
-    def __init__(self, task: Task, number: int, seat: Seat, ranks: int) -> None:
+    def __init__(self, task: Task, number: int, seat: Seat, ranks: int, remote: bool = False) -> None:
         self.task, self.number, self.seat, self.ranks = task, number, seat, ranks
+        self._remote = remote
         self.clock = Clock()
         self.began = time.time()
         self.ready = 0
@@ -42,13 +50,19 @@ class Attempt:
         self.gpu_samples = (0, 0, 0)  # the latest, how often it has been seen in a row, the largest
         self.verdict: tuple[Kind, Failure] | None = None  # set when we decide to end it
         self.killing = False
-        self.suspected: str | None = None
-        self.warned = False
+        self.suspected: str | None = None  # why it looks hung
 
     @property
     def where(self) -> str:
         cards = self.seat.cards
-        return f"GPU {','.join(str(card.index) for card in cards)}" if cards else "the CPU"
+        place = f"GPU {','.join(str(card.index) for card in cards)}" if cards else "the CPU"
+        return f"{place} of {self.seat.node}" if self._remote else place
+
+    def joined(self, stacks: Sequence[str]) -> str:
+        """Return the stacks of all ranks as one text."""
+        if self.ranks == 1 or not any(stacks):
+            return "".join(stacks)
+        return "\n".join(f"Rank {rank}:\n{text}" for rank, text in enumerate(stacks))
 
     def printed(self, data: bytes) -> None:
         self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
@@ -79,7 +93,8 @@ class Attempt:
         crashes = [end for rank, end in self.exits.items() if rank not in self.done and not end.killed]
         if self.verdict:
             kind, failure = self.verdict
-            failure = failure._replace(stacks=self.stacks)
+            late = self.joined([end.stacks for _, end in sorted(self.exits.items())])  # on a busy host
+            failure = failure._replace(stacks=self.stacks or late)
         elif crashes or not raised:
             crash = (crashes or list(self.exits.values()))[0]
             kind = "blameless" if crash.blameless else "failed" if self.clock.ready else "start_failed"
@@ -127,18 +142,16 @@ def _crashed(end: Exited) -> Failure:
     if code >= 0:
         cause = f"exited with code {code} before it returned a value"
     else:
-        names = {member.value: member.name for member in signal.Signals}
-        cause = f"died of {names.get(-code, f'signal {-code}')}"
-        if code == -signal.SIGKILL:
-            advice = (
-                "isolate did not send it. Likely cause (a guess): the host ran out of RAM and its "
-                "out-of-memory killer chose this trial. Try a smaller n_jobs or per_device."
-            )
+        cause, advice = f"died of {signal_name(-code)}", _SIGNAL_ADVICE.get(-code, "")
     return Failure(TrialCrashed, cause, advice, stacks=end.stacks, code=code)
 
 
-def timed_out(why: str) -> tuple[Kind, Failure]:
-    return "start_failed" if why.startswith("was still loading") else "failed", Failure(TrialTimeout, why)
+def signal_name(number: int) -> str:
+    return next((member.name for member in signal.Signals if member == number), f"signal {number}")
+
+
+def timed_out(why: str, started: bool) -> tuple[Kind, Failure]:
+    return "failed" if started else "start_failed", Failure(TrialTimeout, why)
 
 
 def cancelled(why: str) -> Failure:

@@ -30,20 +30,14 @@ _GUESSES = (
     ),
     (r"subprocess\.py|popen_fork\.py", "it is waiting for a child process."),
     (r"(socket|ssl)\.py", "it is waiting on a network connection."),
-    (r'threading\.py", line \d+ in (wait|join)', "a thread is waiting for another one, or for an event."),
 )
+_WAITING = re.compile(r'threading\.py", line \d+ in (wait|join)')
 
 
 def error_for(finished: Finished, params: Any, log: str | None) -> TrialError:
     failure = finished.failure
     assert failure
-    place = [f"on {finished.where}"] if finished.where else []
-    if finished.spans and finished.spans[-1].seconds:
-        place.append(f"after {duration(finished.spans[-1].seconds)}")
-    if len(finished.spans) > 1:
-        place.append(f"in the last of {count(len(finished.spans), 'attempt')}")
-    lines = [f"{title(finished.trial, params)} {printable(failure.cause)}"]
-    lines += [f"It happened {', '.join(place)}."] if place else []
+    lines = [f"{title(finished.trial, params)} {printable(failure.cause)}", *_whereabouts(finished)]
     lines += details(failure)
     lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
     error = failure.kind("\n".join(lines), finished.trial, params, summary(failure))
@@ -51,6 +45,17 @@ def error_for(finished: Finished, params: Any, log: str | None) -> TrialError:
         error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
     error.__cause__ = _rebuilt(failure.exception)
     return error
+
+
+def _whereabouts(finished: Finished) -> list[str]:
+    if not finished.spans:
+        return []
+    last, attempts = finished.spans[-1], len(finished.spans)
+    where = finished.where or (f"GPU {','.join(map(str, last.indices))}" if last.gpus else "the CPU")
+    # The number is CUDA's, as the caller sees it; only the UUID is sure to match nvidia-smi.
+    uuids = f" ({', '.join(last.gpus)})" if last.gpus else ""
+    subject = f"The last of {count(attempts, 'attempt')}" if attempts > 1 else "It"
+    return [f"{subject} ran{f' for {duration(last.seconds)}' if last.seconds else ''} on {where}{uuids}."]
 
 
 def title(trial: int, params: Any) -> str:
@@ -82,24 +87,36 @@ def hang_warning(hung: Hung, params: Any) -> str:
 def _stack_report(stacks: str, guess: bool) -> list[str]:
     """Add source lines to faulthandler's text, drop our own frames, and guess from the innermost ones."""
     shown: list[str] = []
-    innermost: list[str] = []
-    depth = 0
+    ranks: list[list[list[str]]] = [[]]  # the innermost frames of each thread of each rank
     for line in printable(stacks).splitlines():
         if not (frame := _FRAME.fullmatch(line)):
-            depth = 0
+            if line.startswith("Rank "):
+                ranks.append([])
+            elif line.startswith(("Thread ", "Current thread ", "Stack (")):
+                ranks[-1].append([])
             shown += [] if line.startswith("Extension modules:") else [line]
         elif not frame[1].startswith(PACKAGE_FOLDER) and (frame[1], frame[3]) != ("<string>", "<module>"):
             source = linecache.getline(frame[1], int(frame[2])).strip()
             shown += [line, f"    {source}"] if source else [line]
-            innermost += [line, source] if depth == 0 else [line] if depth < 5 else []
-            depth += 1
-    evidence = "\n".join(innermost)
-    causes = [
-        f"Likely cause (a guess): {text}"
-        for pattern, text in _GUESSES
-        if guess and re.search(pattern, evidence)
-    ]
-    return [*causes[:1], "Stack of every thread:", indent("\n".join(shown))]
+            if ranks[-1] and len(thread := ranks[-1][-1]) < 5:
+                # Every wait in threading.py acquires a lock, which says nothing about the user's locks.
+                thread.append(line if thread or frame[1].endswith("/threading.py") else f"{line}\n{source}")
+    if not any(ranks):
+        return [line for line in shown if line] or ["Its stack could not be read."]
+    cause = next(filter(None, map(_guess, ranks)), None) if guess else None
+    lines = [f"Likely cause (a guess): {cause}"] if cause else []
+    return [*lines, "Stack of every thread:", indent("\n".join(shown))]
+
+
+def _guess(threads: list[list[str]]) -> str | None:
+    """Go by the main thread, which is listed last: libraries keep helpers that wait all the time."""
+    texts = ["\n".join(thread) for thread in threads]
+    waiting = bool(texts and _WAITING.search(texts[-1]))
+    for evidence in reversed(texts if waiting else texts[-1:]):
+        for pattern, cause in _GUESSES:
+            if re.search(pattern, evidence):
+                return cause
+    return "it is waiting for another thread, or for an event." if waiting else None
 
 
 def _rebuilt(data: bytes | None) -> BaseException | None:

@@ -38,10 +38,11 @@ class Journal:
         self._unsaved: list[tuple[tuple[str, int, str], Finished]] = []
         self._warned = False
         self._lock = threading.Lock()
-        os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
-        except sqlite3.Error as error:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            # Without a short wait, two sweeps that start together would both be refused.
+            self._db = sqlite3.connect(path, timeout=0.5, isolation_level=None, check_same_thread=False)
+        except (sqlite3.Error, OSError) as error:
             raise IsolateError(
                 f"resume={path!r} cannot be opened ({error}); it must be a file's path."
             ) from None
@@ -91,7 +92,13 @@ class Journal:
                     return None
                 query = "SELECT data FROM pieces WHERE point=? AND repeat=? ORDER BY position"
                 value = b"".join(piece for (piece,) in self._db.execute(query, key))
-        except sqlite3.Error as error:
+            facts = json.loads(row[1])
+            spans = tuple(
+                Span(s["began"], s["seconds"], s["node"], tuple(s["gpus"]), tuple(s["indices"]), s["outcome"])
+                for s in facts["attempts"]
+            )
+            stored = Finished(trial, [value], None, spans, facts["peak_memory"], facts["metrics"])
+        except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise IsolateError(f"resume={self._path!r} is damaged, and was left as it is: {error}.") from None
         if row[0] != self._function and not self._warned:
             self._warned = True
@@ -99,12 +106,7 @@ class Journal:
                 f"The function, its fixed values or the seed have changed since results in {self._path} were "
                 "recorded. They are kept; delete the file to run them again."
             )
-        facts = json.loads(row[1])
-        spans = tuple(
-            Span(s["began"], s["seconds"], s["node"], tuple(s["gpus"]), tuple(s["indices"]), s["outcome"])
-            for s in facts["attempts"]
-        )
-        return Finished(trial, [value], None, spans, facts["peak_memory"], facts["metrics"])
+        return stored
 
     def expect(self, trial: int, point: str, repeat: int, params: str) -> None:
         self._expected[trial] = (point, repeat, params)
@@ -128,7 +130,9 @@ class Journal:
 
     def _save(self) -> None:
         with self._lock:
-            while self._unsaved:  # newest first, so that one too large to fit does not block the rest
+            # Smallest first, so that one too large to fit does not block the rest.
+            self._unsaved.sort(key=lambda entry: -len(entry[1].values[0]))
+            while self._unsaved:
                 (point, repeat, params), finished = self._unsaved[-1]
                 attempts = [span._asdict() for span in finished.spans]
                 facts = json.dumps(

@@ -18,13 +18,13 @@ from .._parts import messages
 from .._parts.errors import TrialCrashed
 from .._parts.options import Options
 from .._parts.parcel import Parcel
-from .._parts.results import Span
-from .._scheduler.clocks import Limits
-from .._scheduler.scheduler import Abandon, Ending, Evict, Kind, Retire, Scheduler, Seat, Start
+from .._scheduler.scheduler import Abandon, Ending, Evict, Retire, Scheduler, Seat, Start
 from . import events
-from .attempt import Attempt, cancelled, timed_out
-from .events import Failure, Finished, Task
+from .attempt import Attempt, cancelled
+from .events import Failure, Task
+from .ledger import Ledger
 from .mailbox import Mailbox
+from .watchdog import Watchdog
 
 _TICK = 0.25
 _STEADY = 2  # equal samples in a row, after which a trial's memory counts as known
@@ -38,23 +38,19 @@ class Supervisor:
         self.status = events.Status()
         self._options = options
         self._node = machine
-        self._recorders = recorders
         self._on_demand = on_demand
         self._scheduler = Scheduler(options)
-        self._limits = Limits(options)
+        self._ledger = Ledger(self.mailbox, recorders, stream=options.output == "stream")
+        self._watchdog = Watchdog(options, machine, self._ledger.warn)
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._tasks: dict[int, Task] = {}
-        self._spans: dict[int, tuple[Span, ...]] = {}
-        self._last_failures: dict[int, Failure] = {}
         self._attempts: dict[int, Attempt] = {}  # by seat
-        self._leaving: dict[int, float] = {}  # seats that were told to exit, and when
+        self._last_trials: dict[int, int] = {}  # by seat, for what a reused process prints as it exits
         self._submitted = 0
         self._offered = -1
         self._last_start_failure: int | None = None
         self._aborted: str | None = None
         self._hopeless_since: float | None = None
         self._waiting = self._closing = self._stopping = False
-        self._warned: set[str] = set()
         self._now = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="isolate-supervisor", daemon=True)
 
@@ -99,18 +95,17 @@ class Supervisor:
         try:
             next_tick = 0.0
             while not self._stopping:
-                while self._inbox:
-                    function, args = self._inbox.popleft()
-                    function(*args)
+                if self._inbox:
+                    self._read_inbox()
                 self._decide()
                 if self._now >= next_tick:
                     next_tick = self._now + _TICK
                     self._tick()
-                if self._closing and not self._tasks:
+                if self._closing and not self._ledger.tasks:
                     if not self._scheduler.seats:
                         break
-                    for seat in self._scheduler.seats.keys() - self._leaving.keys():
-                        self._retire(seat)
+                    for seat in self._scheduler.seats.keys() - self._watchdog.leaving.keys():
+                        self._watchdog.retire(seat, self._now)
                 if self.mailbox.events:
                     self.mailbox.ring()
                 arrived = self._node.poll(max(0.0, next_tick - self._now))
@@ -127,20 +122,26 @@ class Supervisor:
         self.mailbox.events.append(events.Closed(bug))
         self.mailbox.ring()
 
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            function, args = self._inbox.popleft()
+            function(*args)
+
     def _wind_up(self) -> None:
         with contextlib.ExitStack() as stack:
-            for recorder in self._recorders:
+            for recorder in self._ledger.recorders:
                 stack.callback(recorder.close)
             stack.callback(self._node.close)
             self._now = time.monotonic()
+            self._read_inbox()  # a task that was only just submitted must end too
             for event in self._node.poll(0):  # results that have arrived are kept
                 self._handle(event)
             for attempt in list(self._attempts.values()):
                 if not any(done.error for done in attempt.done.values()):
                     attempt.verdict = attempt.verdict or ("cancelled", cancelled("was stopped"))
                 self._conclude(attempt, final=True)
-            for trial in list(self._tasks):
-                self._give_up(trial, "was never started")
+            for trial in list(self._ledger.tasks):
+                self._ledger.give_up(trial, "was never started")
 
     def _decide(self) -> None:
         scheduler = self._scheduler
@@ -148,10 +149,10 @@ class Supervisor:
             if type(decision) is Start:
                 self._start(decision)
             elif type(decision) is Retire:
-                self._retire(decision.seat)
+                self._watchdog.retire(decision.seat, self._now)
             elif type(decision) is Evict:
                 if attempt := self._attempts.get(decision.seat):
-                    self._end(attempt, "blameless", Failure(TrialCrashed, "lost its GPU"))
+                    self._watchdog.end(attempt, "blameless", Failure(TrialCrashed, "lost its GPU"))
             elif type(decision) is Abandon:
                 self._abort(decision.trials, "its workers fail to start", self._last_start_failure)
             else:
@@ -165,23 +166,7 @@ class Supervisor:
 
     def _tick(self) -> None:
         now = self._now
-        for seat, attempt in self._attempts.items():
-            if attempt.verdict or attempt.killing or seat in self._leaving:
-                continue
-            if why := self._limits.overdue(attempt.clock, now):
-                attempt.verdict = timed_out(why)
-                self._node.inspect(seat)  # it is killed once its stacks are in
-            elif not attempt.warned and (why := self._limits.suspicion(attempt.clock, now)):
-                attempt.warned, attempt.suspected = True, why
-                self._node.inspect(seat)
-        for seat, since in self._leaving.items():
-            if now - since > self._options.exit_timeout:
-                self._leaving[seat] = float("inf")
-                self._warn(
-                    f"A trial's process was still running {self._options.exit_timeout:g} s after the trial had "
-                    "ended, held by a thread, a child or an exit hook, and was killed. exit_timeout= allows longer."
-                )
-                self._node.kill(seat)
+        self._watchdog.tick(self._attempts.values(), now)
         if not self._scheduler.hopeless():
             self._hopeless_since = None
         elif now - (since := self._hopeless_since or now) >= self._node.patience:
@@ -204,9 +189,9 @@ class Supervisor:
     def _add(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             self._submitted += 1
-            self._tasks[task.trial] = task
+            self._ledger.tasks[task.trial] = task
             if self._aborted:
-                self._give_up(task.trial, self._aborted)
+                self._ledger.give_up(task.trial, self._aborted)
             else:
                 self._scheduler.add(task.trial)
 
@@ -218,17 +203,21 @@ class Supervisor:
 
     def _cancel(self, trial: int) -> None:
         if self._scheduler.cancel(trial):
-            self._give_up(trial, "was cancelled")
+            self._ledger.give_up(trial, "was cancelled")
         for attempt in [attempt for attempt in self._attempts.values() if attempt.task.trial == trial]:
-            self._end(attempt, "cancelled", cancelled("was cancelled"))
+            self._watchdog.end(attempt, "cancelled", cancelled("was cancelled"))
 
     def _start(self, start: Start) -> None:
-        seat, task, o = start.seat, self._tasks[start.trial], self._options
-        attempt = self._attempts[seat.number] = Attempt(task, start.attempt, seat, o.ranks or 1)
+        seat, task, o = start.seat, self._ledger.tasks[start.trial], self._options
+        attempt = self._attempts[seat.number] = Attempt(
+            task, start.attempt, seat, o.ranks or 1, bool(o.cluster)
+        )
         run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.function)
         if start.new:
             self._node.start(self._placement(seat, task, run))
         else:
+            if self._ledger.recorders:  # writing the last result may have taken long
+                self._now = time.monotonic()
             attempt.clock.forked = attempt.clock.ready = attempt.clock.heard = self._now
             self._node.send(seat.number, 0, run)
 
@@ -248,21 +237,6 @@ class Supervisor:
             run=run,
         )
 
-    def _retire(self, seat: int) -> None:
-        self._leaving[seat] = self._now
-        if self._options.reuse or self._options.ranks:
-            for rank in range(self._options.ranks or 1):
-                self._node.send(seat, rank, messages.Leave())
-
-    def _end(self, attempt: Attempt, kind: Kind, failure: Failure) -> None:
-        attempt.verdict = attempt.verdict or (kind, failure)
-        self._kill(attempt)
-
-    def _kill(self, attempt: Attempt) -> None:
-        if not attempt.killing:
-            attempt.killing = True
-            self._node.kill(attempt.seat.number)
-
     # Events
 
     def _handle(self, event: node.Event) -> None:
@@ -275,7 +249,10 @@ class Supervisor:
         elif attempt := self._attempts.get(event.seat):  # type: ignore[union-attr]
             self._handle_attempt(attempt, event)
         elif type(event) is node.Exited and event.seat in self._scheduler.seats:  # an idle process
+            self._watchdog.exited(event)
             self._release(event.seat, event.stuck)
+        elif type(event) is node.Output and event.seat in self._last_trials:
+            self._ledger.printed(self._last_trials[event.seat], event)
 
     def _handle_attempt(self, attempt: Attempt, event: node.Event) -> None:
         seat, clock = attempt.seat.number, attempt.clock
@@ -285,23 +262,22 @@ class Supervisor:
         elif type(event) is node.Output:
             clock.heard = self._now
             attempt.printed(event.data)
-            printed = events.Printed(attempt.task.trial, event.rank, event.stream, event.data)
-            self._record(printed)
-            if self._options.output == "stream":
-                self.mailbox.post_output(printed)
+            self._ledger.printed(attempt.task.trial, event)
         elif type(event) is node.Forked:
             clock.forked = clock.heard = self._now
         elif type(event) is node.Exited:
             attempt.exits[event.rank] = event
+            self._watchdog.exited(event)
             if len(attempt.exits) == attempt.ranks:
                 self._conclude(attempt)
                 self._release(seat, any(end.stuck for end in attempt.exits.values()))
             elif event.rank not in attempt.done:
-                self._kill(attempt)
+                self._watchdog.kill(attempt)
         elif type(event) is node.Sample:
             self._sampled(attempt, event)
         elif type(event) is node.Stacks:
-            self._inspected(attempt, event.by_rank)
+            if hung := self._watchdog.inspected(attempt, event.by_rank):
+                self.mailbox.events.append(hung)
         elif type(event) is node.Refused:
             del self._attempts[seat]
             self._scheduler.refused(seat)
@@ -312,17 +288,12 @@ class Supervisor:
             self._returned(attempt, rank, message)
         elif type(message) is messages.Report:
             if rank == 0:
-                attempt.metrics = {
-                    **attempt.metrics,
-                    **message.metrics,
-                }  # a copy: the display reads the old one
+                attempt.metrics = attempt.metrics | message.metrics  # a copy: the display reads the old one
         elif type(message) is messages.Ready:
             attempt.ready += 1
             if attempt.ready == attempt.ranks:
                 clock.ready, attempt.began = self._now, time.time()
-                self._limits.slowest_start = max(
-                    self._limits.slowest_start or 0, self._now - (clock.forked or 0)
-                )
+                self._watchdog.limits.started(clock)
                 self._scheduler.ready(seat)
         elif type(message) is messages.Question:
             if rank == 0:
@@ -331,9 +302,9 @@ class Supervisor:
                 events.Asked(attempt.task.trial, attempt.number, seat, rank, message.data)
             )
         elif type(message) is messages.Warn:
-            self._warn(message.text)
+            self._ledger.warn(message.text)
         elif type(message) is messages.Stale:
-            self._end(
+            self._watchdog.end(
                 attempt, "stale", Failure(TrialCrashed, f"could not get a fresh import of {message.package}")
             )
 
@@ -343,7 +314,7 @@ class Supervisor:
             self._scheduler.packing.measured(done.overhead)
         if len(attempt.done) < attempt.ranks:
             if done.error or done.concluded:
-                self._kill(attempt)
+                self._watchdog.kill(attempt)
             return
         attempt.clock.returned = self._now
         if attempt.verdict or attempt.killing:
@@ -352,7 +323,7 @@ class Supervisor:
             self._conclude(attempt, keep_seat=True)
         else:
             # Reported on exit, not now: until then its files may be unflushed and its GPU memory held.
-            self._retire(attempt.seat.number)
+            self._watchdog.retire(attempt.seat.number, self._now)
 
     def _sampled(self, attempt: Attempt, sample: node.Sample) -> None:
         if sample.cpu is not None:
@@ -363,18 +334,6 @@ class Supervisor:
             attempt.gpu_samples = sample.gpu, repeats, max(largest, sample.gpu)
             if repeats == _STEADY and sample.gpu > self._scheduler.packing.overhead:
                 self._scheduler.holding(sample.seat, sample.gpu)
-
-    def _inspected(self, attempt: Attempt, by_rank: Sequence[str]) -> None:
-        titled = (
-            [f"Rank {rank}:\n{text}" for rank, text in enumerate(by_rank)] if attempt.ranks > 1 else by_rank
-        )
-        attempt.stacks = "\n".join(titled) if any(by_rank) else attempt.stacks
-        if attempt.verdict:
-            self._kill(attempt)
-        elif attempt.suspected:
-            hung = events.Hung(attempt.task.trial, self._where(attempt), attempt.suspected, attempt.stacks)
-            self.mailbox.events.append(hung)
-            attempt.stacks = ""
 
     def _lose_node(self, lost: node.NodeLost) -> None:
         self.mailbox.events.append(
@@ -390,63 +349,33 @@ class Supervisor:
     # Endings
 
     def _conclude(self, attempt: Attempt, keep_seat: bool = False, final: bool = False) -> None:
-        trial, seat = attempt.task.trial, attempt.seat.number
+        trial, seat, failure = attempt.task.trial, attempt.seat.number, None
         del self._attempts[seat]
-        failure, where = None, ""
         if (values := attempt.values()) is not None:
-            span = attempt.span(self._now, "ok")
+            span, limits = attempt.span(self._now, "ok"), self._watchdog.limits
             ending = Ending("ok", span.seconds, attempt.peak())
-            self._limits.longest_trial = max(self._limits.longest_trial, span.seconds)
+            limits.longest_trial = max(limits.longest_trial, span.seconds)
         else:
             ending, failure = attempt.judge(self._options)
-            span, where = attempt.span(self._now, failure.kind.__name__), self._where(attempt)
+            span = attempt.span(self._now, failure.kind.__name__)
             ending = ending._replace(seconds=span.seconds)
-        spans = self._spans.pop(trial, ()) + (() if ending.kind == "stale" else (span,))
-        if ending.kind == "start_failed":
-            self._last_start_failure = trial
+            if ending.kind == "start_failed":
+                self._last_start_failure = trial
+        if keep_seat:
+            self._last_trials[seat] = trial
         if self._scheduler.ended(seat, ending, keep_seat) and not final:
             assert failure
-            self._spans[trial], self._last_failures[trial] = spans, failure
-            if ending.kind != "stale":
-                self._publish(events.Retrying(trial, failure))
+            self._ledger.retry(trial, ending, span, failure)
         else:
-            del self._tasks[trial]
-            self._last_failures.pop(trial, None)
-            self._publish(Finished(trial, values or [], failure, spans, ending.peak, attempt.metrics, where))
+            self._ledger.finish(attempt, ending, span, values or [], failure)
 
     def _release(self, seat: int, stuck: bool) -> None:
-        self._leaving.pop(seat, None)
+        self._last_trials.pop(seat, None)
+        self._watchdog.forget(seat)
         self._scheduler.released(seat, stuck)
-        if stuck:
-            self._warn(
-                "A trial's process cannot be killed; it is stuck in the kernel. The sweep goes on without its slot."
-            )
 
     def _abort(self, trials: list[int], reason: str, example: int | None) -> None:
         self._aborted = f"was never started, because {reason}"
         self.mailbox.events.append(events.Aborted(reason, example))
         for trial in trials:
-            self._give_up(trial, self._aborted)
-
-    def _give_up(self, trial: int, why: str) -> None:
-        del self._tasks[trial]
-        failure = self._last_failures.pop(trial, None) or cancelled(why)  # one that was waiting for its retry
-        self._publish(Finished(trial, [], failure, self._spans.pop(trial, ())))
-
-    def _where(self, attempt: Attempt) -> str:
-        return f"{attempt.where} of {attempt.seat.node}" if self._options.cluster else attempt.where
-
-    def _publish(self, event: events.Retrying | Finished) -> None:
-        if self._recorders:
-            self._record(event)
-        self.mailbox.events.append(event)
-
-    def _record(self, event: events.Printed | events.Retrying | Finished) -> None:
-        for recorder in self._recorders:
-            if warning := recorder.record(event):
-                self._warn(warning)
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.mailbox.events.append(node.Notice(text, warning=True))
+            self._ledger.give_up(trial, self._aborted)

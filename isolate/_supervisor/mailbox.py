@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -9,7 +10,8 @@ from typing import Any
 
 from .events import Printed
 
-_BACKLOG = 8 << 20
+_AHEAD = 256 << 10  # of a reader that is reading; small, since Ctrl-C waits for it to be shown
+_BACKLOG = 8 << 20  # kept for a reader that is away
 _AWAY = 1.0
 
 
@@ -21,12 +23,16 @@ class Mailbox:
         self.dropped = 0
         self._posted = self._taken = 0  # bytes of output; each is written by one thread only
         self._taken_at = time.monotonic()
-        self._arrived = threading.Event()
+        # A bare lock, open while ringing: Ctrl-C inside an Event's methods can leave it locked for good.
+        self._bell = threading.Lock()
+        self._bell.acquire()
 
     def post_output(self, event: Printed) -> None:
         # A reader that is only slow slows the trial, as a terminal would. One that is away must not stop it.
-        while self._posted - self._taken > _BACKLOG:
+        while (backlog := self._posted - self._taken) > _AHEAD:
             if time.monotonic() - self._taken_at > _AWAY:
+                if backlog <= _BACKLOG:
+                    break
                 self.dropped += len(event.data)
                 return
             self.ring()
@@ -35,13 +41,12 @@ class Mailbox:
         self.events.append(event)
 
     def ring(self) -> None:
-        if not self._arrived.is_set():
-            self._arrived.set()
+        if self._bell.locked():
+            with contextlib.suppress(RuntimeError):  # another thread rang first
+                self._bell.release()
 
     def wait(self, timeout: float) -> None:
-        if not self.events:
-            self._arrived.wait(timeout)
-        self._arrived.clear()
+        self._bell.acquire(timeout=0 if self.events else max(timeout, 0))
 
     def done_with_first(self) -> None:
         event = self.events.popleft()

@@ -16,6 +16,8 @@ from ..._parts.channel import Channel
 from .. import tree
 from .orders import EXIT_CHILDLESS, Reaped
 
+_KILL_LIMIT = 10.0
+
 
 class Reaper:
     def __init__(self, channel: Channel) -> None:
@@ -53,12 +55,17 @@ class Reaper:
             if pid in self.workers:
                 self.workers.remove(pid)
                 survivors = []
-                if code != EXIT_CHILDLESS:
+                if self._may_have_left_children(code):
                     with contextlib.suppress(OSError):  # all there is where orphans cannot be adopted
                         os.killpg(pid, signal.SIGTERM)
-                    survivors = tree.end(self._strays, grace=0.5, limit=10)
+                    survivors = tree.end(self._strays, grace=0.5, limit=_KILL_LIMIT)
                     self._stuck.update(survivors)
-                self._channel.send(Reaped(pid, 0 if code == EXIT_CHILDLESS else code, bool(survivors)))
+                self._channel.send(Reaped(pid, code, bool(survivors)))
+
+    def _may_have_left_children(self, code: int) -> bool:
+        if (children := tree.own_children()) is None:
+            return code != EXIT_CHILDLESS
+        return bool(children - self.workers - self._stuck)
 
     def _strays(self) -> list[int]:
         children = tree.children_by_parent()
