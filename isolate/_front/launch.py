@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._parts.identity import trial_seed
-from .._parts.options import parse
+from .._parts.options import parse, whole
 from .._parts.results import Trial
 from .._supervisor.sweep import Sweep
 
@@ -16,7 +16,10 @@ def launch(fn: Callable[..., Any], *args: Any, ranks: int, **options: Any) -> li
 
     Returns their values in rank order, or raises the `TrialError` of the first rank to fail.
     """
-    settings = parse("launch", {**options, "ranks": ranks}, without=("unpack", "on_error", "resume"))
+    whole("ranks", ranks)
+    # With one slot, the ranks share all the cores, and only one node of a cluster is held.
+    given = {**options, "ranks": ranks, "n_jobs": 1}
+    settings = parse("launch", given, without=("unpack", "on_error", "resume"))
     if not callable(fn):
         raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
     seed = None if settings.seed is None else trial_seed(settings.seed, "launch", 0)

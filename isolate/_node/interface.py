@@ -112,8 +112,9 @@ Event = Survey | NodeLost | Refused | Said | Output | Forked | Sample | Stacks |
 class Node(Protocol):
     """One machine, or several behind one face. Only `wake` may be called from another thread."""
 
-    patience: float
-    """Seconds to wait for new devices when none are left."""
+    @property
+    def patience(self) -> float:
+        """Seconds to wait for new devices when none are left."""
 
     def open(self) -> list[Event]:
         """Return the first surveys and notices."""

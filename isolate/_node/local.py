@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import selectors
 import socket
 import sys
@@ -32,12 +33,17 @@ class LocalNode:
     patience = 0.0
 
     def __init__(
-        self, job: Job, devices: str | tuple[int | str, ...], watch_host: bool, name: str = ""
+        self,
+        job: Job,
+        devices: str | tuple[int | str, ...],
+        watch_host: bool,
+        name: str = "",
+        cores: int | None = None,
     ) -> None:
         self.name = name or socket.gethostname()
         self._job = job
         self._gauge = Gauge(devices)
-        self._cores = host.usable_cores()
+        self._cores = cores or host.usable_cores()
         self._watch_host = watch_host
         self._host_peak = 0
         self._events: list[Event] = []
@@ -70,6 +76,7 @@ class LocalNode:
             with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
                 pinned |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
                 rendezvous = Descriptor(listener.detach())
+            shared["TORCHELASTIC_RUN_ID"] = f"isolate-{os.urandom(6).hex()}"
             loopback = "lo" if sys.platform == "linux" else "lo0"
             shared |= {name: env.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
         workers = self._seats[placement.seat] = []

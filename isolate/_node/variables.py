@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from .._parts.messages import Job
+from collections.abc import Mapping
+
+from .._parts.messages import SCRIPT_VARIABLE, Job
 
 THREADS = (
     "OMP_NUM_THREADS",
@@ -14,6 +16,22 @@ THREADS = (
 # Left over from a launcher above the caller, they would make a trial join someone else's group.
 _DISTRIBUTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 _DISTRIBUTED_TOO = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME")
+# These change what a trial computes. The rest describe the caller's machine, or may be secrets.
+_PORTABLE = (
+    *THREADS,
+    SCRIPT_VARIABLE,
+    "KERAS_BACKEND",
+    "TF_USE_LEGACY_KERAS",
+    "TF_DETERMINISTIC_OPS",
+    "JAX_ENABLE_X64",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "PYTHONHASHSEED",
+)
+
+
+def portable(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return those of the caller's variables that follow its trials to another machine."""
+    return {name: environment[name] for name in _PORTABLE if name in environment}
 
 
 def for_sweep(job: Job, default_threads: int) -> tuple[dict[str, str], int | None]:
@@ -40,4 +58,5 @@ def for_rank(rank: int, ranks: int) -> dict[str, str | None]:
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
+        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
     }

@@ -1,0 +1,147 @@
+"""Which nodes of a Ray cluster to hold, and how much of each."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._parts.errors import DeviceError
+from .._parts.options import Options
+from .._parts.text import count
+from .interface import Notice
+from .link import Claim, Link, connected_ray
+
+_INTERVAL = 0.5
+_PLACING_LIMIT = 15.0  # then what Ray has free is looked at again; doubled each time, for slow starters
+_MAX_DEATHS = 3  # of actors on one node
+_QUIET = 2.0  # what the previous sweep held takes a moment to show as free
+
+
+class Roster:
+    """Keeps a link to every node that has something to offer. Raises DeviceError if none ever could."""
+
+    def __init__(
+        self, options: Options, connect: Callable[[Claim], Link], tell: Callable[[Notice], None]
+    ) -> None:
+        self.links: dict[str, Link] = {}  # by node id, like the rest
+        self.problems: dict[str, str] = {}  # by name: nodes that are passed over for good
+        self.expecting = True  # some node is busy or starting, and may yet be had
+        self._options = options
+        self._connect = connect
+        self._tell = tell
+        self._names: dict[str, str] = {}
+        self._deaths: Counter[str] = Counter()
+        self._waits: Counter[str] = Counter()
+        self._deadlines: dict[str, float] = {}
+        self._most_gpus: dict[str, int] = {}
+        self._empty_since = time.monotonic()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="isolate-roster", daemon=True)
+        nodes = _alive().values()
+        self._on_gpus = options.devices != "cpu" and any(_total(node, "GPU") for node in nodes)
+        self._resource, self._least = ("GPU", options.width) if self._on_gpus else ("CPU", 1)
+        if (most := max((_total(node, self._resource) for node in nodes), default=0)) < self._least:
+            raise DeviceError(
+                f"A trial needs {count(self._least, self._resource)} on one machine, but the largest node "
+                f"of the Ray cluster has {most}."
+            )
+
+    def start(self) -> None:
+        self._review()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(1)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_INTERVAL):
+            try:
+                self._review()
+            except Exception:  # Ray's head is out of reach, for now or for good; the links find out which
+                self.expecting = False
+
+    def _review(self) -> None:
+        from ray._private.state import available_resources_per_node  # Ray has no public way to ask
+
+        nodes, free, now = _alive(), available_resources_per_node(), time.monotonic()
+        for node_id, link in list(self.links.items()):
+            if not link.thread.is_alive():
+                self._bury(link)
+            elif node_id not in nodes:
+                link.kill("it left the cluster")
+            elif not link.placed and now > self._deadlines[node_id]:
+                self._withdraw(link, free.get(node_id, {}))
+        wanted = [
+            node_id
+            for node_id, node in nodes.items()
+            if _total(node, self._resource) >= self._least and self._name(node) not in self.problems
+        ]
+        for node_id in sorted(wanted, key=lambda node_id: -free.get(node_id, {}).get(self._resource, 0)):
+            claim = None if node_id in self.links else self._claim(nodes[node_id], free.get(node_id, {}))
+            if claim and not self._stopped.is_set():
+                self._deadlines[node_id] = now + _PLACING_LIMIT * 2 ** self._waits[node_id]
+                self.links[node_id] = self._connect(claim)
+        working = {node_id for node_id, link in self.links.items() if link.opened}
+        self.expecting = any(node_id not in working for node_id in wanted)
+        if self.links and (working or not self._waits):
+            self._empty_since = now
+        elif self.expecting and now - self._empty_since > _QUIET:
+            self._empty_since = float("inf")
+            self._tell(
+                Notice(
+                    f"Waiting for a node with {count(self._least, 'free ' + self._resource)}. Other Ray work "
+                    "holds them, which may be another sweep or an open Pool: see `ray status`."
+                )
+            )
+
+    def _name(self, node: Mapping[str, Any]) -> str:
+        node_id, host = node["NodeID"], node["NodeManagerHostname"]
+        taken = host in self._names.values()
+        return self._names.setdefault(node_id, f"{host}-{node_id[:6]}" if taken else host)
+
+    def _claim(self, node: Mapping[str, Any], free: Mapping[str, float]) -> Claim | None:
+        o, node_id = self._options, node["NodeID"]
+        cpus, gpus = int(free.get("CPU", 0)), 0
+        held = [link.claim for link in self.links.values()]
+        if self._on_gpus:
+            gpus = int(free.get("GPU", 0))
+            gpus = min(gpus, self._most_gpus.get(node_id, gpus))
+            # Unless some cards may turn out not to suit, those beyond n_jobs would only lie idle.
+            if o.n_jobs and o.memory is None and o.devices != "free":
+                gpus = min(gpus, (o.n_jobs - sum(claim.gpus // o.width for claim in held)) * o.width)
+            if gpus < o.width:
+                return None
+            cpus = min(cpus, _total(node, "CPU") * gpus // _total(node, "GPU"))
+        elif not cpus or (o.n_jobs and len(held) >= o.n_jobs):
+            return None
+        return Claim(node_id, self._name(node), cpus, gpus)
+
+    def _withdraw(self, link: Link, free: Mapping[str, float]) -> None:
+        """Drop a claim that Ray does not grant: someone else was quicker, or the free GPUs are fractions."""
+        claim = link.claim
+        if claim.gpus and free.get("GPU", 0) >= claim.gpus:
+            self._most_gpus[claim.node_id] = max(self._least, claim.gpus - 1)
+        self._waits[claim.node_id] += 1
+        del self.links[claim.node_id]
+        link.kill()
+
+    def _bury(self, link: Link) -> None:
+        claim = link.claim
+        self._deaths[claim.node_id] += 1
+        if link.unfit or self._deaths[claim.node_id] >= _MAX_DEATHS:
+            self.problems[claim.name] = link.problem
+            self._tell(Notice(f"Node {claim.name} is not used: {link.problem}.", warning=True))
+        del self.links[claim.node_id]
+
+
+def _alive() -> dict[str, Mapping[str, Any]]:
+    return {node["NodeID"]: node for node in connected_ray().nodes() if node["Alive"]}
+
+
+def _total(node: Mapping[str, Any], resource: str) -> int:
+    return int(node["Resources"].get(resource, 0))
