@@ -17,7 +17,7 @@ def underlying(fn: Any) -> FunctionType | None:
     """Return the Python function that calling `fn` enters first."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    if not inspect.isroutine(fn):
+    if callable(fn) and not inspect.isroutine(fn):
         fn = type(fn).__call__
     fn = getattr(fn, "__func__", fn)
     return fn if isinstance(fn, FunctionType) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -49,6 +50,11 @@ class TrialError(IsolateError):
     """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
 
     __module__ = "isolate"
+
+    @property
+    def raised_by_function(self) -> bool:
+        """Whether the function itself raised, as against its loading, its value or its process failing."""
+        return bool(re.match(r"(\(rank \d+\) )?(raised|ran out of GPU memory)", self.summary))
 
     def __init__(self, text: str = "", index: int = 0, params: Any = None, summary: str = "") -> None:
         super().__init__(text)

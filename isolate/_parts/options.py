@@ -62,7 +62,7 @@ def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) 
     names = [f.name for f in fields(Options) if f.name not in without]
     for name, value in given.items():
         if name in without:
-            raise TypeError(f"{caller}() has no option {name!r}: it applies to map() and imap()")
+            raise TypeError(f"{caller}() has no option {name!r}: it does not apply here")
         if name not in names:
             hint = " Did you mean 'trial_timeout'?" if name == "timeout" else suggestion(name, names)
             raise TypeError(f"{caller}() has no option {name!r}.{hint}")

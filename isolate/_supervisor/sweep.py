@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import contextvars
 import os
 import pickle
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._node.interface import Node, Notice, Survey
@@ -75,6 +76,7 @@ class Sweep:
         self.journal = None
         self._every_rank = every_rank
         self._params: dict[int, Any] = {}
+        self._contexts: dict[int, contextvars.Context] = {}
         self._outbox: list[Task] = []
         self._dropped = 0
         self._pid = os.getpid()
@@ -129,8 +131,13 @@ class Sweep:
             function.parcel if function else None,
         )
 
-    def submit(self, task: Task, params: Any) -> None:
-        """Queue a task; the next `poll` hands it over. `params` appear in its Trial and its errors."""
+    def submit(self, task: Task, params: Any, context: contextvars.Context | None = None) -> None:
+        """Queue a task; the next `poll` hands it over.
+
+        `params` appear in its Trial and its errors. Its output is shown within `context`, if given.
+        """
+        if context is not None:
+            self._contexts[task.trial] = context
         self._params[task.trial] = params
         self._outbox.append(task)
         self.submitted += 1
@@ -160,9 +167,11 @@ class Sweep:
             if type(event) is Finished:
                 if event.trial in self._params:
                     trial = self.trial(event, self._params[event.trial])
-                    self.display.finished(trial, quietly=bool(event.failure and event.failure.at_start))
+                    quietly = bool(event.failure and event.failure.at_start)
+                    self._in_context(event.trial, self.display.finished, trial, quietly)
                     yield trial
                     del self._params[event.trial]
+                    self._contexts.pop(event.trial, None)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
                 yield event
             else:
@@ -178,9 +187,15 @@ class Sweep:
             self._dropped = mailbox.dropped
         self.display.refresh(self.supervisor.status)
 
+    def _in_context(self, trial: int, show: Callable[..., None], *args: Any) -> None:
+        if trial in self._contexts:
+            self._contexts[trial].run(show, *args)
+        else:
+            show(*args)
+
     def _show(self, event: object) -> None:
         if type(event) is Printed:
-            self.display.output(event)
+            self._in_context(event.trial, self.display.output, event)
         elif type(event) is Notice:
             (warn if event.warning else self.display.notice)(event.text)
         elif type(event) is Retrying:

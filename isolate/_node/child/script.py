@@ -6,9 +6,11 @@ import atexit
 import contextlib
 import gc
 import io
+import itertools
 import os
 import sys
 import threading
+import traceback
 import types
 from typing import Any, NoReturn
 
@@ -18,6 +20,8 @@ from .. import tree
 from .imports import Imports
 from .orders import EXIT_CHILDLESS
 
+_FILE = io.IOBase.__base__ or io.IOBase  # the concrete class, for which issubclass is quick
+_DEFINITIONS = (types.ModuleType, type, types.FunctionType)  # finalizers may still need these
 _preloaded = 0
 
 
@@ -82,8 +86,10 @@ def leave() -> NoReturn:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         _close_files()
-        flush_output()
+    except BaseException:
+        traceback.print_exc()
     finally:
+        flush_output()
         try:
             os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
@@ -91,26 +97,24 @@ def leave() -> NoReturn:
         os._exit(0)
 
 
-def _open_files() -> list[io.IOBase]:
-    # Only objects made since the fork are listed: the template froze the rest.
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if io._IOBase in kind.__mro__}  # type: ignore[attr-defined]
-    return [obj for obj in objects if type(obj) in kinds and obj not in (sys.stdout, sys.stderr)]
-
-
 def _close_files() -> None:
-    for file in _open_files():
-        with contextlib.suppress(Exception):
-            file.flush()
+    _flush_open_files()
     # Dropping the user's globals finishes what flushing cannot, such as a gzip trailer.
     threading.excepthook = lambda _: None  # daemon threads are about to lose their globals
-    newer = list(sys.modules)[_preloaded:]
-    for name in {"__main__", *filter(origins.is_users, newer)}:
+    for name in {
+        "__main__",
+        *filter(origins.is_users, itertools.islice(list(sys.modules), _preloaded, None)),
+    }:
         namespace = vars(sys.modules[name])
-        for key, value in reversed(list(namespace.items())):
-            if not key.startswith("__") and not isinstance(
-                value, (types.ModuleType, type, types.FunctionType)
-            ):
+        for key in reversed(list(namespace)):
+            if not key.startswith("__") and not issubclass(type(namespace[key]), _DEFINITIONS):
                 namespace[key] = None
-    file = value = None  # type: ignore[assignment]
     gc.collect()
+
+
+def _flush_open_files() -> None:
+    objects = gc.get_objects()  # only those made since the fork: the template froze the rest
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _FILE)}
+    for file in [obj for obj in objects if type(obj) in kinds] if kinds else ():
+        with contextlib.suppress(Exception):
+            file.flush()

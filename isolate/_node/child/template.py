@@ -8,10 +8,12 @@ import gc
 import importlib
 import importlib.util
 import os
+import random
 import sys
 import time
 import weakref
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import psutil
 
@@ -39,6 +41,7 @@ class _Template:
         self._path = list(sys.path)
         self._environment = dict(os.environ)
         self._brought: dict[str, set[str]] = {}  # the packages that came with each preloaded one
+        self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
         _settle()
 
     def run(self) -> None:
@@ -87,6 +90,8 @@ class _Template:
             os.set_inheritable(stacks, True)
             flags = sys.orig_argv[1 : sys.orig_argv.index("-c")]
             os.execv(sys.executable, orders.command(flags, "worker", [channel, stacks], self._path))
+        for generator in self._unseeded:
+            generator.seed()
         worker.main(channel, stacks, self._brought)
 
     def _preload(self, order: orders.Preload) -> bool:
@@ -96,7 +101,8 @@ class _Template:
         for name in order.modules:
             self._channel.send(orders.Importing(name, {}))
             before = set(sys.modules)
-            imported = _import(name)
+            with _noting_unseeded(self._unseeded):
+                imported = _import(name)
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             if new := sys.modules.keys() - before:
@@ -124,6 +130,22 @@ def _import(name: str) -> bool:
     except BaseException:  # the worker will meet the same error, and report it with its trial
         return False
     return True
+
+
+@contextlib.contextmanager
+def _noting_unseeded(found: weakref.WeakSet[random.Random]) -> Iterator[None]:
+    """Find the generators that an import seeds from the system: forks would all draw the same from them."""
+    seed = random.Random.seed
+
+    def noting(self: random.Random, a: Any = None, version: int = 2) -> None:
+        (found.add if a is None else found.discard)(self)
+        seed(self, a, version)
+
+    random.Random.seed = noting  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        random.Random.seed = seed  # type: ignore[method-assign]
 
 
 def _settle() -> None:

@@ -1,0 +1,120 @@
+"""The template: what it preloads, and that preloading never changes a result."""
+
+import textwrap
+
+import pytest
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Install modules that record which process imported them. Returns the variables that find them."""
+    site = tmp_path / "site-packages"
+    site.mkdir()
+
+    def add(**modules):
+        for name, code in modules.items():
+            (site / f"{name}.py").write_text(f"import os\nIMPORTER = os.getpid()\n{textwrap.dedent(code)}")
+        return {"PYTHONPATH": str(site)}
+
+    return add
+
+
+PRELOADED = """
+def preloaded(module): return module.IMPORTER != os.getpid()
+def run(fn, points, **options): return isolate.map(fn, points, **{"devices": "cpu", "n_jobs": 1, **options})
+"""
+
+
+@pytest.fixture
+def run(script):
+    return lambda code, **settings: script(PRELOADED + textwrap.dedent(code), **settings).finish()
+
+
+def test_imports_are_preloaded_or_learned(run, install, tmp_path):
+    (tmp_path / "mine.py").write_text("import os\nIMPORTER = os.getpid()")
+    code = """
+        import top, mine
+        def trial(_):
+            import leading
+            time.time()
+            import late
+            return [preloaded(module) for module in (top, leading, late, mine)]
+        tell(run(trial, range(2)) + run(trial, [0]) + run(trial, [0], preload=False))
+    """
+    learned = [True, True, True, False]
+    expected = [[True, True, False, False], learned, learned, [False] * 4]
+    assert run(code, env=install(top="", leading="", late="")) == [expected]
+
+
+def test_template_stays_warm_until_something_it_read_changes(run, install):
+    code = """
+        def trial(_):
+            import flavoured
+            return flavoured.IMPORTER, flavoured.FLAVOUR
+        seen = run(trial, [0]) + run(trial, [0])
+        os.environ["FLAVOUR"] = "caller"
+        seen += run(trial, [0]) + run(trial, [0], env={"FLAVOUR": "option"})
+        Path("site-packages/flavoured.py").unlink()
+        Path("site-packages/flavoured.py").write_text("IMPORTER, FLAVOUR = 0, 'upgraded package'")
+        tell(seen + run(trial, [0]))
+    """
+    (seen,) = run(code, env=install(flavoured="FLAVOUR = os.environ.get('FLAVOUR')"))
+    assert [flavour for _, flavour in seen] == [None, None, "caller", "option", "upgraded package"]
+    assert seen[0][0] == seen[1][0]
+
+
+def test_variable_set_before_an_import_always_counts(run, install):
+    code = """
+        def trial(flavour):
+            if flavour:
+                os.environ["FLAVOUR"] = flavour
+            import flavoured
+            return flavoured.FLAVOUR
+        def other(_):
+            return "flavoured" in sys.modules
+        tell(run(trial, ["a", "b"]))
+        results = run(trial, [None, None, "c", None, "d"])
+        tell([results, [t.attempts for t in results.trials], run(other, [0])])
+    """
+    told = run(code, env=install(flavoured="FLAVOUR = os.environ.get('FLAVOUR')"))
+    assert told == [["a", "b"], [[None, None, "c", None, "d"], [1] * 5, [False]]]
+
+
+def test_imports_that_spoil_a_fork_are_left_to_the_workers(run, install, machine):
+    env = install(
+        threaded="import threading, time; threading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+        cuda="import ctypes; STATUS = ctypes.CDLL('libcuda.so.1').cuInit(0)",
+        crashing="if not __import__('isolate').current().gpus: os.abort()",
+        good="",
+    )
+    code = """
+        def trial(_):
+            import threaded, cuda, crashing, good
+            return [preloaded(module) for module in (threaded, cuda, crashing, good)], cuda.STATUS
+        tell(run(trial, range(3), devices="auto"))
+    """
+    assert run(code, env=env, on=machine([8192])) == [[[[False, False, False, True], 0]] * 3]
+
+
+def test_unseeded_generators_of_preloaded_modules_do_not_repeat(run, install):
+    env = install(fake="import random; free, seeded = random.Random(), random.Random(1)")
+    code = """
+        import fake
+        tell(run(lambda _: (preloaded(fake), fake.free.random(), fake.seeded.random()), range(3)))
+    """
+    was_preloaded, free, seeded = zip(*run(code, env=env)[0], strict=True)
+    assert all(was_preloaded) and len(set(free)) == 3 and len(set(seeded)) == 1
+
+
+def test_idle_template_exits_and_is_replaced(run, install):
+    env = install(impatient="from isolate._node.child import template; template.IDLE_LIMIT = 0.2")
+    code = """
+        import psutil
+        def trial(_):
+            import impatient
+            return impatient.IMPORTER
+        (first,) = run(trial, [0])
+        wait_for(lambda: not psutil.pid_exists(first))
+        tell(run(trial, [0]) != [first])
+    """
+    assert run(code, env=env) == [True]
