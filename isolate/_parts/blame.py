@@ -6,67 +6,74 @@ import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from types import FunctionType, MethodType
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 from .backend import Backend
 from .code import global_names
-from .pickling import Pickler
-from .text import brief
+from .pickling import Pickler, is_plain
+from .text import brief, one_line, shorten
+
+_MOST_CHILDREN = 10_000
+_DEEPEST = 50
 
 
 def explain(variables: Mapping[str, Any], backends: Sequence[Backend], error: Exception) -> str:
     """Name the variable at fault, the path to it, and the fix."""
-    steps: list[str] = []
-    seen: set[int] = set()
-
-    def search(children: Iterator[tuple[str, Any]]) -> list[Any] | None:
-        """Descend to an object that fails by itself, backing out of cycles."""
-        cyclic = False
-        for step, child in itertools.islice(children, 10_000):
-            if not _fails(child, backends):
-                continue
-            if id(child) in seen or len(steps) > 50:
-                cyclic = True
-                continue
-            seen.add(id(child))
-            steps.append(step)
-            if (found := search(_children(child))) is not None:
-                return found or [child]
-            steps.pop()
-            cyclic = True
-        return None if cyclic else []
-
-    found = search(iter(variables.items()))
-    reason = f"{type(error).__name__}: {error}"
-    if not found:
+    path, children = "", iter(variables.items())
+    trail: dict[int, Any] = {}  # what we came through; left out of later tries, or cycles would all fail
+    while len(trail) < _DEEPEST:
+        suspects = ((step, child) for step, child in children if not is_plain(child, 1))
+        for step, child in itertools.islice(suspects, _MOST_CHILDREN):
+            if problem := _problem(child, backends, trail):
+                path, error, trail[id(child)] = path + step, problem, child
+                children = _safely(_children(child))
+                break
+        else:
+            break
+    reason = shorten(one_line(f"{type(error).__name__}: {error}"), 300)
+    if not trail:
         return f"{' or '.join(variables)} cannot be sent to a trial's process ({reason})."
-    path = "".join(steps)
-    culprit = found[0]
-    if isinstance(culprit, io.IOBase):
-        fix = "Pass the file's path and open it inside the function, or return the data and write it here."
-    elif isinstance(culprit, Iterator):
-        fix = "Make a list of it, or create it inside the function."
-    else:
-        fix = "Create it inside the function, or in initializer=, so that each process has its own."
+    culprit, path = list(trail.values())[-1], one_line(path)
+    name = shorten(path.rpartition(" -> ")[2], 100)
     return (
-        f"{path.rpartition(' -> ')[2]} (of type {type(culprit).__name__}) cannot be sent to a trial's process.\n"
-        f"  Path: {path}\n  Reason: {reason}\n  Fix: {fix}"
+        f"{name} (of type {type(culprit).__name__}) cannot be sent to a trial's process.\n"
+        f"  Path: {shorten(path, 500)}\n  Reason: {reason}\n  Fix: {_fix(culprit, error)}"
     )
 
 
-class _Nowhere:
-    def write(self, data: Any) -> None:
-        pass
+def _fix(culprit: Any, error: Exception) -> str:
+    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+        return "It is nested too deeply. Flatten it, or create it inside the function."
+    if isinstance(culprit, io.IOBase):
+        return "Pass the file's path and open it inside the function, or return the data and write it here."
+    if isinstance(culprit, Iterator):
+        return "Make a list of it, or create it inside the function."
+    if type(culprit).__module__ == "_thread" and "lock" in type(culprit).__name__.lower():
+        return (
+            "Create it inside the function, or leave it out: each trial is a process, "
+            "so a thread lock cannot guard one from another."
+        )
+    return "Create it inside the function, or in initializer=, so that each process has its own."
 
 
-def _fails(obj: Any, backends: Sequence[Backend]) -> bool:
+def _problem(obj: Any, backends: Sequence[Backend], skipped: Collection[int]) -> Exception | None:
+    class Probe(Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            return 0 if id(part) in skipped else None
+
     try:
-        Pickler(_Nowhere(), backends, buffer_callback=lambda buffer: False).dump(obj)
-    except Exception:
-        return True
-    return False
+        Probe(SimpleNamespace(write=lambda data: None), backends, buffer_callback=lambda _: False).dump(obj)
+    except Exception as error:
+        return error
+    return None
+
+
+def _safely(children: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    with contextlib.suppress(Exception):  # looking into an object can run its own code
+        yield from children
 
 
 def _children(obj: Any) -> Iterator[tuple[str, Any]]:
@@ -91,14 +98,23 @@ def _children(obj: Any) -> Iterator[tuple[str, Any]]:
         yield "", obj.fget
     elif isinstance(obj, Mapping):
         yield from ((f"[{brief(key)}]", value) for key, value in obj.items())
-    elif isinstance(obj, (list, tuple, set, frozenset)):
+    elif isinstance(obj, (list, tuple, set, frozenset, deque)):
         yield from ((f"[{position}]", value) for position, value in enumerate(obj))
     if isinstance(obj, io.IOBase):
         return
-    for name, value in getattr(obj, "__dict__", {}).items():
+    for name, value in _state(obj).items():
         if name not in ("__dict__", "__weakref__", "_abc_impl"):
             yield f".{name}", value
-    for name in getattr(type(obj), "__slots__", ()):
-        yield f".{name}", getattr(obj, name, None)
     for cls in obj.__bases__ if isinstance(obj, type) else [type(obj)]:
         yield f" -> class {cls.__name__}", cls
+
+
+def _state(obj: Any) -> Mapping[str, Any]:
+    """Return the attributes that travel. One that `__getstate__` leaves out is not at fault."""
+    if isinstance(getattr(type(obj), "__getstate__", None), FunctionType):
+        state = obj.__getstate__()
+        if isinstance(state, dict):
+            return state
+    members = (item for cls in type(obj).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
+    slots = {name: getattr(obj, name, None) for name, kind in members if type(kind) is MemberDescriptorType}
+    return {**getattr(obj, "__dict__", {}), **slots}

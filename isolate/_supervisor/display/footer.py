@@ -1,7 +1,7 @@
 """Lines that stay below everything else that is written to a terminal.
 
-The cursor rests on an empty line above them, so erasing is "clear from here down". That can never
-take someone else's text, and no terminal mode needs restoring if the process is killed.
+The cursor rests above them, where the next text belongs, so erasing is "clear from here down".
+That cannot take someone else's text, and no terminal mode needs restoring if the process is killed.
 
 To step aside for prints and log records, the footer hooks `write` on the stream objects themselves.
 Replacing sys.stderr would miss logging handlers, such as Optuna's, which hold on to the stream.
@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
-_CLEAR = "\x1b[J"
+_CLEAR, _DOWN, _SAVE, _RESTORE = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
 _REPAINT = 0.03  # a burst of writes repaints once in this many seconds
 _lock = threading.RLock()
 _owner: Footer | None = None  # of several sweeps at once, the first has the terminal until it ends
@@ -44,7 +44,9 @@ class Footer:
                     self._hook(stream)
             if _owner is self:
                 body = "".join(f"\r\n{line}\x1b[K" for line in lines)
-                self._frame = f"{body}{_CLEAR}\r\x1b[{len(lines)}A"
+                # Scroll first, keeping the column: a line may have been left unfinished before the sweep.
+                room = _DOWN * len(lines) + f"\x1b[{len(lines)}A"
+                self._frame = f"{room}{_SAVE}{body}{_CLEAR}{_RESTORE}"
                 self._paint()
 
     def remove(self) -> None:

@@ -56,14 +56,15 @@ def _lines(view: View, width: int, plain: bool) -> list[Text]:
     from rich.text import Text  # which, unlike a string, is never read as markup
 
     def bar(fill: float | None, length: int, color: str) -> Text:
-        if fill is None or width < 60:
+        if fill is None or width < 50 or length < 5:
             return Text()
         full, (on, off) = round(fill * length), "#-" if plain else "━─"
         return Text.assemble((on * full, color), (off * (length - full), "dim"), "  ")
 
     names = max((len(device.name) for device in view.devices if device.note), default=0)
     numbers = max((len(trial.name) for device in view.devices for trial in device.trials), default=0)
-    lines = [Text.assemble(bar(view.fill, 19, "green"), (view.headline, "bold"))]
+    spare = min(width - len(view.headline) - 2, 19)
+    lines = [Text.assemble(bar(view.fill, spare, "green"), (view.headline, "bold"))]
     lines[0].highlight_regex(r"\d+ failed", "red")
     for device in view.devices:
         lines.append(Text.assemble(f"{device.name:{names}}  ", bar(device.fill, 12, "cyan"), device.note))
