@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import selectors
 import signal
 import sys
@@ -150,7 +152,14 @@ class Nursery:
 
     def tick(self, now: float) -> None:
         for template in list(self._leased):
-            if (template.pending or template.importing) and now - template.heard_at > _SILENCE_LIMIT:
+            if template not in self._leased:
+                continue
+            if template.importing and template.keeper.poll() is not None:
+                # In an import it would not notice the caller's death, and its keeper is no longer there to.
+                with contextlib.suppress(OSError):
+                    os.killpg(template.keeper.pid, signal.SIGKILL)
+                self._bury(template)
+            elif (template.pending or template.importing) and now - template.heard_at > _SILENCE_LIMIT:
                 doing = ""
                 if template.importing:
                     templates.unfit.add(templates.unfit_key(template.importing, template.recipe))

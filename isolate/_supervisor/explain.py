@@ -121,7 +121,9 @@ def _guess(threads: list[list[str]]) -> str | None:
 
 def _rebuilt(data: bytes | None) -> BaseException | None:
     try:
-        error = pickle.loads(data) if data else None
+        # A rebuilt traceback's frames link to their callers, and would keep the whole sweep and its data
+        # alive for as long as the error. A generator's frame has no such link once it has ended.
+        [error] = (pickle.loads(blob) if blob else None for blob in [data])
     except Exception:  # its type, text and traceback are in our message all the same
         return None
     return error if isinstance(error, BaseException) else None

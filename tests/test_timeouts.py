@@ -1,0 +1,182 @@
+"""Timeouts end a hang and explain it. Without them a hang is left alone, but never silent."""
+
+import time
+
+import pytest
+
+from isolate._parts.options import Options
+from isolate._scheduler.clocks import Clock, Limits
+from isolate._supervisor.events import Hung
+from isolate._supervisor.explain import hang_warning
+from support import wait_for
+
+
+def test_hung_trials_show_every_thread_and_give_their_gpu_back(script, machine):
+    [(errors, last, cards)] = script(
+        """
+        import ctypes, queue, signal, subprocess, threading
+
+        def deaf_and_holding_the_gil():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            libc.pthread_mutex_lock(mutex)
+
+        def deadlock():
+            a, b, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
+            def left():
+                a.acquire(); both.wait()
+                b.acquire()
+            def right():
+                b.acquire(); both.wait()
+                a.acquire()
+            threads = [threading.Thread(target=left), threading.Thread(target=right)]
+            for thread in threads: thread.start()
+            threads[0].join()
+
+        def starved():
+            queue.Queue().get()
+
+        def asleep_beside_a_helper():
+            threading.Thread(target=queue.Queue().get, daemon=True).start()
+            time.sleep(600)
+
+        hangs = [deaf_and_holding_the_gil, deadlock, starved, asleep_beside_a_helper]
+        results = isolate.map(
+            lambda f: f(), [*hangs, *[lambda: "fine"] * 4], per_device=4, trial_timeout=2, on_error="keep"
+        )
+        assert all(type(error) is isolate.TrialTimeout for error in results[:4])
+        tell([[str(error) for error in results[:4]], results[4:], len({t.gpus for t in results.trials})])
+        """,
+        on=machine([16384]),
+    ).finish()
+    gil, deadlock, starved, asleep = errors
+    assert last == ["fine"] * 4 and cards == 1
+    assert all("ran past trial_timeout=2 s" in text and "on GPU 0 (GPU-" in text for text in errors)
+    assert "in deaf_and_holding_the_gil" in gil
+    assert all(f"in {name}\n" in deadlock for name in ("left", "right", "deadlock"))
+    assert "(a guess): a thread is blocked on a lock" in deadlock
+    assert "(a guess): a thread is blocked on a queue" in starved
+    assert "time.sleep(600)" in asleep and "a guess" not in asleep
+
+
+@pytest.mark.frameworks
+def test_a_rendezvous_that_waits_for_a_rank_is_recognised(script):
+    [text] = script("""
+        def initializer():
+            import torch.distributed
+
+        def trial(_):
+            import torch.distributed as dist
+            dist.init_process_group("gloo", init_method="tcp://127.0.0.1:0", rank=0, world_size=2)
+
+        options = dict(initializer=initializer, trial_timeout=3, on_error="keep")
+        tell(str(isolate.map(trial, [0], **options)[0]))
+    """).finish()
+    assert "(a guess): a rendezvous is waiting for a rank" in text
+
+
+def test_output_and_reports_hold_off_the_stall_timeout(script):
+    [outcomes] = script("""
+        def trial(sign):
+            for _ in range(60):
+                if sign == "print": print("alive")
+                if sign == "bar": os.write(2, b"\\r50%")
+                if sign == "report": isolate.report()
+                time.sleep(0.05)
+            wait_for(lambda: sign != "none")
+            return "fine"
+
+        results = isolate.map(trial, ["print", "bar", "report", "none"], n_jobs=4, stall_timeout=2, on_error="keep")
+        tell([t.value or t.error.summary for t in results.trials])
+    """).finish()
+    assert outcomes == ["fine", "fine", "fine", "showed no progress for stall_timeout=2 s"]
+
+
+def test_the_queue_and_the_initializer_do_not_count_towards_the_timeout(script):
+    [values] = script("""
+        options = dict(n_jobs=1, reuse=True, trial_timeout=1.5, initializer=time.sleep, initargs=(2,))
+        tell(isolate.map(lambda x: time.sleep(0.2) or x, range(10), **options))
+    """).finish()
+    assert values == list(range(10))
+
+
+def test_a_timeout_ends_a_hung_initializer(script):
+    [text] = script("""
+        from isolate._scheduler import clocks
+        clocks._FIRST_START = 1.5
+        def never_ready(): time.sleep(600)
+        tell(str(isolate.map(abs, [1], initializer=never_ready, trial_timeout=1, on_error="keep")[0]))
+    """).finish()
+    assert "was still loading or in its initializer" in text and "in never_ready" in text
+
+
+SHORT_MINUTE = """
+        from isolate._node import local
+        from isolate._scheduler import clocks
+        clocks.IDLE_AFTER, local._CPU_INTERVAL = 1.0, 0.5
+"""
+
+
+def test_an_idle_trial_is_reported_once_and_left_running(script, tmp_path):
+    run = script(f"""{SHORT_MINUTE}
+        import subprocess, warnings
+        warnings.simplefilter("always")
+        os.mkfifo("gate")
+
+        def trial(how):
+            if how == "idle":
+                return open("gate").read()
+            if how == "idle in another program":
+                os.execvp("sleep", ["sleep", "600"])
+            subprocess.run([sys.executable, "-c", "while True: pass"])  # only its child is busy
+
+        for t in isolate.imap(trial, ["idle", "idle in another program", "busy"], n_jobs=3):
+            tell([t.index, t.value])
+            break
+    """)
+    wait_for(lambda: run.stderr.count("has been idle") == 2)
+    warned = time.monotonic()
+    wait_for(lambda: time.monotonic() > warned + 2)  # two more of its minutes
+    (tmp_path / "gate").write_text("released")
+    assert run.finish() == [[0, "released"]]
+    assert run.stderr.count("Trial 0 ('idle') on the CPU has been idle") == 1
+    assert "Trial 2 (" not in run.stderr
+    assert "stall_timeout=" in run.stderr and 'return open("gate").read()' in run.stderr
+
+
+def test_a_busy_trial_that_outlasts_the_others_is_reported(script, tmp_path):
+    run = script(f"""{SHORT_MINUTE}
+        def spin(forever):
+            while forever and not os.path.exists("gate"): pass
+            return "fine"
+        tell(isolate.map(spin, [False, True], n_jobs=2))
+    """)
+    wait_for(lambda: "in spin" in run.stderr)
+    (tmp_path / "gate").touch()
+    assert run.finish() == [["fine", "fine"]]
+    assert "has shown no progress for" in run.stderr and "finished trials took at most" in run.stderr
+
+
+def test_idle_means_a_minute_without_work_or_output():
+    limits, clock = Limits(Options()), Clock(forked=1, ready=1, heard=1)
+    for now in range(5, 65, 5):
+        clock.sampled(now / 1000, now)  # a heartbeat thread
+        assert limits.suspicion(clock, now) is None
+    clock.sampled(0.065, 65)
+    assert limits.suspicion(clock, 65) == "has been idle for 60 s"
+    assert limits.overdue(clock, 1e9) is None
+    clock.heard = 64
+    assert limits.suspicion(clock, 65) is None
+
+
+def test_waiting_for_the_caller_is_not_the_trials_time():
+    limits, clock = Limits(Options(trial_timeout=10, stall_timeout=8)), Clock(forked=1, ready=1, asked=2)
+    assert limits.overdue(clock, 100) is None
+    clock.answered(102)
+    assert limits.overdue(clock, 109) is None
+    assert "trial_timeout" in limits.overdue(clock, 112)
+
+
+def test_a_warning_without_a_stack_says_so():
+    assert hang_warning(Hung(0, "GPU 1", "is idle", ""), {}).endswith("Its stack could not be read.")
