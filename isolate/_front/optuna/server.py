@@ -88,7 +88,7 @@ class Server:
                 reply = self._apply(request)
             except Exception as error:
                 reply = Reply("error", error)
-        return reply._replace(warned=tuple((warning.category, str(warning.message)) for warning in caught))
+        return Reply(reply.kind, reply.content, tuple((w.category, str(w.message)) for w in caught))
 
     def _apply(self, request: Request) -> Reply:
         args = [self._real(arg) for arg in request.args]

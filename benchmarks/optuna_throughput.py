@@ -1,0 +1,129 @@
+"""Optuna trials per minute on a small PyTorch model: isolate, `n_jobs`, and Optuna's process recipe.
+
+Each way runs as a script of its own, timed from the creation of the study to its end. The script's
+own imports are not counted; starting workers is. Every trial does the same work whatever its
+parameters, and none is pruned, so that a luckier sampler cannot look faster. Every way gets
+cores / jobs threads per trial, and all of them use the first GPU if there is one.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import optuna
+import torch
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from torch import nn
+
+import isolate
+
+WAYS = {
+    "isolate": "isolate.optimize",
+    "reuse": "isolate.optimize, reuse=True",
+    "threads": "study.optimize, n_jobs",
+    "fork": "Pool on a journal file, fork",
+    "spawn": "Pool on a journal file, spawn",
+}
+PEERS = ("threads", "fork", "spawn")
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+def objective(trial):
+    device = os.environ["BENCHMARK_DEVICE"]
+    x = torch.randn(1024, 64, device=device)
+    y = x[:, :10].argmax(1)
+    dropout = nn.Dropout(trial.suggest_float("dropout", 0.05, 0.5))
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), dropout, nn.Linear(64, 10)).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=trial.suggest_float("lr", 1e-4, 1e-2, log=True))
+    for epoch in range(int(os.environ["BENCHMARK_EPOCHS"])):
+        for inputs, targets in zip(x.split(32), y.split(32), strict=True):
+            loss = nn.functional.cross_entropy(model(inputs), targets)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        trial.report(loss.item(), epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return loss.item()
+
+
+def open_study(journal=None):
+    storage = JournalStorage(JournalFileBackend(journal)) if journal else None
+    pruner = optuna.pruners.NopPruner()
+    return optuna.create_study(study_name="benchmark", storage=storage, pruner=pruner, load_if_exists=True)
+
+
+def work(journal, trials):
+    open_study(journal).optimize(objective, n_trials=trials)
+
+
+def measure(way, trials, jobs):
+    """Return the seconds that one study takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        journal = os.path.join(folder, "journal.log") if way in ("fork", "spawn") else None
+        study = open_study(journal)
+        if way == "threads":
+            study.optimize(objective, n_trials=trials, n_jobs=jobs)
+        elif journal:
+            with multiprocessing.get_context(way).Pool(jobs) as pool:
+                pool.starmap(work, [(journal, len(range(job, trials, jobs))) for job in range(jobs)])
+        else:
+            devices = "cpu" if os.environ["BENCHMARK_DEVICE"] == "cpu" else [0]
+            options = {"devices": devices, "n_jobs": jobs, "reuse": way == "reuse", "progress": False}
+            isolate.optimize(study, objective, trials, **options)
+        seconds = time.perf_counter() - began
+        assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * trials
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--epochs", type=int, default=15, help="32 steps each")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--one", choices=WAYS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        print(measure(args.one, args.trials, args.jobs))
+        return
+
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    environment = os.environ | {
+        "BENCHMARK_DEVICE": isolate.device(),
+        "BENCHMARK_EPOCHS": str(args.epochs),
+        "OMP_NUM_THREADS": str(max(1, cores // args.jobs)),
+    }
+    rates = {way: [] for way in args.ways}
+    for _ in range(args.repeats):
+        for way in args.ways:  # in turns, so that a change in load affects all alike
+            command = [
+                sys.executable,
+                __file__,
+                f"--one={way}",
+                f"--trials={args.trials}",
+                f"--jobs={args.jobs}",
+            ]
+            printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+            rates[way].append(60 * args.trials / float(printed.split()[-1]))
+
+    medians = {way: statistics.median(found) for way, found in rates.items()}
+    peers = [way for way in PEERS if way in medians]
+    print(f"{args.trials} trials of {32 * args.epochs} steps, {args.jobs} at once, on {isolate.device()}")
+    print(f"{'':32}{'trials/min':>11}{'range':>13}" + "".join(f"{'vs ' + peer:>12}" for peer in peers))
+    for way, median in medians.items():
+        spread = f"{min(rates[way]):.0f}-{max(rates[way]):.0f}"
+        ratios = "".join(f"{median / medians[peer]:>11.2f}x" for peer in peers)
+        print(f"{WAYS[way]:32}{median:>11.1f}{spread:>13}{ratios}")
+
+
+if __name__ == "__main__":  # for the spawn recipe, which imports this file
+    main()
