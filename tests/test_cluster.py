@@ -15,7 +15,7 @@ pytestmark = pytest.mark.frameworks
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "cluster_sweep.py"
 HELPERS = """
-import signal, subprocess, threading, warnings
+import signal, subprocess, threading
 import psutil, ray, ray_sandbox
 
 def node(name, env={}, **resources):
@@ -79,17 +79,16 @@ def test_every_front_door_uses_both_nodes(confined):
                 print("hello from", i)
                 files = [line.split()[4] for line in open("/proc/self/maps") if "memfd:isolate" in line]
                 seen = [os.environ.get(name) for name in ("KERAS_BACKEND", "SECRET", "EXTRA")]
-                if i == 5:
-                    threading.Event().wait()
-                if i == 6:
-                    os.kill(os.getpid(), signal.SIGSEGV)
                 return where("map"), float(data.sum()), sorted(files), seen
 
-            results = isolate.map(
-                trial, {{"i": range(7)}}, fixed={{"data": data}}, env={{"EXTRA": "1"}}, cluster="ray",
-                trial_timeout=8, on_error="keep",
-            )
-            tell([results[:5], len({{t.node for t in results.trials}}), [[repr(e), str(e)] for e in results[5:]]])
+            def fault(crash):
+                if crash:
+                    os.kill(os.getpid(), signal.SIGSEGV)
+                threading.Event().wait()
+
+            results = isolate.map(trial, {{"i": range(5)}}, fixed={{"data": data}}, env={{"EXTRA": "1"}}, cluster="ray")
+            failed = sorted(isolate.imap(fault, [0, 1], trial_timeout=2, cluster="ray"), key=lambda t: t.index)
+            tell([results, len({{t.node for t in results.trials}}), [[repr(t.error), str(t.error)] for t in failed]])
 
             def objective(trial):
                 trial.set_user_attr("node", where("study"))
@@ -129,6 +128,8 @@ def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "sitecustomize.py").write_text("import sys; sys.modules['isolate'] = None")
     run = confined("""
+        from concurrent.futures import ThreadPoolExecutor
+
         def trial(i):
             here = os.environ["NODE"]
             Path(f"on-{here}").touch()
@@ -150,13 +151,12 @@ def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
             doomed = ray_sandbox.add_node(cluster, **node("doomed", num_cpus=1))
             ray_sandbox.add_node(cluster, **node("steady", num_cpus=1))
 
-            def upheaval():
+            with ThreadPoolExecutor() as background:  # Ray adds nodes only on the main thread
+                sweep = background.submit(isolate.map, trial, range(6), cluster="ray")
                 wait_for(lambda: Path("stuck").exists() and Path("on-steady").exists())
                 cluster.remove_node(doomed, allow_graceful=False)
                 ray_sandbox.add_node(cluster, **node("late", num_cpus=1))
-
-            threading.Thread(target=upheaval, daemon=True).start()
-            tell([[t.value, t.attempts] for t in isolate.map(trial, range(6), cluster="ray").trials])
+            tell([[t.value, t.attempts] for t in sweep.result().trials])
             wait_for(lambda: not ours(), 60)
     """)
     refusal, trials = run.finish()

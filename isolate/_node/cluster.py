@@ -18,9 +18,8 @@ from .._parts.options import Options
 from . import variables
 from .interface import Event, Exited, NodeLost, Placement, Refused, Survey
 from .link import Link, connected_ray
-from .roster import Roster
+from .roster import PATIENCE, Roster
 
-_PATIENCE = 60.0  # for a node to join when none is left
 _OPENING_LIMIT = 20.0
 _STRAGGLERS = 3.0  # how long the first node to answer waits for the others
 _CLOSING_LIMIT = 3.0
@@ -52,7 +51,7 @@ class RayCluster:
 
     @property
     def patience(self) -> float:
-        return 0.0 if self._closed else math.inf if self._roster.expecting else _PATIENCE
+        return 0.0 if self._closed else math.inf if self._roster.expecting else PATIENCE
 
     def open(self) -> list[Event]:
         """Wait for the nodes that are free now. Busy ones come later, as if they had just joined."""
@@ -60,13 +59,11 @@ class RayCluster:
         roster.start()
         events: list[Event] = []
         deadline = time.monotonic() + _OPENING_LIMIT
-        while time.monotonic() < deadline and set(roster.links.copy().values()) - {*self._links.values()}:
+        while time.monotonic() < deadline and roster.held() - set(self._links.values()):
             events += self.poll(0.05)
             if self._links:
                 deadline = min(deadline, time.monotonic() + _STRAGGLERS)
-        if roster.problems and not roster.links and not roster.expecting:
-            listing = "".join(f"\n  {name}: {problem}." for name, problem in roster.problems.items())
-            raise IsolateError(f"No node of the Ray cluster can run trials:{listing}")
+        roster.check()
         return events + self.poll(0)
 
     def start(self, placement: Placement) -> None:
@@ -142,7 +139,7 @@ class RayCluster:
         self._closed = True
         atexit.unregister(self.close)
         self._roster.stop()
-        links = list(self._roster.links.values())
+        links = self._roster.held()
         try:
             # Their processes must be gone before Ray gives the GPUs to someone else.
             if closing := [reference for link in links if (reference := link.ask_to_close()) is not None]:

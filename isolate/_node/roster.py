@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._parts.errors import DeviceError
+from .._parts.errors import DeviceError, IsolateError
 from .._parts.options import Options
 from .._parts.text import count
 from .interface import Notice
 from .link import Claim, Link, connected_ray
 
+PATIENCE = 60.0  # for a node to join when none is left
 _INTERVAL = 0.5
 _PLACING_LIMIT = 15.0  # then what Ray has free is looked at again; doubled each time, for slow starters
 _MAX_DEATHS = 3  # of actors on one node
@@ -26,8 +28,8 @@ class Roster:
     def __init__(
         self, options: Options, connect: Callable[[Claim], Link], tell: Callable[[Notice], None]
     ) -> None:
-        self.links: dict[str, Link] = {}  # by node id, like the rest
-        self.problems: dict[str, str] = {}  # by name: nodes that are passed over for good
+        self._links: dict[str, Link] = {}  # by node id, like the rest
+        self._problems: dict[str, str] = {}  # by name: nodes that are passed over for good
         self.expecting = True  # some node is busy or starting, and may yet be had
         self._options = options
         self._connect = connect
@@ -38,6 +40,7 @@ class Roster:
         self._deadlines: dict[str, float] = {}
         self._most_gpus: dict[str, int] = {}
         self._empty_since = time.monotonic()
+        self._reviewing = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="isolate-roster", daemon=True)
         nodes = _alive().values()
@@ -52,6 +55,17 @@ class Roster:
     def start(self) -> None:
         self._review()
         self._thread.start()
+
+    def held(self) -> set[Link]:
+        with self._reviewing:
+            return set(self._links.values())
+
+    def check(self) -> None:
+        """Raise IsolateError if every node has been tried, and none is of use."""
+        with self._reviewing:
+            if self._problems and not self._links and not self.expecting:
+                listing = "".join(f"\n  {name}: {problem}." for name, problem in self._problems.items())
+                raise IsolateError(f"No node of the Ray cluster can run trials:{listing}")
 
     def stop(self) -> None:
         self._stopped.set()
@@ -68,8 +82,15 @@ class Roster:
     def _review(self) -> None:
         from ray._private.state import available_resources_per_node  # Ray has no public way to ask
 
-        nodes, free, now = _alive(), available_resources_per_node(), time.monotonic()
-        for node_id, link in list(self.links.items()):
+        nodes, free = _alive(), available_resources_per_node()
+        with self._reviewing:
+            self._adjust(nodes, free, time.monotonic())
+            self._explain(time.monotonic())
+
+    def _adjust(
+        self, nodes: Mapping[str, Mapping[str, Any]], free: Mapping[str, Mapping[str, float]], now: float
+    ) -> None:
+        for node_id, link in list(self._links.items()):
             if not link.thread.is_alive():
                 self._bury(link)
             elif node_id not in nodes:
@@ -79,25 +100,27 @@ class Roster:
         wanted = [
             node_id
             for node_id, node in nodes.items()
-            if _total(node, self._resource) >= self._least and self._name(node) not in self.problems
+            if _total(node, self._resource) >= self._least and self._name(node) not in self._problems
         ]
         for node_id in sorted(wanted, key=lambda node_id: -free.get(node_id, {}).get(self._resource, 0)):
-            claim = None if node_id in self.links else self._claim(nodes[node_id], free.get(node_id, {}))
+            claim = None if node_id in self._links else self._claim(nodes[node_id], free.get(node_id, {}))
             if claim and not self._stopped.is_set():
                 self._deadlines[node_id] = now + _PLACING_LIMIT * 2 ** self._waits[node_id]
-                self.links[node_id] = self._connect(claim)
-        working = {node_id for node_id, link in self.links.items() if link.opened}
+                self._links[node_id] = self._connect(claim)
+        working = {node_id for node_id, link in self._links.items() if link.opened}
         self.expecting = any(node_id not in working for node_id in wanted)
-        if self.links and (working or not self._waits):
+
+    def _explain(self, now: float) -> None:
+        if any(link.opened or not self._waits for link in self._links.values()):
             self._empty_since = now
-        elif self.expecting and now - self._empty_since > _QUIET:
-            self._empty_since = float("inf")
-            self._tell(
-                Notice(
-                    f"Waiting for a node with {count(self._least, 'free ' + self._resource)}. Other Ray work "
-                    "holds them, which may be another sweep or an open Pool: see `ray status`."
-                )
+        elif now - self._empty_since > _QUIET:
+            self._empty_since = math.inf
+            busy = (
+                f"Waiting for a node with {count(self._least, 'free ' + self._resource)}. Other Ray work "
+                "holds the cluster, which may be another sweep or an open Pool: see `ray status`."
             )
+            gone = f"No node is left to run trials. Waiting up to {PATIENCE:g} s for one to join."
+            self._tell(Notice(busy if self.expecting else gone))
 
     def _name(self, node: Mapping[str, Any]) -> str:
         node_id, host = node["NodeID"], node["NodeManagerHostname"]
@@ -107,7 +130,7 @@ class Roster:
     def _claim(self, node: Mapping[str, Any], free: Mapping[str, float]) -> Claim | None:
         o, node_id = self._options, node["NodeID"]
         cpus, gpus = int(free.get("CPU", 0)), 0
-        held = [link.claim for link in self.links.values()]
+        held = [link.claim for link in self._links.values()]
         if self._on_gpus:
             gpus = int(free.get("GPU", 0))
             gpus = min(gpus, self._most_gpus.get(node_id, gpus))
@@ -127,16 +150,16 @@ class Roster:
         if claim.gpus and free.get("GPU", 0) >= claim.gpus:
             self._most_gpus[claim.node_id] = max(self._least, claim.gpus - 1)
         self._waits[claim.node_id] += 1
-        del self.links[claim.node_id]
+        del self._links[claim.node_id]
         link.kill()
 
     def _bury(self, link: Link) -> None:
         claim = link.claim
         self._deaths[claim.node_id] += 1
         if link.unfit or self._deaths[claim.node_id] >= _MAX_DEATHS:
-            self.problems[claim.name] = link.problem
+            self._problems[claim.name] = link.problem
             self._tell(Notice(f"Node {claim.name} is not used: {link.problem}.", warning=True))
-        del self.links[claim.node_id]
+        del self._links[claim.node_id]
 
 
 def _alive() -> dict[str, Mapping[str, Any]]:
