@@ -10,6 +10,7 @@ from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
 
+_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 _CARRIED = ("jax_enable_x64", "jax_default_matmul_precision", "jax_debug_nans", "jax_default_prng_impl")
 
 
@@ -37,8 +38,11 @@ class JaxBackend(Backend):
         self._settings = settings
         if not settings.gpus:
             jax.config.update("jax_platforms", "cpu")
-        elif settings.world_size > 1:
+            return
+        if settings.world_size > 1:
             jax.config.update("jax_cuda_visible_devices", str(settings.rank))
+        if not settings.memory_limit:
+            _open_whole_card()
 
     def capture(self) -> Any:
         import jax
@@ -76,8 +80,8 @@ class JaxBackend(Backend):
             return None
         if not _is_started() or sys.modules["jax"].default_backend() == "cpu":
             return Fault("host_memory")
-        asked = re.search(r"allocate (\d+) bytes", text)
-        return Fault("gpu_memory", int(asked[1]) if asked else 0)
+        asked = re.search(r"allocate (\d+(?:\.\d+)?) ?(bytes|[KMG]iB)", text)
+        return Fault("gpu_memory", int(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else 0)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         import jax
@@ -88,6 +92,17 @@ class JaxBackend(Backend):
             is_key = jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key)
             return numpy.array, (numpy.asarray(jax.random.key_data(obj) if is_key else obj),)
         return NotImplemented
+
+
+def _open_whole_card() -> None:
+    """Change JAX's defaults, not the user's settings: it would take 75% at once and never more.
+
+    A trial retried alone would then have less than under its last cap, and every reading would be 75%.
+    """
+    client: Any = sys.modules.get("jaxlib.xla_client")
+    if options := getattr(client, "generate_pjrt_gpu_plugin_options", None):
+        defaults = {"preallocate": False, "memory_fraction": 0.95}
+        client.generate_pjrt_gpu_plugin_options = lambda: defaults | dict(options())
 
 
 def _is_started() -> bool:

@@ -20,6 +20,8 @@ from typing import NamedTuple
 from .._parts.blob import Descriptor
 
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
+_TURN_WAIT = 0.2
+_TURN_PATIENCE = 5.0  # a sweep that keeps its turn this long is suspended
 _locks: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 
 
@@ -27,12 +29,16 @@ class Booking(NamedTuple):
     gpus: list[str]
     size: int
     pids: list[int]
+    whole: bool  # uncapped: it may take whatever becomes free
 
 
 class Entry(NamedTuple):
+    scope: str  # the trial that the sweep runs in, if any
     bookings: list[Booking]
     foreign: dict[str, int]  # each card's last reading, for drivers that do not say who uses what
     waiting: list[str]
+    since: float  # when it began to wait, on the machine's monotonic clock
+    written: float
 
 
 class Reservations:
@@ -40,15 +46,17 @@ class Reservations:
 
     def __init__(self) -> None:
         # Not TMPDIR: two jobs of one user must meet in one place, and schedulers set it per job.
-        self._folder = Path(os.environ.get("ISOLATE_STATE_DIR") or f"/tmp/isolate-{os.getuid()}")
+        chosen = os.environ.get("ISOLATE_STATE_DIR")
+        self._folder = Path(chosen).resolve() if chosen else Path(f"/tmp/isolate-{os.getuid()}")
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         info = self._folder.lstat()
         if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
             raise PermissionError(f"{self._folder} is not a folder of yours")
         self.name = f"{os.getpid()}-{os.urandom(4).hex()}"
-        self._ignored = [self.name, *os.environ.get(ANCESTORS_VARIABLE, "").split()]
+        self._denied_since: float | None = None
         self._held = self._open(f"{self.name}.lock")
         fcntl.flock(self._held.fd, fcntl.LOCK_EX)
+        self.publish(Entry("", [], {}, [], 0, 0))  # only a sweep with an entry is cleared away once dead
 
     def publish(self, entry: Entry) -> None:
         draft = self._folder / f"{self.name}.new"
@@ -56,33 +64,38 @@ class Reservations:
             draft.write_text(json.dumps(entry))
             draft.replace(self._folder / f"{self.name}.json")
 
-    def others(self) -> list[Entry]:
-        entries = []
-        for file in self._folder.glob("*.json"):
-            if file.stem in self._ignored:
+    def others(self) -> dict[str, Entry]:
+        """Return the entries of the other live sweeps, by name."""
+        entries = {}
+        for file in self._folder.glob("*-????????.json"):
+            if file.stem == self.name or not file.stem.partition("-")[0].isdigit():
                 continue
             with contextlib.suppress(OSError, ValueError, TypeError):
                 with contextlib.closing(self._open(f"{file.stem}.lock")) as lock:
                     if _take(lock, fcntl.LOCK_SH):
                         self._remove(file.stem)
                         continue
-                bookings, foreign, waiting = json.loads(file.read_text())
-                entries.append(Entry([Booking(*booking) for booking in bookings], foreign, waiting))
+                entry = Entry(*json.loads(file.read_text()))
+                entries[file.stem] = entry._replace(bookings=[Booking(*each) for each in entry.bookings])
         return entries
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
-        """Make looking and booking one step. Yields False if another sweep keeps its turn too long."""
+        """Make looking and booking one step. Yields False if it is still another sweep's turn."""
         try:
             lock = self._open("turn")
         except OSError:
             yield True
             return
         with contextlib.closing(lock):
-            deadline = time.monotonic() + 0.2
-            while not (taken := _take(lock, fcntl.LOCK_EX)) and time.monotonic() < deadline:
+            began = time.monotonic()
+            suspended = began - (self._denied_since or began) > _TURN_PATIENCE
+            while not (taken := _take(lock, fcntl.LOCK_EX)):
+                if suspended or time.monotonic() > began + _TURN_WAIT:
+                    break
                 time.sleep(0.002)
-            yield taken
+            self._denied_since = None if taken else self._denied_since or began
+            yield taken or suspended
 
     def close(self) -> None:
         self._remove(self.name)

@@ -43,6 +43,7 @@ class Visible:
     by_number: bool = False
     """Whether NVML's numbers select the same cards in CUDA. If not, workers are pinned by UUID."""
     problem: str = ""
+    any_lost: bool = False
 
 
 def devices() -> list[Device]:
@@ -74,7 +75,7 @@ def visible(env: Mapping[str, str]) -> Visible:
         if found.gpus and not gpus:
             problems.append(f"CUDA_VISIBLE_DEVICES={setting!r} selects none of this machine's GPUs")
     shifted = found.slices or found.unreadable or "CUDA_MPS_PIPE_DIRECTORY" in env
-    return Visible(gpus, not (by_name or shifted), "; ".join(problems))
+    return Visible(gpus, not (by_name or shifted), "; ".join(problems), bool(found.lost))
 
 
 def choose(gpus: Sequence[Gpu], wanted: Sequence[int | str], problem: str = "") -> list[int]:

@@ -14,6 +14,7 @@ _HARDWARE = re.compile(
 _GPU_MEMORY = re.compile(
     r"(CUDA|HIP)( error:| driver error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_(STATUS_)?ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
+    r"|Out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy's, which is a MemoryError
 )
 
 

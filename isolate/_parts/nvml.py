@@ -9,6 +9,8 @@ from typing import Any
 
 import pynvml
 
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+
 
 class BrokenDriver(Exception):
     """An NVIDIA driver seems to be installed, but does not answer."""
@@ -42,6 +44,7 @@ class Inventory:
     gpus: list[Gpu]
     slices: dict[str, list[Gpu]]  # by the parent card's UUID, and by "MIG-<parent>/<gi>/<ci>"
     unreadable: list[str]
+    lost: list[int]  # those of the unreadable that have failed, rather than being closed to us
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ _started_in: int | None = None
 
 def inventory() -> Inventory:
     """Return every card in PCI order; none if there is no driver."""
-    found = Inventory([], {}, [])
+    found = Inventory([], {}, [], [])
     if not _start():
         return found
     for number in range(_query(pynvml.nvmlDeviceGetCount) or 0):
@@ -65,6 +68,8 @@ def inventory() -> Inventory:
             uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         except pynvml.NVMLError as error:
             found.unreadable.append(f"card {number}: {error}")
+            if error.value in _LOST:
+                found.lost.append(number)
             continue
         card = Gpu(uuid, name, number, _query(pynvml.nvmlDeviceGetComputeMode, handle) or 0, handle)
         found.gpus.append(card)
@@ -100,7 +105,7 @@ def memory(gpu: Gpu) -> Memory | None:
         try:
             info = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle, version=version)
         except pynvml.NVMLError as error:
-            if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            if error.value in _LOST:
                 return None
         else:
             return Memory(info.used + info.free, info.used)

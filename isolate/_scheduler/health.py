@@ -7,7 +7,7 @@ got past it on another one; a trial that fails that way everywhere clears every 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 _STRIKES = 2
 
@@ -25,16 +25,16 @@ class Health:
         """A broken card fails fast, and would eat the queue while the verdict is out."""
         return self._suspects[card] + self._strikes[card] >= _STRIKES
 
-    def worked(self, cards: Iterable[str]) -> None:
-        for card in cards:
-            self._strikes.pop(card, None)
+    def worked(self, cards: Iterable[str]) -> bool:
+        """Clear the strikes of cards on which a trial has succeeded. Return whether there were any."""
+        return sum(self._strikes.pop(card, 0) for card in cards) > 0
 
-    def settle(self, cards: Iterable[str], guilty: bool) -> list[str]:
+    def settle(self, cards: Iterable[str], guilty: Container[str]) -> list[str]:
         """Close a trial's case against these cards. Return those that are now set aside."""
         condemned = []
         for card in cards:
             self._suspects[card] -= 1
-            self._strikes[card] += guilty
+            self._strikes[card] += card in guilty
             if self._strikes[card] >= _STRIKES and card not in self.set_aside:
                 self.set_aside.add(card)
                 condemned.append(card)

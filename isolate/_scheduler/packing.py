@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._node.interface import Card, Survey
+from .._parts import context
 from .._parts.errors import DeviceError
 from .._parts.options import Options
 from .._parts.text import MIB, count, size
-from .sizing import Sizing
+from .sizing import FIRST_GUESS, Sizing
 
 DEFAULT_OVERHEAD = 640 * MIB
 _SMALLEST_CAP = 64 * MIB
@@ -33,6 +34,12 @@ class Packing:
         self.overhead = DEFAULT_OVERHEAD if options.context_overhead is None else options.context_overhead
         self.measurements = 0
         self.sizing = Sizing()
+        # A sweep inside a capped trial has only that trial's share, so none of its own may go uncapped.
+        self.confined = context.current().memory_limit is not None
+
+    @property
+    def guessing(self) -> bool:
+        return self.auto and not self.sizing.needs
 
     def measured(self, overhead: int) -> None:
         if self.options.context_overhead is None:
@@ -40,12 +47,19 @@ class Packing:
             self.overhead = max(self.overhead, padded) if self.measurements else padded
         self.measurements += 1
 
+    def possible(self, card: Card) -> bool:
+        """Tell whether a trial would fit if others left. The caller will not, while it waits for us."""
+        least = self.overhead + _SMALLEST_CAP
+        asked = least if self.options.memory is None else self._asked(card)
+        if isinstance(self.options.memory, float) and self.options.memory * card.total < least:
+            return False
+        return asked <= card.total - card.caller and not (card.exclusive and card.caller)
+
     def eligible(self, cards: Sequence[Card]) -> list[Card]:
         """Return the cards that may be used now, of those that work."""
         o = self.options
         usable = [card for card in cards if not (card.shared and (card.exclusive or o.devices == "free"))]
-        if isinstance(o.memory, int):
-            usable = [card for card in usable if o.memory + self.overhead <= card.total]
+        usable = [card for card in usable if self.possible(card)]
         if o.devices != "auto" or len(usable) <= o.width:
             return usable
         # A card past half is passed over only while enough freer ones exist.
@@ -72,10 +86,16 @@ class Packing:
         if o.memory is not None:
             return max(1, int(free(card) / self._asked(card) + (0.03 if isinstance(o.memory, float) else 0)))
         if self.auto:
-            portion = max(1, free(card)) / max(1, sum(map(free, cards)))
-            most = math.ceil((self.node_limit(survey, cards) or 1) * o.width * portion - 0.05)
-            return self.sizing.per_card(free(card), self.overhead, max(1, most))
+            return self.sizing.per_card(free(card), self.overhead, self._most(card, survey, cards))
         return math.ceil(o.n_jobs * o.width / len(cards)) if o.n_jobs else 1
+
+    def may_outgrow_guess(self, card: Card, survey: Survey, cards: Sequence[Card]) -> bool:
+        return self._most(card, survey, cards) > FIRST_GUESS
+
+    def _most(self, card: Card, survey: Survey, cards: Sequence[Card]) -> int:
+        """Return the card's part of the trials that the host can run."""
+        portion = max(1, free(card)) / max(1, sum(map(free, cards)))
+        return max(1, math.ceil((self.node_limit(survey, cards) or 1) * self.options.width * portion - 0.05))
 
     def capacity(self, survey: Survey, cards: Sequence[Card]) -> int:
         """Return how many trials the node would run at once."""
@@ -102,15 +122,21 @@ class Packing:
         if self.options.memory is not None:
             booking = self._asked(card)
         elif floor and floor + self.overhead > _ALONE_FROM * largest:
-            return Share(free(card), None) if free(card) >= 0.95 * largest else None
-        elif floor + self.overhead + _SMALLEST_CAP > free(card):
+            return self._all_of(card) if free(card) >= 0.95 * largest else None
+        elif floor + self.overhead > free(card):
             return None
         elif slots == 1:
-            return Share(free(card), None)
+            return self._all_of(card)
         else:
+            # When cards are lost, n_jobs may ask the rest for more than they could ever hold.
+            slots = max(1, min(slots, (card.total - card.caller) // (self.overhead + _SMALLEST_CAP)))
             booking = max(free(card) // slots, floor + self.overhead)
         cap = booking - self.overhead
         return Share(booking, cap) if cap >= _SMALLEST_CAP or isinstance(self.options.memory, int) else None
+
+    def _all_of(self, card: Card) -> Share | None:
+        cap = free(card) - self.overhead
+        return Share(free(card), cap if self.confined else None) if cap >= _SMALLEST_CAP else None
 
     def check(self, surveys: Sequence[Survey]) -> None:
         """Raise DeviceError for a request that no amount of waiting would satisfy."""
@@ -125,22 +151,25 @@ class Packing:
         listing = "".join(f"\n  {describe(card)}" for card in survey.cards)
         if len(cards) < o.width:
             return f"A trial needs {count(o.width, 'GPU')} on one machine, but {len(cards)} can be used:{listing}"
-        context = f"{size(self.overhead)} for its CUDA context"
+        if sum(not (card.exclusive and card.caller) for card in cards) < o.width:
+            return f"This process uses a GPU that admits one process at a time. Restart it:{listing}"
+        overhead = f"{size(self.overhead)} for its CUDA context"
+        fitting = sum(map(self.possible, cards))
         if o.memory is not None:
             if isinstance(o.memory, float) and all(
                 self._asked(c) < self.overhead + _SMALLEST_CAP for c in cards
             ):
-                return f"memory={o.memory} leaves a trial nothing beyond {context}. Give a larger share:{listing}"
-            # What the caller itself holds will not be freed while it waits for us.
-            fitting = [card for card in cards if self._asked(card) <= card.total - card.caller]
-            if len(fitting) < o.width:
+                return f"memory={o.memory} leaves a trial nothing beyond {overhead}. Give a larger share:{listing}"
+            if fitting < o.width:
                 wanted = (
-                    f"{size(o.memory)} plus {context}"
+                    f"{size(o.memory)} plus {overhead}"
                     if isinstance(o.memory, int)
                     else f"{o.memory:.0%} of a GPU"
                 )
                 return f"A trial cannot fit: it needs {wanted}.{listing}"
-        elif sum(card.total - card.caller >= self.overhead + _SMALLEST_CAP for card in cards) < o.width:
+        elif fitting < o.width:
+            if not any(card.caller for card in cards):
+                return f"A trial cannot fit: it needs more than {overhead}.{listing}"
             return f"This process has filled the GPUs itself, so no trial can start. Restart it:{listing}"
         usable = self.eligible(cards)
         for card in usable if isinstance(o.per_device, int) or (o.n_jobs and o.memory is None) else ():
@@ -149,7 +178,7 @@ class Packing:
             if slots > 1 and slots * each > free(card) * (1.03 if isinstance(o.memory, float) else 1):
                 return (
                     f"{slots} trials at once cannot fit on GPU {card.index}: each needs at least {size(each)}, "
-                    f"including {context}. At most {free(card) // each} would fit.{listing}"
+                    f"including {overhead}. At most {free(card) // each} would fit.{listing}"
                 )
         return ""
 
@@ -164,6 +193,8 @@ def describe(card: Card) -> str:
         parts.append(f"{size(card.promised)} booked by another sweep")
     elif card.shared:
         parts.append("in use by another process")
+    if card.wanted:
+        parts.append("another sweep is first in line")
     if card.exclusive:
         parts.append("exclusive mode")
     return ", ".join(parts)

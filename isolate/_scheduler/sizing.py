@@ -5,7 +5,9 @@ from __future__ import annotations
 from .._parts.text import MIB
 
 _MEMORY = 60  # trials remembered, so that the choice follows a sweep whose sizes drift
-_FIRST_GUESS = 4  # trials per card before anything is known
+_RETHINK = 8  # with that many known, one more changes little, and quick trials should not pay for it
+FIRST_GUESS = 4  # trials per card before anything is known
+_SMALLEST_GUESS = 256 * MIB
 
 
 def with_margin(need: int) -> int:
@@ -15,14 +17,19 @@ def with_margin(need: int) -> int:
 class Sizing:
     def __init__(self) -> None:
         self.needs: dict[int, int] = {}  # bytes by trial, without the context
+        self.revision = 0  # rises whenever the answers may have changed
+        self._observations = 0
         self._time_to_fail = self._time_to_finish = 0.0
         self._chosen: dict[tuple[int, int, int], int] = {}
 
     def observe(self, trial: int, need: int) -> None:
         self.needs[trial] = max(need, self.needs.pop(trial, 0))
-        if len(self.needs) > _MEMORY:
-            del self.needs[next(iter(self.needs))]
-        self._chosen.clear()
+        if len(self.needs) > _MEMORY and self.needs.pop(next(iter(self.needs))) == need:
+            return
+        self._observations += 1
+        if self._observations <= _MEMORY or self._observations % _RETHINK == 0:
+            self._chosen.clear()
+            self.revision += 1
 
     def time(self, seconds: float, finished: bool) -> None:
         if finished:
@@ -32,13 +39,14 @@ class Sizing:
 
     def per_card(self, free: int, overhead: int, most: int) -> int:
         """Return the count that takes the least memory over time, counting the trials it would make retry."""
+        most = min(most, max(1, free // (overhead + _SMALLEST_GUESS)))
         key = (free // (64 * MIB), overhead, most)
         if key not in self._chosen:
-            counts = [n for n in range(1, most + 1) if n == 1 or free // n - overhead >= 256 * MIB]
+            counts = range(1, most + 1)
             if self.needs:
                 self._chosen[key] = min(counts, key=lambda n: self._cost(free, overhead, n))
             else:
-                self._chosen[key] = min(_FIRST_GUESS, counts[-1])
+                self._chosen[key] = min(FIRST_GUESS, most)
         return self._chosen[key]
 
     def _cost(self, free: int, overhead: int, count: int) -> float:

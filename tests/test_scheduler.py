@@ -1,0 +1,459 @@
+"""The scheduler alone, driven by a model of the supervisor in virtual time."""
+
+import heapq
+import itertools
+import random
+import statistics
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isolate import DeviceError
+from isolate._node.interface import Card, Notice, Survey
+from isolate._parts.options import parse
+from isolate._scheduler.scheduler import Abandon, Ending, Evict, Retire, Scheduler, Start
+
+MIB, GIB = 1 << 20, 1 << 30
+CONTEXT = 500 * MIB
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+class World:
+    """Plays the supervisor and the machine, and checks every decision as it is made."""
+
+    def __init__(self, sizes, cores=64, nodes=1, **options):
+        self.options = parse("map", options)
+        self.scheduler = Scheduler(self.options)
+        self.cores = cores
+        self.nodes = {
+            f"n{n}": [Card(f"GPU-{n}-{i}", i, int(size * GIB)) for i, size in enumerate(sizes)]
+            for n in range(nodes)
+        }
+        self.scheduler.packing.check([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
+        self.live, self.running, self.leaving, self.stuck = {}, {}, set(), []
+        self.ends, self.outcomes, self.starts, self.notices = Counter(), {}, [], []
+        self.added = self.most = 0
+        self.survey()
+
+    def survey(self):
+        for name, cards in self.nodes.items():
+            self.scheduler.surveyed(Survey(name, self.cores, tuple(cards)))
+
+    def change(self, index, node="n0", **fields):
+        self.nodes[node][index] = self.nodes[node][index]._replace(**fields)
+        self.survey()
+
+    def add(self, number=1):
+        for _ in range(number):
+            self.scheduler.add(self.added)
+            self.added += 1
+        return self.decide()
+
+    def decide(self):
+        started = []
+        for decision in self.scheduler.decide():
+            if type(decision) is Start:
+                self._check(decision)
+                self.live[decision.seat.number] = decision.seat
+                self.running[decision.seat.number] = decision.trial
+                started.append(decision)
+            elif type(decision) is Retire:
+                assert decision.seat in self.live and decision.seat not in self.running
+                self.leaving.add(decision.seat)
+            elif type(decision) is Abandon:
+                self.ends.update(decision.trials)
+            elif type(decision) is Notice:
+                self.notices.append(decision.text)
+            else:
+                assert type(decision) is Evict
+        if self.scheduler.hopeless():
+            self.ends.update(self.scheduler.drain())
+        self.starts += started
+        self.most = max(self.most, len(self.running))
+        assert self.scheduler.seats.keys() == self.live.keys()
+        return started
+
+    def _check(self, start):
+        seat, o = start.seat, self.options
+        assert not self.ends[start.trial] and start.trial not in self.running.values()
+        assert seat.number not in self.running and seat.number not in self.leaving
+        assert start.new == (seat.number not in self.live)
+        assert len(set(seat.gpus)) == (o.width if self.nodes[seat.node] else 0)
+        if isinstance(o.memory, int) and seat.cards:
+            assert seat.share.cap == o.memory
+        for card in (card for card in self.nodes[seat.node] if card.uuid in seat.gpus):
+            assert not card.lost and not card.wanted
+            here = [s for s in (*self.live.values(), *self.stuck) if card.uuid in s.gpus]
+            if start.new:
+                booked = sum(s.share.booking for s in (*here, seat))
+                assert booked <= card.total - card.foreign - card.promised
+                if card.exclusive or any(s.share.cap is None for s in (*here, seat)):
+                    assert not here and not card.promised
+                assert seat.share.cap is None or 0 < seat.share.cap < seat.share.booking
+                assert not isinstance(o.per_device, int) or len(here) < o.per_device
+        assert not (o.n_jobs and start.new) or len(self.live) < o.n_jobs
+
+    def end(self, seat, kind="ok", stuck=False, **figures):
+        trial, keep = self.running.pop(seat), self.options.reuse and kind == "ok"
+        if kind != "start_failed":
+            self.scheduler.ready(seat)
+        if not self.scheduler.ended(seat, Ending(kind, **figures), keep):
+            self.ends[trial] += 1
+            self.outcomes[trial] = kind
+        if not keep:
+            self.release(seat, stuck)
+
+    def release(self, seat, stuck=False):
+        self.stuck += [self.live[seat]] if stuck else []
+        del self.live[seat]
+        self.leaving.discard(seat)
+        self.scheduler.released(seat, stuck)
+
+    def finish(self, judge=lambda trial, seat: "ok"):
+        """End attempts, oldest first, until nothing runs. Fail on a deadlock or an endless retry."""
+        for _ in range(100 * self.added + 10):
+            self.decide()
+            if self.leaving:
+                self.release(min(self.leaving))
+            elif self.running:
+                seat, trial = next(iter(self.running.items()))
+                self.end(seat, judge(trial, self.live[seat]))
+            else:
+                break
+        assert self.ends == Counter(range(self.added))
+
+    def counts(self):
+        return [sum(card.uuid in self.live[s].gpus for s in self.running) for card in self.nodes["n0"]]
+
+    def said(self, words):
+        return [text for text in self.notices if words in text]
+
+
+def play(world, trials, start=0.15, failing=0.05):
+    """Run (bytes, seconds) trials and return the virtual time. One that does not fit fails `failing` of the way."""
+    now, events, order = 0.0, [], itertools.count()
+    world.add(len(trials))
+    begun, steady = list(world.starts), {}
+    heapq.heappush(events, (0.5, -1, None))
+    while len(world.ends) < len(trials):
+        for seat, trial, *_ in begun:
+            need, seconds = trials[trial]
+            world.scheduler.ready(seat.number)
+            if need <= (seat.share.cap or seat.share.booking - CONTEXT):
+                figures = {"kind": "ok", "seconds": seconds, "peak": need}
+                steady[seat.number] = now + start + failing * seconds + 0.5, need
+            else:
+                figures = {"kind": "gpu_memory", "seconds": failing * seconds, "requested": need}
+            heapq.heappush(events, (now + start + figures["seconds"], next(order), (seat.number, figures)))
+        now, _, ending = heapq.heappop(events)
+        assert now < 1e6
+        world.survey()
+        if ending:
+            steady.pop(ending[0], None)
+            world.scheduler.packing.measured(CONTEXT)
+            world.end(ending[0], **ending[1])
+        else:
+            heapq.heappush(events, (now + 0.5, -1, None))
+            for seat in [seat for seat, (at, _) in steady.items() if at <= now]:
+                world.scheduler.holding(seat, steady.pop(seat)[1] + CONTEXT)
+        begun = world.decide()
+    return now
+
+
+# Properties
+
+KINDS = ["ok", "ok", "failed", "start_failed", "gpu_memory", "gpu_memory", "hardware", "blameless", "stale"]
+STEPS = [
+    "add",
+    "add",
+    *["end"] * 6,
+    "leave",
+    "cancel",
+    "refuse",
+    "stick",
+    "hold",
+    "others",
+    "lose",
+    "lose node",
+]
+options = st.fixed_dictionaries(
+    {"reuse": st.booleans(), "retries": st.integers(0, 2), "devices": st.sampled_from(["auto", "free"])},
+    optional={"n_jobs": st.integers(1, 9), "gpus_per_trial": st.integers(1, 2)},
+)
+packings = st.sampled_from(
+    [
+        {},
+        {"per_device": 3},
+        {"per_device": "auto"},
+        {"memory": "3GB"},
+        {"memory": 0.3},
+        {"memory": "2GB", "per_device": 2},
+    ]
+)
+
+
+def disturb(world, rng):
+    step, scheduler = rng.choice(STEPS), world.scheduler
+    seat = rng.choice(list(world.running)) if world.running else None
+    node = rng.choice(list(world.nodes))
+    index = rng.randrange(len(world.nodes[node])) if world.nodes[node] else None
+    if step == "add":
+        world.add(rng.randint(1, 6))
+    elif step == "leave" and world.leaving:
+        world.release(rng.choice(sorted(world.leaving)))
+    elif step == "cancel" and world.added:
+        if scheduler.cancel(trial := rng.randrange(world.added)):
+            world.ends[trial] += 1
+        elif seat is not None:
+            world.end(seat, "cancelled")
+    elif step == "others" and index is not None:
+        total = world.nodes[node][index].total
+        foreign, promised = (int(total * rng.choice([0, 0, 0.01, 0.3, 0.5])) for _ in "fp")
+        wanted, shared = rng.random() < 0.2, bool(foreign or promised)
+        world.change(index, node, foreign=foreign, promised=promised, wanted=wanted, shared=shared)
+    elif step == "lose" and index is not None and rng.random() < 0.2:
+        world.change(index, node, lost=True)
+    elif step == "lose node" and len(world.nodes) > 1 and rng.random() < 0.2:
+        del world.nodes[node]
+        scheduler.node_lost(node)
+        for gone in [number for number, seat in world.live.items() if seat.node == node]:
+            world.end(gone, "blameless") if gone in world.running else world.release(gone)
+    elif seat is None:
+        pass
+    elif step == "end":
+        peak, requested = rng.randrange(4 * GIB), rng.choice([0, rng.randrange(12 * GIB)])
+        world.end(seat, rng.choice(KINDS), seconds=rng.random(), peak=peak, requested=requested)
+    elif step == "refuse" and not world.live[seat].ready:
+        del world.running[seat], world.live[seat]
+        scheduler.refused(seat)
+    elif step == "stick" and rng.random() < 0.3:
+        world.end(seat, "failed", stuck=True)
+    elif step == "hold":
+        scheduler.holding(seat, rng.randrange(GIB, 4 * GIB))
+    world.decide()
+
+
+@settings(seeded, max_examples=400)
+@given(
+    sizes=st.lists(st.sampled_from([4, 8, 16, 16, 40]), max_size=4),
+    nodes=st.integers(1, 2),
+    cores=st.sampled_from([1, 4, 64]),
+    exclusive=st.booleans(),
+    options=options,
+    packing=packings,
+    seed=st.integers(0, 1 << 32),
+)
+def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_once(
+    sizes, nodes, cores, exclusive, options, packing, seed
+):
+    try:
+        world, rng = World(sizes, cores, nodes, **options, **packing), random.Random(seed)
+    except DeviceError:
+        return
+    if exclusive and sizes:
+        world.change(0, exclusive=True)
+    for _ in range(rng.randrange(120)):
+        disturb(world, rng)
+    for node, cards in world.nodes.items():  # the others leave
+        for index in range(len(cards)):
+            world.change(index, node, foreign=0, promised=0, wanted=False, shared=False)
+    last = rng.choice(KINDS)
+    world.finish(lambda trial, seat: last)
+
+    # As many start now as on a machine on which nothing has happened.
+    scheduler = world.scheduler
+    damaged = world.stuck or scheduler.health.set_aside or len(world.nodes) < nodes
+    if not damaged and last == "ok" and packing.get("per_device") != "auto" and scheduler._start_failures < 3:
+        for seat in list(world.live):
+            world.release(seat)
+        new = World(sizes, cores, nodes, **options, **packing)
+        if exclusive and sizes:
+            new.change(0, exclusive=True)
+        assert len(world.add(100)) == len(new.add(100)) > 0
+
+
+@seeded
+@given(
+    sizes=st.lists(st.sampled_from([8, 16, 24]), min_size=1, max_size=3),
+    per_device=st.sampled_from([2, 4, 8, "auto"]),
+    reuse=st.booleans(),
+    needs=st.lists(st.floats(0.1, 26), min_size=1, max_size=25),
+)
+def test_a_packed_trial_fails_only_if_it_fails_alone_on_the_largest_card(sizes, per_device, reuse, needs):
+    world = World(sizes, per_device=per_device, reuse=reuse)
+
+    def judge(trial, seat):
+        return (
+            "ok" if needs[trial] * GIB <= (seat.share.cap or seat.share.booking - CONTEXT) else "gpu_memory"
+        )
+
+    world.add(len(needs))
+    world.finish(judge)
+    for trial, need in enumerate(needs):
+        assert (world.outcomes[trial] == "ok") == (need * GIB <= max(sizes) * GIB - CONTEXT)
+
+
+@seeded
+@given(
+    cards=st.integers(2, 4),
+    per_device=st.integers(1, 4),
+    broken=st.sampled_from([None, 0, 1]),
+    bugs=st.dictionaries(st.integers(0, 39), st.sampled_from(["failed", "hardware"]), max_size=15),
+    reuse=st.booleans(),
+)
+def test_only_a_broken_card_is_set_aside_and_only_bugs_fail(cards, per_device, broken, bugs, reuse):
+    world, uuid = World([16] * cards, per_device=per_device, reuse=reuse), f"GPU-0-{broken}"
+    world.add(40)
+    world.finish(lambda trial, seat: "hardware" if uuid in seat.gpus else bugs.get(trial, "ok"))
+    assert {trial for trial, kind in world.outcomes.items() if kind != "ok"} == bugs.keys()
+    assert world.scheduler.health.set_aside == (set() if broken is None else {uuid})
+    assert len(world.said("set aside")) == (broken is not None)
+
+
+# Admission
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "counts"),
+    [
+        ([10, 10, 10], {"memory": "4GB"}, [2, 2, 2]),
+        ([8, 16, 24], {"memory": "4GB"}, [1, 3, 5]),
+        ([4, 16], {"memory": "6GB"}, [0, 2]),
+        ([8, 16], {"memory": 0.5}, [2, 2]),
+        ([16], {"memory": "4GB", "context_overhead": "2GB"}, [2]),
+        ([16, 16], {"memory": "1GB", "per_device": 2}, [2, 2]),
+        ([16, 16], {"n_jobs": 5}, [3, 2]),
+        ([16, 16, 16], {"per_device": 4, "n_jobs": 3}, [1, 1, 1]),
+        ([16, 16], {}, [1, 1]),
+    ],
+)
+def test_slots_are_counted_per_card_and_spread_before_stacking(sizes, options, counts):
+    world = World(sizes, **options)
+    world.add(50)
+    assert world.counts() == counts
+    assert world.scheduler.capacity() == sum(counts)
+
+
+def test_memory_that_others_free_is_not_booked_beside_an_uncapped_trial():
+    world = World([16], per_device="auto", n_jobs=8)
+    world.change(0, foreign=15 * GIB)
+    assert [start.seat.share.cap for start in world.add(5)] == [None]
+    world.scheduler.holding(0, GIB)
+    world.change(0, foreign=0)
+    assert not world.decide()
+
+
+def test_a_large_retry_is_not_starved_by_an_endless_stream_of_small_trials():
+    world = World([16], per_device=4)
+    world.add(1000)
+    world.finish(lambda trial, seat: "gpu_memory" if trial == 0 and seat.share.cap else "ok")
+    assert max(position for position, start in enumerate(world.starts) if start.trial == 0) < 20
+
+
+def test_a_cap_from_the_user_is_never_raised():
+    world = World([16], memory="2GB")
+    world.add()
+    world.finish(lambda trial, seat: "gpu_memory")
+    assert len(world.starts) == 1
+
+
+def test_a_retry_waits_for_a_good_card_that_another_sweep_has():
+    world = World([16, 16])
+    world.change(1, promised=16 * GIB, shared=True)
+    world.add()
+    world.end(0, "hardware")
+    assert not world.decide() and world.scheduler.blocked
+    world.change(1, promised=0, shared=False)
+    assert [start.seat.gpus for start in world.decide()] == [("GPU-0-1",)]
+
+
+@pytest.mark.parametrize(
+    "packing", [{"per_device": 4}, {"per_device": "auto", "n_jobs": 256}, {"memory": "1GB"}]
+)
+def test_a_reused_seat_takes_its_next_trial_in_as_many_calls_however_many_slots_there_are(packing):
+    def calls(cards):
+        world, made = World([16] * cards, reuse=True, **packing), Counter()
+        world.add(5000)
+        scheduler = world.scheduler
+        for _ in range(600):
+            world.end(next(iter(world.running)), peak=GIB)
+            for seat in list(world.leaving):
+                world.release(seat)
+            world.decide()
+        sys.setprofile(lambda frame, event, _: made.update([event]))
+        try:
+            for seat in list(world.running)[:1] * 64:
+                scheduler.ended(seat, Ending("ok", 0.0, GIB), keep_seat=True)
+                assert [start.new for start in scheduler.decide()] == [False]
+        finally:
+            sys.setprofile(None)
+        return made["call"]
+
+    assert calls(16) <= 1.2 * calls(1)
+
+
+# per_device="auto"
+
+
+def test_auto_fills_the_card_while_its_first_trial_still_runs():
+    world = World([16], per_device="auto")
+    assert len(world.add(50)) == 1
+    world.scheduler.holding(0, GIB)
+    world.decide()
+    assert world.counts()[0] >= 10
+    assert world.said("a guess") and world.said("trials have needed 384 MiB.")
+
+
+def test_auto_goes_by_its_guess_when_the_driver_tells_nothing():
+    world = World([16], per_device="auto")
+    world.add(50)
+    world.scheduler.ready(0)
+    for _ in range(100):
+        world.survey()
+        world.decide()
+    assert world.counts() == [4]
+
+
+@pytest.mark.parametrize(
+    ("cores", "options", "host_slots", "most", "why"),
+    [
+        (3, {}, None, 3, "may use 3 cores"),
+        (2, {"n_jobs": 6}, None, 6, "n_jobs is 6"),
+        (64, {}, 5, 5, "the host's memory holds 5 trials"),
+    ],
+)
+def test_auto_keeps_within_the_host_and_says_so(cores, options, host_slots, most, why):
+    world = World([16], cores, per_device="auto", **options)
+    world.scheduler.surveyed(Survey("n0", cores, tuple(world.nodes["n0"]), host_slots))
+    play(world, [(GIB // 2, 5.0)] * 30)
+    assert world.most == most and world.said(why)
+
+
+def test_auto_follows_sizes_that_drift():
+    world = World([16], per_device="auto")
+    play(world, [(6 * GIB, 3.0)] * 40 + [(GIB, 3.0)] * 150 + [(6 * GIB, 3.0)] * 100)
+    caps = {start.trial: start.seat.share.cap for start in world.starts if start.attempt == 1}
+    assert caps[39] > 6 * GIB and caps[189] < 2 * GIB and caps[289] > 6 * GIB
+
+
+def mixed(seed, skewed):
+    rng = random.Random(seed)
+    sizes = [0.5 * 20 ** rng.random() if skewed else rng.uniform(0.5, 10) for _ in range(60)]
+    return [(int(size * GIB), rng.uniform(2, 4)) for size in sizes]
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("failing", [0.02, 0.5])
+def test_auto_is_within_a_quarter_of_the_best_fixed_count_in_virtual_time(skewed, failing):
+    ratios = []
+    for seed in range(3):
+        times = {}
+        for per_device in (1, 2, 3, 4, 6, 8, "auto"):
+            world = World([16, 16], per_device=per_device)
+            times[per_device] = play(world, mixed(seed, skewed), failing=failing)
+            assert set(world.outcomes.values()) == {"ok"}
+        ratios.append(times.pop("auto") / min(times.values()))
+    assert max(ratios) <= 1.25 and statistics.median(ratios) <= 1.15, ratios
