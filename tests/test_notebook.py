@@ -26,11 +26,11 @@ class Kernel:
 
     def __init__(self, manager, folder, env):
         self.manager, self._mark = manager, uuid.uuid4().hex
-        self._messages = defaultdict(list)
         manager.start_kernel(cwd=str(folder), env=env | {"ISOLATE_TEST_MARK": self._mark})
         self.connect()
 
     def connect(self):
+        self._messages = defaultdict(list)  # a new client numbers its messages from the start again
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
@@ -217,6 +217,7 @@ def test_bars_bytes_markup_and_a_gigabyte_of_output(execute):
             "isolate.map(lambda x: print('x' * 200_000), range(15));",
         ]
     )
+    assert cells[1].outputs[0].output_type == "display_data"  # the view, above the output
     bar, odd = text_of(cells[1]).splitlines()
     assert "500/500" in bar
     assert odd == "[0] \ufffd\ufffd <b>[red]"

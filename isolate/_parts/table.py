@@ -59,17 +59,18 @@ def html(trials: Sequence[Trial], caption: str) -> str:
     if len({trial.node for trial in trials if trial.node}) > 1:
         facts["node"] = [trial.node or "" for trial in shown]
     columns += [(name, cells) for name, cells in facts.items() if any(cells)]
-    names = ["trial", *(name for name, _ in columns), *(["error"] if any(t.error for t in shown) else [])]
+    names, errors = ["trial", *(name for name, _ in columns)], any(trial.error for trial in shown)
     rows = []
     for row, (position, trial) in enumerate(zip(positions, shown, strict=True)):
         if row and position > positions[row - 1] + 1:
-            rows.append("<td>...</td>" * len(names))
+            rows.append("<td>...</td>" * (len(names) + errors))
         cells = "".join(f'<td style="white-space:nowrap">{escape(column[row])}</td>' for _, column in columns)
-        if len(names) > len(columns) + 1:
+        if errors:
             error = shorten(one_line(trial.error.summary), 120) if trial.error else ""
-            cells += f'<td style="text-align:left;color:#d64545">{escape(error)}</td>'
+            cells += f'<td style="text-align:left;min-width:16em;color:#d64545">{escape(error)}</td>'
         rows.append(f"<th>{trial.index}</th>{cells}")
     head = "".join(f"<th>{escape(shorten(one_line(name), 40))}</th>" for name in names)
+    head += '<th style="text-align:left">error</th>' if errors else ""
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return f'<div class="{NO_MATH}">{table}<p>{escape(caption)}</p></div>'

@@ -38,22 +38,18 @@ class Display:
         self._drawn = self._closed = False
         self._draw_at = time.monotonic() + self._screen.delay
 
-    def claim(self, trial: int) -> None:
-        """Send the trial's output to the notebook cell that is running now. Any thread may call this."""
-        self._screen.claim(trial)
-
     def output(self, event: Printed) -> None:
         if self._output.room(event.trial) > 0 and (text := self._lines.feed(*event)) is not None:
             self._print(event.trial, event.rank, event.stream, text)
 
-    def notice(self, text: str, trial: int | None = None) -> None:
-        self._screen.write(2, f"isolate: {printable(text)}\n", trial)
+    def notice(self, text: str) -> None:
+        self._write(2, f"isolate: {printable(text)}\n")
 
     def retrying(self, trial: int, summary: str) -> None:
         self._flush(trial)
         if self._options.progress and self._retries.admits(summary):
             rest = " Further retries like this are not shown." if self._retries.is_last(summary) else ""
-            self.notice(f"Trial {trial} {summary.rstrip('.')}. It will run again.{rest}", trial)
+            self.notice(f"Trial {trial} {summary.rstrip('.')}. It will run again.{rest}")
 
     def finished(self, trial: Trial, quietly: bool = False) -> None:
         self._flush(trial.index)
@@ -63,13 +59,12 @@ class Display:
         if wanted and error is not None and not isinstance(error, TrialCancelled):
             if self._failures.admits(error.summary):
                 params = f" ({shown})" if (shown := keywords(trial.params, 80)) else ""
-                self.notice(f"Trial {trial.index}{params} {one_line(error.summary)}", trial.index)
+                self.notice(f"Trial {trial.index}{params} {one_line(error.summary)}")
                 if self._failures.is_last(error.summary):
-                    self.notice("Further failures like this are only counted.", trial.index)
+                    self.notice("Further failures like this are only counted.")
             else:
                 self._unshown += 1
         self._output.forget(trial.index)
-        self._screen.release(trial.index)
 
     def refresh(self, status: Status) -> None:
         if (now := time.monotonic()) < self._draw_at or self._closed:
@@ -89,6 +84,11 @@ class Display:
         wanted = self._drawn or self._options.progress is True
         self._screen.close(summary(self._tally, self.total) if wanted else None)
 
+    def _write(self, stream: int, text: str) -> None:
+        if not self._drawn and not self._screen.delay:
+            self.refresh(Status())  # a notebook's view stays where it first appears: above the output
+        self._screen.write(stream, text)
+
     def _flush(self, trial: int) -> None:
         for line in self._lines.end(trial):
             self._print(trial, *line)
@@ -98,7 +98,7 @@ class Display:
             return
         prefix = f"[{trial}:{rank}] " if self._options.ranks > 1 else f"[{trial}] "
         text = prefix + text.replace("\n", "\n" + prefix)
-        self._screen.write(stream, (text[: int(room)] if len(text) > room else text) + "\n", trial)
+        self._write(stream, (text[: int(room)] if len(text) > room else text) + "\n")
         if full := self._output.spend(trial, int(min(room, len(text) + 1))):
             where = f"All of it is in {self._options.log_dir}." if self._options.log_dir else ""
-            self.notice(f"{full} {where or 'log_dir= keeps all of it.'}", trial)
+            self.notice(f"{full} {where or 'log_dir= keeps all of it.'}")

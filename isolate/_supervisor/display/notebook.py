@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import sys
 from html import escape
 from typing import Any
@@ -26,25 +25,15 @@ class Notebook(Screen):
     def __init__(self) -> None:
         self._handle: Any = None
         self._shown = ""
-        self._cells: dict[int, contextvars.Context] = {}
 
     def rows(self) -> int:
         return 40
 
-    def claim(self, trial: int) -> None:
-        self._cells[trial] = contextvars.copy_context()  # ipykernel keeps the current cell in it
-
-    def release(self, trial: int) -> None:
-        self._cells.pop(trial, None)
-
-    def write(self, stream: int, text: str, trial: int | None = None) -> None:
+    def write(self, stream: int, text: str) -> None:
         file = sys.stdout if stream == 1 else sys.stderr
         # Not flushed: the kernel batches writes, and the server drops messages that come too fast.
         with contextlib.suppress(OSError, ValueError):
-            if trial in self._cells:
-                self._cells[trial].run(file.write, text)
-            else:
-                file.write(text)
+            file.write(text)
 
     def draw(self, view: View) -> None:
         headline = f"<b>{escape(view.headline)}</b>"

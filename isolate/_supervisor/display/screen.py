@@ -19,23 +19,17 @@ class Screen:
     pause = 30.0
     """Seconds between one `draw` and the next."""
     trial_limit = sweep_limit = float("inf")
-    """Bytes of trials' output that it can bear."""
+    """Characters of trials' output that it can bear."""
 
     def rows(self) -> int:
         return 0
 
-    def write(self, stream: int, text: str, trial: int | None = None) -> None:
+    def write(self, stream: int, text: str) -> None:
         file = sys.stdout if stream == 1 else sys.stderr
         # A closed pipe or a narrow encoding must not end the sweep.
         with contextlib.suppress(OSError, ValueError, AttributeError):
             file.write(encodable(text, file))
             file.flush()
-
-    def claim(self, trial: int) -> None:
-        """Note that the running code has started this trial."""
-
-    def release(self, trial: int) -> None:
-        """Note that the trial has nothing more to show."""
 
     def draw(self, view: View) -> None:
         self.write(2, f"isolate: {view.headline}\n")
