@@ -20,6 +20,9 @@ def wait_for(condition, limit=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+def private_mib():
+    "This process's share of anonymous memory: what it has written, as against mapped."
+    return int(Path("/proc/self/smaps_rollup").read_text().split("Pss_Anon:")[1].split()[0]) >> 10
 def meet(count, group="meet"):
     "Return once `count` processes are here."
     Path(f"{group}.{os.getpid()}").touch()

@@ -11,7 +11,7 @@ def test_torch_values_and_data_travel(script, machine):
     gpus = machine([8192, 8192])
     running = script(
         """
-        import io, pickle, psutil, torch
+        import io, pickle, torch
         class Net(torch.nn.Module):
             def __init__(self):
                 super().__init__()
@@ -22,9 +22,10 @@ def test_torch_values_and_data_travel(script, machine):
         big = torch.ones(200 * MIB // 4)
         def trial(what):
             if what == "data":
+                before = private_mib()
                 big[0] = 5
                 total = int(big[:1000].sum()), float(big.max())
-                return total, psutil.Process().memory_full_info().uss // MIB
+                return total, private_mib() - before
             if what == "untouched":
                 return torch.ones(2).sum().item()
             torch.save(Net(), io.BytesIO())

@@ -136,15 +136,12 @@ def test_sweep_in_a_module_that_is_being_imported_or_was_loaded_by_path(script, 
 
 def test_captured_arrays_are_stored_once_and_private_when_written(script):
     (results,) = script("""
-        import numpy, psutil
+        import numpy
         whole, strided = numpy.ones(100 * MIB // 8), numpy.ones(200 * MIB // 8)[::2]
         def trial(n, passed):
             whole[0] += n
             total = whole.sum() + strided.sum() + passed.sum()
-            meet(2)
-            private = psutil.Process().memory_full_info().uss // MIB
-            meet(2, "measured")
-            return total - 3 * len(whole), private
+            return total - 3 * len(whole), private_mib()
         tell(isolate.map(trial, [1, 2], fixed={"passed": whole.copy()}, devices="cpu", n_jobs=2))
     """).finish()
     assert [added for added, _ in results] == [1, 2]

@@ -12,10 +12,22 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .code import global_names
+from .pickling import is_plain
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(_spell(value, ()).encode("utf-8", "backslashreplace")).hexdigest()[:32]
+
+
+def function_digest(fn: FunctionType) -> str:
+    """Digest what an edit of the function usually changes: its code, defaults and simple constants."""
+    defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    return digest((fn.__code__, [value for value in defaults if is_plain(value)], _constants(fn)))
+
+
+def _constants(fn: FunctionType) -> dict[str, Any]:
+    used = {name: fn.__globals__.get(name) for name in global_names(fn.__code__) if not name.startswith("__")}
+    return {name: value for name, value in used.items() if isinstance(value, (int, float, str))}
 
 
 def trial_seed(seed: int, point: str, repeat: int) -> int:
@@ -55,9 +67,7 @@ def _parts(value: Any) -> Any:
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, FunctionType) and "<" in value.__qualname__:  # many can share such a name
         cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-        scalars = {name: value.__globals__.get(name) for name in global_names(value.__code__)}
-        scalars = {name: item for name, item in scalars.items() if isinstance(item, (int, float, str))}
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, scalars
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, _constants(value)
     if isinstance(value, (type, FunctionType)):
         return value.__module__, value.__qualname__
     if isinstance(value, ModuleType):

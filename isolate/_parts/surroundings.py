@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import pickle
 import sys
 import warnings
@@ -44,6 +45,8 @@ def restore(state: bytes) -> None:
         logger.propagate = propagate
         for target, handler_level, layout in [] if logger.handlers else handlers:
             stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)
+            if not stream and not os.path.isdir(os.path.dirname(target)):  # on another machine
+                stream = sys.stderr
             handler = logging.StreamHandler(stream) if stream else logging.FileHandler(target, delay=True)
             handler.setLevel(handler_level)
             handler.setFormatter(layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._parts import code, origins, sources, surroundings
@@ -39,7 +39,7 @@ class Packer:
         else:
             self._chosen = [options.backend] if options.backend else []
         self._warned = False
-        self.code: list[CodeType] = []  # the user's code that the job's function can reach
+        self.reached: list[FunctionType] = []  # the user's code that the job's function can reach
 
     def job(self, fn: Any, entry: Any, constants: dict[str, Any]) -> tuple[Job, Needs]:
         """Pack what every trial shares. `entry` is the user's function, if `fn` only wraps it."""
@@ -51,7 +51,7 @@ class Packer:
             "initializer": o.initializer,
         }
         parcel, pickler = pack_and_inspect({**shared, "initargs": o.initargs}, self.backends, LARGE)
-        needs, self.code = self._inspect(entry, pickler)
+        needs, self.reached = self._inspect(entry, pickler)
         main = vars(sys.modules["__main__"])
         path = [
             os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or _folder())
@@ -84,7 +84,7 @@ class Packer:
         parcel, pickler = pack_and_inspect({f"{code.name_of(fn)}()": fn}, self.backends, SHARE_FROM)
         return Function(parcel, self._inspect(fn, pickler)[0])
 
-    def _inspect(self, fn: Any, pickler: Pickler) -> tuple[Needs, list[CodeType]]:
+    def _inspect(self, fn: Any, pickler: Pickler) -> tuple[Needs, list[FunctionType]]:
         if pickler.generators and not self._warned:
             self._warned = True
             warn(
@@ -100,7 +100,7 @@ class Packer:
         # An initializer runs first, and may set variables that these imports read.
         if entry and self._options.initializer is None:
             modules += code.leading_imports(entry.__code__)
-        names = {name for part in reached for inner in code.nested(part) for name in inner.co_names}
+        names = {name for part in reached for inner in code.nested(part.__code__) for name in inner.co_names}
         names.update(piece for name in modules for piece in name.replace(":", ".").split("."))
         packages = {origins.top(name.partition(":")[0]) for name in modules}
         for backend in self.backends:
@@ -111,10 +111,10 @@ class Packer:
         ), reached
 
 
-def _reach(objects: Iterable[Any]) -> tuple[set[str], list[CodeType]]:
+def _reach(objects: Iterable[Any]) -> tuple[set[str], list[FunctionType]]:
     """Return the installed modules that loading these objects imports, and the user's code that comes along."""
     installed: set[str] = set()
-    reached: list[CodeType] = []
+    reached: list[FunctionType] = []
     stack = list(objects)
     seen: set[int] = set()
     while stack and len(seen) < 20_000:
@@ -126,7 +126,7 @@ def _reach(objects: Iterable[Any]) -> tuple[set[str], list[CodeType]]:
             installed.update([name] if name in sys.modules else [])
         elif name == "__main__" or origins.is_users(name):
             if isinstance(obj, FunctionType):
-                reached.append(obj.__code__)
+                reached.append(obj)
             elif isinstance(obj, (type, ModuleType)):
                 stack += [
                     v for v in vars(obj).values() if issubclass(type(v), (type, FunctionType, ModuleType))

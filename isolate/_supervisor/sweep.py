@@ -20,7 +20,7 @@ from typing import Any
 from .._node.interface import Node, Notice, Survey
 from .._node.local import LocalNode
 from .._parts.errors import IsolateError, TrialFailed, warn
-from .._parts.identity import digest
+from .._parts.identity import digest, function_digest
 from .._parts.messages import Job
 from .._parts.options import Options
 from .._parts.parcel import pack
@@ -76,6 +76,7 @@ class Sweep:
         self.journal = None
         self._every_rank = every_rank
         self._params: dict[int, Any] = {}
+        self.display.params = self._params
         self._contexts: dict[int, contextvars.Context] = {}
         self._outbox: list[Task] = []
         self._dropped = 0
@@ -87,7 +88,9 @@ class Sweep:
             if options.resume:
                 from .journal import Journal
 
-                version = digest((sorted(map(digest, self.packer.code)), options.fixed, options.seed))
+                version = digest(
+                    (sorted(map(function_digest, self.packer.reached)), options.fixed, options.seed)
+                )
                 self.journal = undo.enter_context(contextlib.closing(Journal(options.resume, version)))
                 recorders.append(self.journal)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
@@ -99,7 +102,7 @@ class Sweep:
 
     def _remark_on(self, surveys: list[Survey]) -> None:
         o, post = self.options, self.supervisor.mailbox.events.append
-        if not any(survey.cards for survey in surveys):
+        if surveys and not any(survey.cards for survey in surveys):
             idle = [f"{name}=" for name in ("per_device", "memory") if getattr(o, name) is not None]
             if idle:
                 post(Notice(f"Trials run on CPU slots, with no effect from {' or '.join(idle)}."))
@@ -219,10 +222,8 @@ class Sweep:
                     else pickle.loads(finished.values[0])
                 )
             except Exception as caught:
-                problem, cause = (
-                    caught,
-                    f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}",
-                )
+                problem = caught.with_traceback(None)  # its frames would keep the sweep's data alive
+                cause = f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}"
                 finished = finished._replace(failure=Failure(TrialFailed, cause))
         if finished.failure:
             error = explain.error_for(

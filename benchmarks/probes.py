@@ -1,0 +1,97 @@
+"""One measurement, in a new interpreter: `probes.py NAME ARGUMENTS_AS_JSON`. compare.py starts these."""
+
+import json
+import sys
+import time
+
+import tools
+import workloads
+
+
+def tell(value):
+    print("RESULT", json.dumps(value), flush=True)
+
+
+def calibrate(workload):
+    tell(workloads.epochs_for_a_second(getattr(workloads, workload)))
+
+
+def sweep(tool, workload, point, count):
+    """Seconds from a cold start, the tool's own import included."""
+    began = time.perf_counter()
+    with tools.started(tool):
+        values = tools.RUNNERS[tool](getattr(workloads, workload), [point] * count)
+        seconds = time.perf_counter() - began
+    assert len(values) == count and min(values) > 0.8, values[:5]
+    tell(seconds)
+
+
+def importing(module):
+    began = time.perf_counter()
+    __import__(module)
+    tell(time.perf_counter() - began)
+
+
+def second_call():
+    def trial(_):
+        import torch
+
+        return torch.ones(1).item() * time.time()
+
+    tools.run_isolate(trial, [0])
+    began = time.time()
+    tell(tools.run_isolate(trial, [0])[0] - began)
+
+
+def shared_data(kind):
+    """MiB: the growth of the machine's shared memory, and what four workers hold for themselves."""
+    import psutil
+
+    data = __import__(kind).ones(1 << 27, dtype=__import__(kind).float64)
+    before = psutil.virtual_memory().shared
+
+    def trial(_):
+        assert data.sum() == 1 << 27
+        time.sleep(2)  # so that all four are alive together
+        return psutil.virtual_memory().shared - before, workloads.anonymous_mib()
+
+    stored, private = zip(*tools.run_isolate(trial, range(4), n_jobs=4), strict=True)
+    tell([max(stored) / 2**20, sum(private)])
+
+
+def caller_cost(count, slots, reuse):
+    """The caller's CPU microseconds and bytes of memory for each trial."""
+    import isolate
+
+    options = {"devices": "cpu", "n_jobs": slots, "reuse": reuse, "progress": False}
+    isolate.map(workloads.empty, range(slots), **options)
+    memory, cpu = workloads.anonymous_mib(), time.process_time()
+    results = isolate.map(workloads.empty, range(count), **options)
+    tell(
+        [
+            (time.process_time() - cpu) / count * 1e6,
+            (workloads.anonymous_mib() - memory) * 2**20 / len(results),
+        ]
+    )
+
+
+def idle_cost():
+    """The share of a core that the caller uses while two ten-second trials run."""
+    tools.run_isolate(time.sleep, [0])
+    began, cpu = time.perf_counter(), time.process_time()
+    tools.run_isolate(time.sleep, [10, 10])
+    tell((time.process_time() - cpu) / (time.perf_counter() - began))
+
+
+def faults(tool, cells):
+    """For each fault: whether the five healthy trials beside it gave their results."""
+    with tools.started(tool):
+        for stage, fault in cells:
+            tell("begin")
+            bad = workloads.WhenLoaded(fault) if stage == "loading" else (stage, fault)
+            values = tools.RUNNERS[tool](workloads.faulty, [1, bad, 2, 3, 4, 5], 1.0)
+            tell(sorted(values) == [1, 2, 3, 4, 5])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*json.loads(sys.argv[2]))
