@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import queue
 import random
 import resource
 import signal
@@ -57,9 +58,10 @@ def trial(number, fault):
     return number * number
 
 
-def kill_at_random(rng, interval, stop, kills):
+def kill_at_random(rng, orders, kills):
     """Kill this process's own descendants: workers, templates and keepers alike."""
-    while not stop.wait(rng.expovariate(1 / interval)):
+    while orders.get():
+        time.sleep(rng.random() / 20)
         with contextlib.suppress(psutil.Error, IndexError, ValueError):
             victim = rng.choice(psutil.Process().children(recursive=True))
             depth = [parent.pid for parent in victim.parents()].index(os.getpid())
@@ -82,7 +84,7 @@ def is_right(ended):
 
 def soak(args, reuse):
     """Print what happened, and return the problems."""
-    rng, kills, stop = random.Random(args.seed), Counter(), threading.Event()
+    rng, kills, orders = random.Random(args.seed), Counter(), queue.SimpleQueue()
     options = {"n_jobs": args.slots, "reuse": reuse, "trial_timeout": args.timeout, "exit_timeout": 5}
     options |= {"devices": "cpu", "output": "quiet", "progress": False}
     faults = [rng.choice(FAULTS) if rng.random() < args.faults else None for _ in range(args.trials)]
@@ -93,13 +95,15 @@ def soak(args, reuse):
     calm_pace = (time.monotonic() - began) / calm
     before = holdings()
 
-    killer = threading.Thread(target=kill_at_random, args=(rng, args.kill_interval, stop, kills), daemon=True)
+    killer = threading.Thread(target=kill_at_random, args=(rng, orders, kills), daemon=True)
     seen, outcomes, problems, samples = bytearray(args.trials), Counter(), [], []
     points = ({"number": number, "fault": fault} for number, fault in enumerate(faults))
     began = time.monotonic()
     killer.start()
     for position, ended in enumerate(isolate.imap(trial, points, **options)):
         signal.alarm(120)  # ends this process if the sweep hangs
+        if rng.random() < args.kills:  # by trials, not by time, so that a slow machine gets the same test
+            orders.put(True)
         seen[ended.index] += 1
         outcomes[type(ended.error).__name__ if ended.error else "ok"] += 1
         if not is_right(ended):
@@ -107,7 +111,7 @@ def soak(args, reuse):
         if position % max(1, args.trials // 40) == 0:
             samples.append(holdings())
     signal.alarm(0)
-    stop.set()
+    orders.put(False)
     killer.join()
     seconds = time.monotonic() - began
     isolate.map(trial, {"number": [0], "fault": None}, **options)  # a warm template again, as before
@@ -137,7 +141,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=5000)
     parser.add_argument("--faults", type=float, default=0.1, help="share of trials that fail by themselves")
-    parser.add_argument("--kill-interval", type=float, default=0.25, help="mean seconds between kills")
+    parser.add_argument("--kills", type=float, default=0.03, help="kills from outside, per trial")
     parser.add_argument("--slots", type=int, default=16)
     parser.add_argument("--timeout", type=float, default=2.0, help="trial_timeout, which ends the hangs")
     parser.add_argument("--seed", type=int, default=0)

@@ -149,6 +149,21 @@ def test_the_error_names_the_gpu_the_attempts_and_the_log(script, machine):
     assert "/isolate/_node/" not in text
 
 
+def test_a_launcher_that_kills_its_trial_is_not_taken_for_lack_of_ram(script):
+    [text] = script(
+        with_faults("""
+        import subprocess
+
+        def trial(_):
+            if subprocess.run([sys.executable, __file__]).returncode:
+                strike("SIGKILL")
+
+        tell(str(isolate.map(trial, [0], on_error="keep")[0]))
+        """)
+    ).finish()
+    assert "Pass ranks=N" in text and "out of RAM" not in text
+
+
 def test_retries_and_metrics(script):
     [(values, attempts, metrics)] = script(
         with_faults("""

@@ -163,13 +163,15 @@ def test_a_second_writer_is_refused(script, tmp_path):
     [
         ("x * 2", "x * 3", 1),
         ("return 0", "return 1", 1),
+        ("EPOCHS = 0", "EPOCHS = 1", 1),
         ("fixed=dict(k=0)", "fixed=dict(k=1)", 1),
         ("def trial", "# a comment\n        def trial", 0),
     ],
 )
 def test_a_changed_function_keeps_its_results_with_a_warning(script, old, new, warnings):
     code = """
-        def helper(): return 0
+        EPOCHS = 0
+        def helper(): return 0 + EPOCHS
         def trial(x, k): return x * 2 + helper() + k
         tell(isolate.map(trial, {"x": [1, 2]}, fixed=dict(k=0), resume="sweep.db"))
     """

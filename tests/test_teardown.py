@@ -187,8 +187,11 @@ def test_the_sweep_goes_on_if_its_machinery_dies_while_trials_run(script, tmp_pa
             if index < 2 and isolate.current().attempt == 1:
                 grow(f"tree{index}")
                 wait_for(Path("gate").exists)
+            if index == 5:  # its template has a keeper again
+                assert psutil.Process().parent().parent().ppid() == caller
             return index
 
+        caller = os.getpid()
         results = isolate.map(trial, range(6), n_jobs=2)
         tell([results, [t.attempts for t in results.trials], isolate.map(abs, [-1])])
         note("done", 0)
@@ -210,7 +213,7 @@ def test_the_sweep_goes_on_if_its_machinery_dies_while_trials_run(script, tmp_pa
 
 @pytest.fixture
 def slow_import(tmp_path):
-    """Install a package whose first import notes its process and waits for the file `gate`."""
+    """Install a package whose first import notes its process and hangs."""
     (site := tmp_path / "site-packages").mkdir()
     (site / "slow.py").write_text(
         textwrap.dedent(f"""
@@ -218,8 +221,7 @@ def slow_import(tmp_path):
         if not os.path.exists({str(tmp_path / "importer")!r}):
             os.symlink(str(os.getpid()), {str(tmp_path / "pid")!r})
             open({str(tmp_path / "importer")!r}, "w").close()
-            while not os.path.exists({str(tmp_path / "gate")!r}):
-                time.sleep(0.01)
+            time.sleep(600)
         """)
     )
 
@@ -240,12 +242,11 @@ tell([results, [t.attempts for t in results.trials]])
 
 
 @pytest.mark.parametrize(("victims", "number"), VICTIMS)
-def test_the_sweep_goes_on_if_its_machinery_dies_in_an_import(script, tmp_path, slow_import, victims, number):
+def test_the_sweep_goes_on_if_its_machinery_dies_in_an_import(script, slow_import, victims, number):
     env, importer = slow_import
     run = script(IMPORTING, env=env)
     assert psutil.Process(importer()).parent().ppid() == run.pid
     strike(importer(), victims, number)
-    (tmp_path / "gate").touch()
     assert run.finish() == [[[0, 1, 2, 3], [1] * 4]]
 
 

@@ -93,6 +93,25 @@ def test_output_and_reports_hold_off_the_stall_timeout(script):
     assert outcomes == ["fine", "fine", "fine", "showed no progress for stall_timeout=2 s"]
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_trial_that_our_signals_cut_short_is_no_success(script, reuse):
+    [errors] = script(f"""
+        import signal
+
+        def trial(woken_by):
+            if woken_by == "the request for stacks":
+                return signal.pause()
+            asked = []
+            signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+            wait_for(lambda: asked)
+            return "half trained"
+
+        options = dict(n_jobs=2, trial_timeout=1, reuse={reuse}, on_error="keep")
+        tell(list(map(str, isolate.map(trial, ["the request for stacks", "SIGTERM"], **options))))
+    """).finish()
+    assert all("ran past trial_timeout" in text and "in trial" in text for text in errors), errors
+
+
 def test_the_queue_and_the_initializer_do_not_count_towards_the_timeout(script):
     [values] = script("""
         options = dict(n_jobs=1, reuse=True, trial_timeout=1.5, initializer=time.sleep, initargs=(2,))

@@ -152,20 +152,26 @@ class Nursery:
 
     def tick(self, now: float) -> None:
         for template in list(self._leased):
-            if template not in self._leased:
-                continue
-            if template.importing and template.keeper.poll() is not None:
-                # In an import it would not notice the caller's death, and its keeper is no longer there to.
-                with contextlib.suppress(OSError):
-                    os.killpg(template.keeper.pid, signal.SIGKILL)
-                self._bury(template)
-            elif (template.pending or template.importing) and now - template.heard_at > _SILENCE_LIMIT:
+            if template in self._leased and template.keeper.poll() is not None:
+                self._lose_keeper(template)
+            awaited = template in self._leased and (template.pending or template.importing)
+            if awaited and now - template.heard_at > _SILENCE_LIMIT:
                 doing = ""
                 if template.importing:
                     templates.unfit.add(templates.unfit_key(template.importing, template.recipe))
                     doing = f" while importing {template.importing}, which is now left to each trial"
                 self._emit(Notice(f"The template process hung for {duration(_SILENCE_LIMIT)}{doing}."))
                 self._bury(template)
+
+    def _lose_keeper(self, template: Template) -> None:
+        """Give the template no more trials, and let it see out those that are running."""
+        template.usable = False
+        if template.importing:  # it would not notice the caller's death, and nobody else is there to
+            with contextlib.suppress(OSError):
+                os.killpg(template.keeper.pid, signal.SIGKILL)
+            self._bury(template)
+        elif not template.workers and not template.pending:
+            self._drop(template)
 
     def _drop(self, template: Template, keep_warm: bool = False) -> None:
         if template not in self._leased:

@@ -108,5 +108,14 @@ def private_memory(pids: Iterable[int]) -> int:
     total = 0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            total += psutil.Process(pid).memory_full_info().uss
+            total += _anonymous_share(pid) or psutil.Process(pid).memory_full_info().uss
     return total
+
+
+def _anonymous_share(pid: int) -> int | None:
+    # USS would count a shared file, such as the sweep's data, while only one worker has mapped it.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        for line in file:
+            if line.startswith(b"Pss_Anon:"):
+                return int(line.split()[1]) << 10
+    return None

@@ -21,6 +21,10 @@ from .events import Failure, Task
 
 _TAIL_BYTES = 8192
 _TAIL_LINES = 20
+_REFUSED_RERUN = b"was run again from inside one of its own trials"
+_RERUN_ADVICE = (
+    "A launcher ran the script again to get more processes. Pass ranks=N, and isolate starts them."
+)
 _STAGES = {
     "starting": "could not start:",
     "loading": "could not load its arguments:",
@@ -105,6 +109,8 @@ class Attempt:
             assert error
             kind, fault = "start_failed" if error.stage == "starting" else "failed", error.fault
             failure = self._of_rank(raised[0][1], self._raised(error, options))
+        if _REFUSED_RERUN in self.tail:  # such a launcher then kills the trial, which looks like lack of RAM
+            failure = failure._replace(advice=_RERUN_ADVICE)
         if fault and fault.kind != "host_memory" and self.seat.cards:
             kind = fault.kind
         failure = failure._replace(output=output, at_start=kind == "start_failed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import pickle
 import re
+import weakref
 from typing import Any
 
 from .._parts.errors import PACKAGE_FOLDER, TrialCancelled, TrialCrashed, TrialError
@@ -43,7 +44,7 @@ def error_for(finished: Finished, params: Any, log: str | None) -> TrialError:
     error = failure.kind("\n".join(lines), finished.trial, params, summary(failure))
     if isinstance(error, TrialCrashed) and failure.code is not None:
         error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
-    error.__cause__ = _rebuilt(failure.exception)
+    error.__cause__ = _rebuilt(failure.exception, error) if failure.exception else None
     return error
 
 
@@ -119,11 +120,13 @@ def _guess(threads: list[list[str]]) -> str | None:
     return "it is waiting for another thread, or for an event." if waiting else None
 
 
-def _rebuilt(data: bytes | None) -> BaseException | None:
+def _rebuilt(data: bytes, owner: TrialError) -> BaseException | None:
+    # A rebuilt traceback's frames link to their callers, and would keep the whole sweep and its data
+    # alive for as long as the error. The frame of a suspended generator has no caller.
+    loader = (pickle.loads(blob) for blob in [data])
     try:
-        # A rebuilt traceback's frames link to their callers, and would keep the whole sweep and its data
-        # alive for as long as the error. A generator's frame has no such link once it has ended.
-        [error] = (pickle.loads(blob) if blob else None for blob in [data])
+        error = next(loader)
     except Exception:  # its type, text and traceback are in our message all the same
         return None
+    weakref.finalize(owner, loader.close).atexit = False
     return error if isinstance(error, BaseException) else None

@@ -309,6 +309,8 @@ class Supervisor:
             )
 
     def _returned(self, attempt: Attempt, rank: int, done: messages.Done) -> None:
+        if attempt.verdict:  # our own signals may have cut it short, so this is no result
+            return
         attempt.done[rank] = done
         if done.overhead:
             self._scheduler.packing.measured(done.overhead)
@@ -317,7 +319,7 @@ class Supervisor:
                 self._watchdog.kill(attempt)
             return
         attempt.clock.returned = self._now
-        if attempt.verdict or attempt.killing:
+        if attempt.killing:
             return
         if self._options.reuse and not done.error:
             self._conclude(attempt, keep_seat=True)
