@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from types import ModuleType
 
-_OURS = ("isolate", "isolate_backends")
+_DEPENDENCIES = ("cloudpickle", "psutil", "pynvml", "tblib")
 
 
 @functools.cache
@@ -40,16 +40,22 @@ def top(name: str) -> str:
     return name.partition(".")[0]
 
 
+def is_ours(name: str) -> bool:
+    """These count as installed even in an editable checkout."""
+    return top(name) in ("isolate", "isolate_backends")
+
+
 def is_installed(name: str) -> bool:
-    """Tell whether an imported module belongs to the standard library or an installed package."""
+    """Tell whether an imported module belongs to the standard library, an installed package or isolate."""
     path = location(sys.modules.get(top(name)))
-    return bool(path and is_installed_path(path)) and top(name) not in ("__main__", *_OURS)
+    return is_ours(name) or (bool(path and is_installed_path(path)) and name != "__main__")
 
 
 def is_users(name: str) -> bool:
     path = location(sys.modules.get(name))
-    return bool(path and not is_installed_path(path)) and top(name) not in _OURS
+    return bool(path and not is_installed_path(path)) and not is_ours(name)
 
 
 def is_third_party(name: str) -> bool:
-    return top(name) not in sys.stdlib_module_names
+    """Tell whether a package is there only because of what the user's function does."""
+    return top(name) not in sys.stdlib_module_names and top(name) not in _DEPENDENCIES and not is_ours(name)

@@ -106,9 +106,7 @@ class Packer:
         for backend in self.backends:
             modules += backend.preload(names) if backend.module in packages else ()
         key = digest(entry.__code__ if entry else code.name_of(fn))
-        return Needs(
-            key, tuple(name for name in dict.fromkeys(modules) if origins.top(name) != "isolate")
-        ), reached
+        return Needs(key, tuple(dict.fromkeys(["isolate_backends", *modules]))), reached
 
 
 def _reach(objects: Iterable[Any]) -> tuple[set[str], list[FunctionType]]:

@@ -125,7 +125,7 @@ def _import(name: str) -> bool:
     try:
         spec = importlib.util.find_spec(origins.top(module))
         places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
-        if places and all(map(origins.is_installed_path, places)):
+        if origins.is_ours(module) or (places and all(map(origins.is_installed_path, places))):
             __import__(module, fromlist=[member] if member else [])
     except BaseException:  # the worker will meet the same error, and report it with its trial
         return False
