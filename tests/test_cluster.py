@@ -100,9 +100,14 @@ def test_every_front_door_uses_both_nodes(confined):
 
             with isolate.Pool(cluster="ray", reuse=True) as pool:
                 tell(sorted(pool.map(where, ["pool", "pool"])))
-                tell(pool.submit(lambda array: array[::-1], data).result()[0])
+                tell(pool.submit(lambda array: array[::-1], data).result()[0])  # 40 MB each way
 
-            tell(isolate.launch(lambda: [os.environ["RANK"], where("ranks")], ranks=2, cluster="ray"))
+            def in_ranks(trial):
+                Path(f"x-{{os.environ['RANK']}}").write_text(f"{{trial.suggest_float('x', 0, 1)}} {{where('ranks')}}")
+                return 0
+
+            isolate.optimize(optuna.create_study(), in_ranks, n_trials=1, ranks=2, cluster="ray")
+            tell([Path(f"x-{{rank}}").read_text() for rank in range(2)])
             wait_until_all_is_given_back()
             subprocess.run([sys.executable, {str(EXAMPLE)!r}], check=True)  # finds the cluster by itself
             wait_until_all_is_given_back()
@@ -120,7 +125,7 @@ def test_every_front_door_uses_both_nodes(confined):
     assert crash[0].startswith("TrialCrashed") and "SIGSEGV" in crash[1]
     assert {tuple(row) for row in study} == {("a", True), ("b", True)} and len(study) == 4
     assert pool == ["a", "b"] and last == 4_999_999
-    assert ranks in ([["0", "a"], ["1", "a"]], [["0", "b"], ["1", "b"]])
+    assert ranks[0] == ranks[1]  # one suggestion, and one node
     assert "best: {'degree': 11, 'ridge': 0.01}" in run.stdout
 
 
@@ -267,11 +272,17 @@ def test_other_drivers_wait_are_stopped_and_bring_their_modules(confined, tmp_pa
             # What the visitor writes in its folder exists for it alone.
             private = 'mount -t tmpfs none private && exec "$0" "$1"'
             tell(start("unshare", "-m", "sh", "-c", private, sys.executable, "visitor.py").wait(120))
+            with isolate.Pool(cluster="ray") as pool:
+                future = pool.submit(lambda: Path("last").touch() or threading.Event().wait())
+                wait_for(Path("last").exists)
+                ray.shutdown()
+                tell([repr(future.exception(50)), ray.is_initialized()])
     """)
-    interrupted, abandoned, (at_home, on_the_node), visitor = run.finish()
+    interrupted, abandoned, (at_home, on_the_node), visitor, (orphan, restarted) = run.finish()
     assert interrupted != 0 and "KeyboardInterrupt" in (tmp_path / "first.log").read_text()
     assert abandoned == visitor == 0
     assert at_home == [42, True] and on_the_node == [42, False]
+    assert "lost its node" in orphan and not restarted
 
 
 def test_without_a_cluster_none_is_started(confined):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from typing import Any, NamedTuple
 
 from .._parts import blob
@@ -12,10 +13,12 @@ from .._parts.blob import Descriptor
 from .._parts.errors import DeviceError
 from .._parts.messages import Job
 from . import templates
-from .interface import Event, Notice, Survey
+from .interface import Event, Notice, Output, Survey
 from .local import LocalNode
 
 _POLL = 1.0
+_TORRENT = 4096  # bytes in one read that suggest more is coming
+_BATCH = 64
 
 
 class Shipment(NamedTuple):
@@ -47,6 +50,7 @@ class Actor:
         self._node: LocalNode | None = None
         self._files: dict[int, Descriptor] = {}
         self._turn = threading.Lock()
+        self._woken = False
 
     def version(self) -> str:
         return installed_version()
@@ -85,9 +89,25 @@ class Actor:
                 getattr(self._node, method)(*arguments)
             for number in forget:
                 self._files.pop(number, None)
-            return Delivery.of(self._node.poll(_POLL))
+            return Delivery.of(self._gather(self._node))
+
+    def _gather(self, node: LocalNode) -> list[Event]:
+        # A poll moves one piece of a large message or of much output. Each would cost a round trip.
+        events: list[Event] = []
+        deadline = time.monotonic() + _POLL
+        while not events and (left := deadline - time.monotonic()) > 0:
+            events = node.poll(0 if self._woken else left)
+            if self._woken:
+                break
+        self._woken = False
+        latest = events
+        while len(events) < _BATCH and any(type(e) is Output and len(e.data) >= _TORRENT for e in latest):
+            latest = node.poll(0.005)
+            events = events + latest
+        return events
 
     def wake(self) -> None:
+        self._woken = True
         if node := self._node:
             node.wake()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import os
 import queue
 import threading
@@ -18,9 +17,9 @@ from .._parts.options import Options
 from . import variables
 from .interface import Event, Exited, NodeLost, Placement, Refused, Survey
 from .link import Link, connected_ray
-from .roster import PATIENCE, Roster
+from .roster import Roster
 
-_OPENING_LIMIT = 20.0
+_OPENING_LIMIT = 45.0
 _STRAGGLERS = 3.0  # how long the first node to answer waits for the others
 _CLOSING_LIMIT = 3.0
 _connecting = threading.Lock()
@@ -51,7 +50,7 @@ class RayCluster:
 
     @property
     def patience(self) -> float:
-        return 0.0 if self._closed else math.inf if self._roster.expecting else PATIENCE
+        return self._roster.patience
 
     def open(self) -> list[Event]:
         """Wait for the nodes that are free now. Busy ones come later, as if they had just joined."""
@@ -147,7 +146,7 @@ class RayCluster:
                     connected_ray().wait(closing, num_returns=len(closing), timeout=_CLOSING_LIMIT)
         finally:
             for link in links:
-                link.kill()
+                link.kill("the sweep has ended")
         deadline = time.monotonic() + 1
         for link in links:
             link.thread.join(max(0.0, deadline - time.monotonic()))

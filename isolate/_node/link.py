@@ -76,7 +76,7 @@ class Link:
                 self._call("wake")
 
     def ask_to_close(self) -> Any:
-        """Start an orderly end, and return the Ray reference to wait on, if any."""
+        """Start an orderly end, which `kill` completes. Returns the Ray reference to wait on, if any."""
         with self._state:
             self._closed = True
             self._state.notify()
@@ -84,9 +84,12 @@ class Link:
             return self._call("close") if self.opened and not self.problem else None
         return None
 
-    def kill(self, reason: str = "") -> None:
+    def kill(self, reason: str) -> None:
         """Give the resources back to Ray. Processes that the actor started end by themselves."""
         with self._state:
+            # Reported from here, since the thread may be inside a call that never returns.
+            if self.opened and not self.problem:
+                self._deliver(self, [NodeLost(self.claim.name, reason)])
             self.problem = self.problem or reason
             self._closed = True
             self._state.notify()
@@ -97,19 +100,21 @@ class Link:
     def _run(self, job: Job, options: Options) -> None:
         try:
             events = self._open(job, options)
-            self.opened = True
-            while not self._closed:
-                with self._state:
-                    if events:
-                        self._parked = True
-                        self._deliver(self, events)
-                    self._state.wait_for(lambda: not self._parked or self._closed)
-                events = [] if self._closed else self._exchange()
+            while self._hand_over(events):
+                events = self._exchange()
         except Exception as error:
             self.unfit = not self.opened and _is_lasting(error)
-            self.problem = self.problem or _describe(error)
-        self.kill("the sweep has ended")
-        self._deliver(self, [NodeLost(self.claim.name, self.problem)] if self.opened else [])
+            if not (self._closed and self.opened):  # an orderly end is left to take its time
+                self.kill(_describe(error))
+
+    def _hand_over(self, events: list[Event]) -> bool:
+        """Deliver the events and wait until they are dealt with. Return whether to go on."""
+        with self._state:
+            if events and not self._closed:
+                self.opened = self._parked = True
+                self._deliver(self, events)
+            self._state.wait_for(lambda: not self._parked or self._closed)
+            return not self._closed
 
     def _open(self, job: Job, options: Options) -> list[Event]:
         ray, claim = connected_ray(), self.claim
@@ -127,7 +132,7 @@ class Link:
     def _exchange(self) -> list[Event]:
         with self._state:
             commands, self._commands = self._commands, []
-            # From here a new command rings the node's bell, which keeps ringing until a poll hears it.
+            # From here a new command wakes the actor, which remembers that if this call has yet to arrive.
             self._polling = True
         forget = [self._dropped.popleft() for _ in range(len(self._dropped))]
         delivery = self._get(self._call("exchange", self._ship(commands), forget))
@@ -176,6 +181,8 @@ def _is_lasting(error: Exception) -> bool:
 def _describe(error: Exception) -> str:
     from ray import exceptions
 
+    if isinstance(cause := getattr(error, "cause", None), IsolateError):
+        return str(cause).rstrip(".")
     last_line = str(error).strip().rpartition("\n")[2].strip()
     if "failed to import" in str(error):
         return f"isolate cannot be imported there: {last_line}. Install device-isolate on every node"

@@ -15,7 +15,7 @@ from .._parts.text import count
 from .interface import Notice
 from .link import Claim, Link, connected_ray
 
-PATIENCE = 60.0  # for a node to join when none is left
+_PATIENCE = 60.0  # for a node to join when none is left
 _INTERVAL = 0.5
 _PLACING_LIMIT = 15.0  # then what Ray has free is looked at again; doubled each time, for slow starters
 _MAX_DEATHS = 3  # of actors on one node
@@ -30,7 +30,7 @@ class Roster:
     ) -> None:
         self._links: dict[str, Link] = {}  # by node id, like the rest
         self._problems: dict[str, str] = {}  # by name: nodes that are passed over for good
-        self.expecting = True  # some node is busy or starting, and may yet be had
+        self.patience = math.inf  # for as long as some node is busy or starting, and may yet be had
         self._options = options
         self._connect = connect
         self._tell = tell
@@ -63,7 +63,7 @@ class Roster:
     def check(self) -> None:
         """Raise IsolateError if every node has been tried, and none is of use."""
         with self._reviewing:
-            if self._problems and not self._links and not self.expecting:
+            if self._problems and not self._links and self.patience < math.inf:
                 listing = "".join(f"\n  {name}: {problem}." for name, problem in self._problems.items())
                 raise IsolateError(f"No node of the Ray cluster can run trials:{listing}")
 
@@ -71,13 +71,18 @@ class Roster:
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join(1)
+        self.patience = 0.0
 
     def _watch(self) -> None:
         while not self._stopped.wait(_INTERVAL):
             try:
                 self._review()
+            except IsolateError as error:  # the user has shut Ray down
+                self.patience = 0.0
+                for link in self.held():
+                    link.kill(str(error))
             except Exception:  # Ray's head is out of reach, for now or for good; the links find out which
-                self.expecting = False
+                self.patience = _PATIENCE
 
     def _review(self) -> None:
         from ray._private.state import available_resources_per_node  # Ray has no public way to ask
@@ -91,7 +96,7 @@ class Roster:
         self, nodes: Mapping[str, Mapping[str, Any]], free: Mapping[str, Mapping[str, float]], now: float
     ) -> None:
         for node_id, link in list(self._links.items()):
-            if not link.thread.is_alive():
+            if link.problem:
                 self._bury(link)
             elif node_id not in nodes:
                 link.kill("it left the cluster")
@@ -108,10 +113,12 @@ class Roster:
                 self._deadlines[node_id] = now + _PLACING_LIMIT * 2 ** self._waits[node_id]
                 self._links[node_id] = self._connect(claim)
         working = {node_id for node_id, link in self._links.items() if link.opened}
-        self.expecting = any(node_id not in working for node_id in wanted)
+        self.patience = _PATIENCE if working.issuperset(wanted) else math.inf
 
     def _explain(self, now: float) -> None:
-        if any(link.opened or not self._waits for link in self._links.values()):
+        if any(
+            link.placed or (not self._waits and now < self._deadlines[i]) for i, link in self._links.items()
+        ):
             self._empty_since = now
         elif now - self._empty_since > _QUIET:
             self._empty_since = math.inf
@@ -119,8 +126,8 @@ class Roster:
                 f"Waiting for a node with {count(self._least, 'free ' + self._resource)}. Other Ray work "
                 "holds the cluster, which may be another sweep or an open Pool: see `ray status`."
             )
-            gone = f"No node is left to run trials. Waiting up to {PATIENCE:g} s for one to join."
-            self._tell(Notice(busy if self.expecting else gone))
+            gone = f"No node is left to run trials. Waiting up to {_PATIENCE:g} s for one to join."
+            self._tell(Notice(busy if self.patience == math.inf else gone))
 
     def _name(self, node: Mapping[str, Any]) -> str:
         node_id, host = node["NodeID"], node["NodeManagerHostname"]
@@ -147,11 +154,13 @@ class Roster:
     def _withdraw(self, link: Link, free: Mapping[str, float]) -> None:
         """Drop a claim that Ray does not grant: someone else was quicker, or the free GPUs are fractions."""
         claim = link.claim
+        if free.get(self._resource, 0) < self._least:  # it is only slow to start, or next in line
+            return
         if claim.gpus and free.get("GPU", 0) >= claim.gpus:
             self._most_gpus[claim.node_id] = max(self._least, claim.gpus - 1)
         self._waits[claim.node_id] += 1
         del self._links[claim.node_id]
-        link.kill()
+        link.kill("Ray did not grant its resources")
 
     def _bury(self, link: Link) -> None:
         claim = link.claim
