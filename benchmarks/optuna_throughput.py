@@ -1,9 +1,11 @@
 """Optuna trials per minute on a small PyTorch model: isolate, `n_jobs`, and Optuna's process recipe.
 
 Each way runs as a script of its own, timed from the creation of the study to its end. The script's
-own imports are not counted; starting workers is. Every trial does the same work whatever its
-parameters, and none is pruned, so that a luckier sampler cannot look faster. Every way gets
-cores / jobs threads per trial, and all of them use the first GPU if there is one.
+own imports are not counted; starting workers is. A second table leaves out each slot's first
+trial, and with it the start-up, which a long study pays only once.
+
+Every trial does the same work whatever its parameters, and none is pruned, so that a luckier sampler
+cannot look faster. Every way gets cores / jobs threads per trial, and the first GPU if there is one.
 """
 
 import argparse
@@ -64,7 +66,7 @@ def work(journal, trials):
 
 
 def measure(way, trials, jobs):
-    """Return the seconds that one study takes."""
+    """Return one study's trials per minute: in all, and after the start-up."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         journal = os.path.join(folder, "journal.log") if way in ("fork", "spawn") else None
@@ -80,7 +82,18 @@ def measure(way, trials, jobs):
             isolate.optimize(study, objective, trials, **options)
         seconds = time.perf_counter() - began
         assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * trials
-    return seconds
+        ends = sorted(trial.datetime_complete.timestamp() for trial in study.trials)
+    return 60 * trials / seconds, 60 * (trials - jobs) / (ends[-1] - ends[jobs - 1])
+
+
+def show(title, rates):
+    medians = {way: statistics.median(found) for way, found in rates.items()}
+    peers = [way for way in PEERS if way in medians]
+    print(f"\n{title:32}{'trials/min':>11}{'range':>13}" + "".join(f"{'vs ' + peer:>12}" for peer in peers))
+    for way, median in medians.items():
+        spread = f"{min(rates[way]):.0f}-{max(rates[way]):.0f}"
+        ratios = "".join(f"{median / medians[peer]:>11.2f}x" for peer in peers)
+        print(f"{WAYS[way]:32}{median:>11.1f}{spread:>13}{ratios}")
 
 
 def main():
@@ -88,12 +101,14 @@ def main():
     parser.add_argument("--trials", type=int, default=24)
     parser.add_argument("--epochs", type=int, default=15, help="32 steps each")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--one", choices=WAYS, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.trials <= args.jobs:
+        parser.error("--trials must be more than --jobs")
     if args.one:
-        print(measure(args.one, args.trials, args.jobs))
+        print(*measure(args.one, args.trials, args.jobs))
         return
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
@@ -113,16 +128,11 @@ def main():
                 f"--jobs={args.jobs}",
             ]
             printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-            rates[way].append(60 * args.trials / float(printed.split()[-1]))
+            rates[way].append([float(word) for word in printed.split()[-2:]])
 
-    medians = {way: statistics.median(found) for way, found in rates.items()}
-    peers = [way for way in PEERS if way in medians]
     print(f"{args.trials} trials of {32 * args.epochs} steps, {args.jobs} at once, on {isolate.device()}")
-    print(f"{'':32}{'trials/min':>11}{'range':>13}" + "".join(f"{'vs ' + peer:>12}" for peer in peers))
-    for way, median in medians.items():
-        spread = f"{min(rates[way]):.0f}-{max(rates[way]):.0f}"
-        ratios = "".join(f"{median / medians[peer]:>11.2f}x" for peer in peers)
-        print(f"{WAYS[way]:32}{median:>11.1f}{spread:>13}{ratios}")
+    for column, title in enumerate(["The whole study", "After the start-up"]):
+        show(title, {way: [run[column] for run in runs] for way, runs in rates.items()})
 
 
 if __name__ == "__main__":  # for the spawn recipe, which imports this file
