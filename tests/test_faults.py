@@ -193,25 +193,18 @@ def test_retries_and_metrics(script):
 def test_a_worker_killed_or_stopped_halfway_through_a_huge_message(script, direction):
     [outcomes] = script(
         with_faults(f"""
-        import select, socket
+        import numpy, socket
 
         def interrupt_halfway(fault):
-            "Strike from inside the socket calls, once half of the message has passed."
-            passed = 0
-            def count(amount):
-                nonlocal passed
-                passed += amount
-                if passed > 250 * MIB:
-                    Path("struck." + fault).touch()
-                    strike(fault)
-            send, recvmsg = socket.socket.send, socket.socket.recvmsg
+            "Strike from inside the socket's send, once half of the message has passed."
+            passed, send = 0, socket.socket.send
             def sending(self, data, *rest):
-                count(sent := send(self, data[:MIB], *rest))
+                nonlocal passed
+                passed += (sent := send(self, data[:MIB], *rest))
+                if passed > 250 * MIB:
+                    halfway(fault)
                 return sent
-            def receiving(self, *args):
-                count(len((received := recvmsg(self, *args))[0]))
-                return received
-            socket.socket.send, socket.socket.recvmsg = sending, receiving
+            socket.socket.send = sending
 
         class Loaded:
             "Large arguments travel in a memory file, so there the fault comes between two halves."
@@ -229,7 +222,7 @@ def test_a_worker_killed_or_stopped_halfway_through_a_huge_message(script, direc
             interrupt_halfway(fault)
             return bytes(500 * MIB)
 
-        halves = [bytes(250 * MIB), bytes(250 * MIB)] if {direction == "argument"} else None
+        halves = [numpy.zeros(250 * MIB, "u1") for _ in "ab"] if {direction == "argument"} else None
         points = [
             dict(fault=fault, cargo=halves and [halves[0], Loaded(fault), halves[1]])
             for fault in ("SIGKILL", "SIGSTOP")
