@@ -264,6 +264,7 @@ def test_the_view_is_updated_in_place_and_shows_markup_as_text(kernel, tmp_path)
     assert "<img" not in view
     shown = html.unescape(re.sub("<.*?>", "", view))
     assert "0 of 3 done, 1 failed, 2 running" in shown
+    assert f"n=2, tag={tag!r}" in shown
     assert re.search(rf"GPU 0 .* of 16.0 GiB +trial \d .*{re.escape(tag)}.*GPU 1 .* GiB +trial \d", shown)
     assert f"raised ValueError: {tag}" in kernel.text(cell)
     (tmp_path / "go").touch()
