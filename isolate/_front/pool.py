@@ -100,9 +100,7 @@ class _Dispatcher:
         self._check_open()
         sweep, seed = self.sweep, None
         future: Future[Any] = Future()
-        params = (
-            {**dict(enumerate(args)), **kwargs} if kwargs or not args else args[0] if not args[1:] else args
-        )
+        params = _shown(args, kwargs)
         try:
             task = sweep.task(0, args, kwargs, None, sweep.packer.function(fn))
         except SerializationError as error:
@@ -193,6 +191,13 @@ class _Dispatcher:
         # SystemExit from a trial must not end the caller.
         own = error.raised_by_function and isinstance(error.__cause__, Exception)
         future.set_exception(error.__cause__ if own else error)
+
+
+def _shown(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return a call as the point that `map` would have made it from."""
+    if args and not kwargs:
+        return args[0] if len(args) == 1 else args
+    return {**{f"#{position}": value for position, value in enumerate(args)}, **kwargs}
 
 
 _dispatchers: weakref.WeakSet[_Dispatcher] = weakref.WeakSet()

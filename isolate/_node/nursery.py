@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from .._parts.messages import Job
+from .._parts.origins import is_ours
 from .._parts.text import duration
 from . import templates, tree
 from .child import orders
@@ -54,7 +55,7 @@ class Nursery:
             return []
         modules = list(lessons_for(worker.setup.needs).modules)
         if worker.setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
-            modules = [name for name in modules if package(name) in self._job.frameworks]
+            modules = [name for name in modules if package(name) in self._job.frameworks or is_ours(name)]
         return [name for name in modules if templates.unfit_key(name, worker.recipe) not in templates.unfit]
 
     def _choose(self, worker: Worker, modules: list[str]) -> Template:
