@@ -175,11 +175,12 @@ class TestFailures:
         copy = pickle.loads(pickle.dumps(caught.value))
         assert (copy.results[0].index, str(copy.results[0]), copy.results[1]) == (0, str(error), 1)
 
-    def test_stop_ends_the_others(self):
+    def test_stop_ends_the_others(self, capsys):
         with pytest.raises(isolate.SweepError) as caught:
             run(lambda n: time.sleep(1000 / n), [1, 0, 1, 1], on_error="stop")
         kinds = [type(error).__name__ for error in caught.value.results]
         assert kinds == ["TrialCancelled", "TrialFailed", "TrialCancelled", "TrialCancelled"]
+        assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
     def test_value_or_exception_that_is_hard_to_send(self):
         class Picky(Exception):

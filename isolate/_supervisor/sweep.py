@@ -79,6 +79,7 @@ class Sweep:
         self.display.params = self._params
         self._contexts: dict[int, contextvars.Context] = {}
         self._outbox: list[Task] = []
+        self._offered: Trial | None = None  # shown already, in case it has to be yielded again
         self._dropped = 0
         self._pid = os.getpid()
         job, self._needs = self.packer.job(fn, entry or fn, dict(constants or {}))
@@ -169,10 +170,12 @@ class Sweep:
             event = mailbox.events[0]
             if type(event) is Finished:
                 if event.trial in self._params:
-                    trial = self.trial(event, self._params[event.trial])
-                    quietly = bool(event.failure and event.failure.at_start)
-                    self._in_context(event.trial, self.display.finished, trial, quietly)
-                    yield trial
+                    if self._offered is None:
+                        self._offered = self.trial(event, self._params[event.trial])
+                        quietly = bool(event.failure and event.failure.at_start)
+                        self._in_context(event.trial, self.display.finished, self._offered, quietly)
+                    yield self._offered
+                    self._offered = None
                     del self._params[event.trial]
                     self._contexts.pop(event.trial, None)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
