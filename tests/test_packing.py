@@ -101,16 +101,16 @@ def test_admission_and_retries_with_torch(script, machine):
 
 
 @pytest.mark.frameworks
-def test_a_tensorflow_trial_that_needs_most_of_the_card_is_retried(script, machine):
-    box = machine([1024], context_mib=50)
+def test_a_tensorflow_trial_that_passes_its_cap_is_retried(script, machine):
+    box = machine([512], context_mib=20)
     code = """
         def work(fraction):
-            take(fraction * GIB)
-        results = isolate.map(work, [0.6, 0.1, 0.1, 0.1], per_device=2, context_overhead="64MB")
+            take(fraction * 512 * MIB)
+        results = isolate.map(work, [0.25, 0.1, 0.1, 0.1], per_device=4, context_overhead="32MB")
         tell([[trial.attempts, trial.peak_memory] for trial in results.trials])
     """
     [trials] = script(with_framework("tensorflow", code), on=box).finish()
-    assert [attempts for attempts, _ in trials] == [2, 1, 1, 1] and trials[0][1] >= 0.59 * GIB
+    assert [attempts for attempts, _ in trials] == [2, 1, 1, 1] and trials[0][1] >= 128 * MIB
 
 
 @pytest.mark.frameworks

@@ -439,6 +439,12 @@ def test_auto_follows_sizes_that_drift():
     assert caps[39] > 6 * GIB and caps[189] < 2 * GIB and caps[289] > 6 * GIB
 
 
+def test_auto_does_not_measure_every_trial_by_letting_it_fail():
+    world = World([16, 16], per_device="auto")
+    play(world, mixed(0, skewed=False), failing=0.001)
+    assert len(world.starts) <= 60 + 54
+
+
 def mixed(seed, skewed):
     rng = random.Random(seed)
     sizes = [0.5 * 20 ** rng.random() if skewed else rng.uniform(0.5, 10) for _ in range(60)]

@@ -59,9 +59,10 @@ class Narrator:
         elif packing.guessing:
             why = "a guess, until the first trials have been measured"
         else:
-            needs = packing.sizing.needs.values()
-            span = dict.fromkeys((size(min(needs)), size(max(needs))))
-            why = f"trials have needed {' to '.join(span)}"
+            why = ""
+        if needs := packing.sizing.needs.values():
+            span = " to ".join(dict.fromkeys((size(min(needs)), size(max(needs)))))
+            why = f"trials have needed {span}{', and ' if why else ''}{why}"
         cap = f"capped at {size(seat.share.cap)}" if seat.share.cap else "uncapped"
         text = f"per_device='auto': {count(slots, 'trial')} per {size(card.total)} GPU, {cap}; {why}."
         self._notices.append(Notice(text))

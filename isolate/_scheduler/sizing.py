@@ -8,6 +8,7 @@ _MEMORY = 60  # trials remembered, so that the choice follows a sweep whose size
 _RETHINK = 8  # with that many known, one more changes little, and quick trials should not pay for it
 FIRST_GUESS = 4  # trials per card before anything is known
 _SMALLEST_GUESS = 256 * MIB
+_MUST_FIT = 0.1  # the least part of the known trials that a first cap must suit
 
 
 def with_margin(need: int) -> int:
@@ -42,8 +43,10 @@ class Sizing:
         most = min(most, max(1, free // (overhead + _SMALLEST_GUESS)))
         key = (free // (64 * MIB), overhead, most)
         if key not in self._chosen:
-            counts = range(1, most + 1)
             if self.needs:
+                # By cost alone, caps that nothing fits can win: quick failures are a cheap way to measure.
+                modest = sorted(self.needs.values())[int(len(self.needs) * _MUST_FIT)]
+                counts = range(1, max(1, min(most, free // (with_margin(modest) + overhead))) + 1)
                 self._chosen[key] = min(counts, key=lambda n: self._cost(free, overhead, n))
             else:
                 self._chosen[key] = min(FIRST_GUESS, most)
