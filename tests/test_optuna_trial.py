@@ -208,17 +208,18 @@ def test_optuna_and_the_objectives_imports_are_preloaded_from_the_first_trial(sc
     (told,) = script("""
         import optuna
         def objective(trial):
-            import yaml
-            order = list(sys.modules)
-            worker = order.index("isolate._front.optuna")  # the first import after the fork
-            trial.set_user_attr("before", [order.index(name) < worker for name in ("optuna", "yaml")])
+            import gc, rich.table
+            __import__("wave")  # too late to be foreseen
+            new = set(map(id, gc.get_objects()))  # lacks what the template loaded and froze
+            names = ("optuna", "rich.table", "wave")
+            trial.set_user_attr("before", [id(sys.modules[name]) not in new for name in names])
             trial.set_user_attr("heavy", "isolate._supervisor.sweep" in sys.modules)
             return 0
         study = optuna.create_study()
         isolate.optimize(study, objective, 1, devices="cpu")
         tell(study.trials[0].user_attrs)
     """).finish()
-    assert told == {"before": [True, True], "heavy": False}
+    assert told == {"before": [True, True, False], "heavy": False}
 
 
 @pytest.mark.frameworks
