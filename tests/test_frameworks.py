@@ -159,3 +159,18 @@ def test_private_names_of_torch():
 
     assert callable(torch.cuda._lazy_call)
     assert callable(torch._C._cuda_setMemoryFraction) and callable(torch._C._cuda_getDeviceCount)
+
+
+def test_compiled_and_scripted_code_travels(script):
+    assert script("""
+        import torch
+        @torch.compile(backend="eager")
+        def compiled(x): return x + torch.compiler.is_compiling()
+        @torch.jit.script
+        def scripted(x): return 2 * x
+        def trial(_):
+            one = torch.ones(1)
+            return compiled(one).item(), scripted(one).item(), torch.jit.trace(torch.nn.ReLU(), one)
+        ((a, b, traced),) = isolate.map(trial, [0], devices="cpu")
+        tell([a, b, traced(-torch.ones(1)).item()])
+    """).finish() == [[2, 2, 0]]

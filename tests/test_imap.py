@@ -80,7 +80,7 @@ def test_trials_and_their_limits_go_on_while_the_consumer_is_away(script):
     """).finish() == [["TrialTimeout"]]
 
 
-def test_a_grid_that_raises_stops_the_trials(script):
+def test_an_interrupt_in_the_grid_stops_the_trials(script):
     assert script("""
         import psutil
         def f(x):
@@ -89,9 +89,9 @@ def test_a_grid_that_raises_stops_the_trials(script):
         def grid():
             yield 0
             wait_for(lambda: list(Path().glob("pid.*")))
-            raise KeyError("no more")
+            raise KeyboardInterrupt("no more")
         try: list(isolate.imap(f, grid()))
-        except KeyError: tell([psutil.pid_exists(int(p.suffix[1:])) for p in Path().glob("pid.*")])
+        except KeyboardInterrupt: tell([psutil.pid_exists(int(p.suffix[1:])) for p in Path().glob("pid.*")])
     """).finish() == [[False]]
 
 

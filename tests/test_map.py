@@ -1,5 +1,6 @@
 """`map`: grids, calls, options and failures, on CPU slots."""
 
+import argparse
 import functools
 import itertools
 import os
@@ -49,6 +50,23 @@ class TestGrids:
         assert run(lambda n: n + 1, (n for n in range(3))) == [1, 2, 3]
         assert run(lambda a, b=5: a + b, [{"a": 1}, {"a": 1, "b": 1}]) == [6, 2]
         assert run(abs, []) == []
+
+    def test_a_generator_may_reuse_its_config(self):
+        def grid():
+            config = {"inner": argparse.Namespace()}
+            for config["lr"] in range(3):
+                config["inner"].lr = config["lr"]
+                yield config
+
+        results = run(lambda lr, inner: (lr, inner.lr), grid())
+        assert results == [(0, 0), (1, 1), (2, 2)] and [t.params["lr"] for t in results.trials] == [0, 1, 2]
+
+    def test_imap_runs_the_points_that_came_before_the_grid_failed(self):
+        seen = []
+        with pytest.raises(ZeroDivisionError):
+            for trial in isolate.imap(abs, (6 / n for n in (3, 2, 1, 0)), devices="cpu"):
+                seen.append(trial.value)
+        assert sorted(seen) == [2, 3, 6]
 
     def test_dataframe_columns_keep_their_types(self):
         frame = pd.DataFrame({"n": [1, 2], "learning rate": [0.5, 0.25]})

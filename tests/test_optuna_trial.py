@@ -261,3 +261,27 @@ def test_the_keras_pruning_callback_works(script):
         tell([[t.state.name, list(t.intermediate_values.values())] for t in study.trials])
     """).finish()
     assert told == [["COMPLETE", [1, 1]], ["PRUNED", [4]]]
+
+
+def test_a_sweep_inside_the_objective_can_use_the_trial():
+    def objective(trial):
+        return sum(isolate.map(lambda fold: trial.suggest_float("x", 0, 1), range(2), devices="cpu"))
+
+    study = optuna.create_study()
+    isolate.optimize(study, objective, 1, devices="cpu")
+    assert study.best_value == 2 * study.best_params["x"]
+
+
+def test_grid_points_that_were_only_stopped_run_in_the_next_call():
+    def objective(trial, broken):
+        x = trial.suggest_int("x", 0, 2)
+        if broken:
+            time.sleep(1000 / trial.number)
+        return x
+
+    study = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [0, 1, 2]}))
+    with pytest.raises(ZeroDivisionError):
+        isolate.optimize(study, objective, devices="cpu", n_jobs=3, fixed={"broken": True})
+    isolate.optimize(study, objective, devices="cpu", n_jobs=3, fixed={"broken": False})
+    values = [trial.value for trial in study.trials if trial.value is not None]
+    assert sorted([study.trials[0].params["x"], *values]) == [0, 1, 2]

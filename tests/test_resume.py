@@ -1,13 +1,19 @@
 """A rerun does only what is missing, whatever happened to the last run or to its file."""
 
+import argparse
+import collections
 import contextlib
+import functools
 import pathlib
 import shutil
 import sqlite3
 import textwrap
+import warnings
 
+import numpy as np
 import pytest
 
+import isolate
 from isolate._parts.identity import digest, trial_seed
 from support import wait_for
 
@@ -246,3 +252,35 @@ def test_the_digests_in_stored_files_do_not_change(value, expected):
 
 def test_the_seeds_of_stored_trials_do_not_change():
     assert trial_seed(0, digest({"lr": 0.1}), 1) == 1180046975
+
+
+@pytest.mark.parametrize("binding", ["partial", "closure", "object", "namespace"])
+def test_a_changed_setting_that_is_bound_to_the_function_is_noticed(binding, tmp_path):
+    class Trainer:
+        def __init__(self, epochs):
+            self.epochs = epochs
+
+        def __call__(self, n):
+            return n * self.epochs
+
+    def sweep(epochs):
+        arguments = argparse.Namespace(epochs=epochs)
+        functions = {
+            "partial": functools.partial(pow, exp=epochs),
+            "closure": lambda n: n * epochs,
+            "object": Trainer(epochs),
+            "namespace": lambda n: n * arguments.epochs,
+        }
+        return isolate.map(functions[binding], [2], devices="cpu", resume=tmp_path / "sweep.db")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", isolate.IsolateWarning)
+        assert sweep(1) == sweep(1) == [2]
+    with pytest.warns(isolate.IsolateWarning, match="changed"):
+        assert sweep(5) == [2]
+
+
+def test_points_that_differ_only_in_a_mask_or_in_field_names_are_told_apart():
+    masked = [np.ma.array([1, 2], mask=mask) for mask in ([0, 1], [1, 0])]
+    named = [collections.namedtuple("Point", field)(1) for field in "xy"]
+    assert len({digest(point) for point in (*masked, *named)}) == 4

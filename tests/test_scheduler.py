@@ -353,6 +353,19 @@ def test_a_large_retry_is_not_starved_by_an_endless_stream_of_small_trials():
     assert max(position for position, start in enumerate(world.starts) if start.trial == 0) < 20
 
 
+def test_n_jobs_adds_no_cpu_slots_to_a_node_of_a_cluster():
+    world = World([], cores=2, nodes=2, cluster="ray", n_jobs=6)
+    world.add(6)
+    assert Counter(seat.node for seat in world.live.values()) == {"n0": 2, "n1": 2}
+
+
+def test_the_whole_of_a_card_is_not_booked_on_one_that_is_partly_taken():
+    world = World([16, 16], memory=1.0)
+    world.change(0, foreign=6 * GIB)
+    world.add(2)
+    assert [seat.gpus for seat in world.live.values()] == [("GPU-0-1",)]
+
+
 def test_a_cap_from_the_user_is_never_raised():
     world = World([16], memory="2GB")
     world.add()

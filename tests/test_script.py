@@ -72,7 +72,8 @@ def test_exit_waits_for_threads_children_hooks_and_files(script, tmp_path):
 def test_a_trials_own_children_work_with_every_start_method(script):
     assert script("""
         import multiprocessing
-        def square(n): return n * n
+        class Square(int): pass
+        def square(n): return Square(n * n)
         def trial(method):
             if method == "bare":
                 if os.fork() == 0:
@@ -146,3 +147,16 @@ def test_captured_arrays_are_stored_once_and_private_when_written(script):
     """).finish()
     assert [added for added, _ in results] == [1, 2]
     assert all(private < 50 for _, private in results)
+
+
+def test_log_file_opened_for_writing_keeps_the_trials_lines(script, tmp_path):
+    script("""
+        import functools, logging
+        logging.basicConfig(filename="run.log", filemode="w", format="%(message)s")
+        @functools.singledispatch
+        def describe(value): return "something"
+        describe.register(int, lambda value: "a number")
+        isolate.map(lambda value: logging.warning(describe(value)), [1, None], devices="cpu", n_jobs=1)
+        logging.warning("the end")
+    """).finish()
+    assert (tmp_path / "run.log").read_text().splitlines() == ["a number", "something", "the end"]

@@ -165,3 +165,14 @@ def test_a_very_deep_object_gets_a_short_error(script):
     assert message.startswith("global chain")
     assert "nested too deeply" in message
     assert len(message) < 1000
+
+
+@pytest.mark.frameworks
+def test_a_notebook_magic_is_named(script):
+    (text,) = script("""
+        from IPython.core.interactiveshell import InteractiveShell
+        os.environ["IPYTHONDIR"] = "."
+        cell = "import isolate\\ndef train(_):\\n    !ls\\nisolate.map(train, [0])"
+        tell(str(InteractiveShell.instance().run_cell(cell).error_in_exec))
+    """).finish()
+    assert text.startswith("train() uses a notebook's !command or %magic")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
+import io
 import os
 import pickle
 import re
 from collections.abc import Collection, Sequence
+from types import FunctionType
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage, device
@@ -133,6 +135,15 @@ class TorchBackend(Backend):
             content: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr() or 1)
             content.owner = on_host
             return _storage, (pickle.PickleBuffer(content), obj.device.type == "cuda" and not returning)
+        if isinstance(obj, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+            file = io.BytesIO()
+            torch.jit.save(obj, file)
+            return _scripted, (file.getvalue(), returning)
+        if kind is FunctionType and obj.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+            # What torch.compile made; its closure holds the decorator, with the user's options.
+            cells = dict(zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True))
+            if "self" in cells and hasattr(obj, "_torchdynamo_orig_callable"):
+                return _call, (cells["self"].cell_contents, obj._torchdynamo_orig_callable)
         if obj is torch.default_generator:
             return getattr, (torch, "default_generator")
         return NotImplemented
@@ -217,6 +228,16 @@ def _is_small_view(tensor: Any, returning: bool) -> bool:
 
 def _same(value: Any) -> Any:
     return value
+
+
+def _call(function: Any, argument: Any) -> Any:
+    return function(argument)
+
+
+def _scripted(archive: bytes, on_host: bool) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(archive), map_location="cpu" if on_host else None)
 
 
 def _typed(storage: Any, dtype: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 import math
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, NamedTuple
 
 from .._parts.code import name_of
+from .._parts.identity import is_config
 from .._parts.text import suggestion
 
 
@@ -36,7 +38,22 @@ def expand(grid: Any) -> Grid:
         raise TypeError(
             f"param_grid must be a mapping of axes or an iterable of points; got {kind}"
         ) from None
+    if not isinstance(grid, (list, tuple, range)):
+        points = map(_as_it_is_now, points)
     return Grid(points, len(grid) if isinstance(grid, Sized) else None, {})
+
+
+def _as_it_is_now(value: Any, depth: int = 5) -> Any:
+    """Copy a point's containers, though not its data: a generator may change one config and yield it again."""
+    if depth and type(value) is list:
+        return [_as_it_is_now(item, depth - 1) for item in value]
+    if depth and (isinstance(value, dict) or is_config(value)):
+        value = copy.copy(value)
+        fields = value if isinstance(value, dict) else vars(value)
+        for key in list(fields):
+            if (item := _as_it_is_now(fields[key], depth - 1)) is not fields[key]:
+                fields[key] = item
+    return value
 
 
 def _product(grid: Mapping[Any, Any]) -> Grid:

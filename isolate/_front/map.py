@@ -112,13 +112,14 @@ class _Run:
         self._ahead = ahead
         self._repeats: Counter[str] = Counter()
         self._unread = True
+        self._grid_error: Exception | None = None
 
     def trials(self) -> Iterator[Trial]:
         sweep = self.sweep
         while True:
             window = max(self._ahead, 2 * sweep.supervisor.status.capacity)
             while self._unread and sweep.outstanding < window and not sweep.aborted:
-                if (item := next(self._points, None)) is None:
+                if (item := self._next_point()) is None:
                     self._unread = False
                 elif known := self._submit(*item):
                     sweep.display.finished(known)
@@ -126,6 +127,8 @@ class _Run:
                 if not self._ahead:
                     sweep.flush()  # the grid may take its time over the next point
             if not sweep.outstanding:
+                if self._grid_error:
+                    raise self._grid_error
                 return
             seen = 0
             for event in sweep.poll():
@@ -134,6 +137,15 @@ class _Run:
                     yield event
             if self._ahead and seen and event.duration < 0.002:  # type: ignore[union-attr]
                 time.sleep(0.01)  # waking for each of many quick trials would cost more than they do
+
+    def _next_point(self) -> tuple[int, Any] | None:
+        try:
+            if item := next(self._points, None):
+                self._caller.takes_keywords(item[1])
+        except Exception as error:  # raised once the points before it have run
+            self._grid_error = error
+            return None
+        return item
 
     def _submit(self, index: int, point: Any) -> Trial | None:
         """Submit the point, or return its trial if there is nothing to run."""

@@ -36,6 +36,11 @@ def explain(variables: Mapping[str, Any], backends: Sequence[Backend], error: Ex
     reason = shorten(one_line(f"{type(error).__name__}: {error}"), 300)
     if not trail:
         return f"{' or '.join(variables)} cannot be sent to a trial's process ({reason})."
+    if " -> global get_ipython" in path:
+        return (
+            f"{one_line(path).partition(' -> global get_ipython')[0]} uses a notebook's !command or %magic, "
+            "which cannot run in a trial's process. Use plain Python, such as subprocess.run."
+        )
     culprit, path = list(trail.values())[-1], one_line(path)
     name = shorten(path.rpartition(" -> ")[2], 100)
     return (

@@ -117,5 +117,5 @@ def require(extra: str, purpose: str) -> Any:
 
 
 def missing(extra: str, purpose: str) -> ModuleNotFoundError:
-    hint = f"pip install {extra}, or install the extra device-isolate[{extra}]"
+    hint = f"pip install {extra}, or install isolate with its [{extra}] extra"
     return ModuleNotFoundError(f"{purpose} needs {extra}, which is not installed: {hint}", name=extra)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import numbers
 import pathlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,10 +20,30 @@ def digest(value: Any) -> str:
     return hashlib.sha256(_spell(value, ()).encode("utf-8", "backslashreplace")).hexdigest()[:32]
 
 
-def function_digest(fn: FunctionType) -> str:
-    """Digest what an edit of the function usually changes: its code, defaults and simple constants."""
+def is_config(value: Any) -> bool:
+    """Tell whether an object is just a bag of settings, such as argparse's result or a dataclass."""
+    kind = type(value)
+    named = kind.__name__ in ("Namespace", "SimpleNamespace") or hasattr(kind, "__dataclass_fields__")
+    return named and hasattr(value, "__dict__")
+
+
+def function_digest(fn: Any) -> str:
+    """Digest what an edit or a rerun usually changes: the code, and the settings that are bound to it."""
+    if isinstance(fn, functools.partial):
+        return digest((function_digest(fn.func), _settings(fn.args), _settings(fn.keywords.values())))
+    if not isinstance(fn, FunctionType):
+        return digest(_settings(getattr(getattr(fn, "__self__", fn), "__dict__", {}).values()))
+    used = [
+        fn.__globals__.get(name) for name in sorted(global_names(fn.__code__)) if not name.startswith("__")
+    ]
+    cells = [cell.cell_contents for cell in fn.__closure__ or () if _is_filled(cell)]
     defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    return digest((fn.__code__, [value for value in defaults if is_plain(value)], _constants(fn)))
+    return digest((fn.__code__, _settings([*defaults, *cells, *used])))
+
+
+def _settings(values: Iterable[Any]) -> list[Any]:
+    spread = (item for value in values for item in (vars(value).values() if is_config(value) else [value]))
+    return [item for item in spread if item is not None and is_plain(item)]
 
 
 def _constants(fn: FunctionType) -> dict[str, Any]:
@@ -56,6 +77,8 @@ def _spell(value: Any, parents: tuple[int, ...]) -> str:
         return "{" + ",".join(sorted(items)) + "}"
     if isinstance(value, (set, frozenset)):
         return "{" + ",".join(sorted(_spell(item, inside) for item in value)) + "}"
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return _spell(value._asdict(), inside)
     if isinstance(value, (list, tuple)):
         return "[" + ",".join(_spell(item, inside) for item in value) + "]"
     return _spell(_parts(value), inside)
@@ -89,7 +112,7 @@ def _parts(value: Any) -> Any:
 
 def _as_array(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
-    if numpy is None or not hasattr(value, "dtype") or hasattr(value, "index"):
+    if numpy is None or not hasattr(value, "dtype") or hasattr(value, "index") or hasattr(value, "mask"):
         return None
     try:
         return numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)

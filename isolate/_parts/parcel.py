@@ -135,6 +135,15 @@ def unpack(parcel: Parcel) -> tuple[Any, ...]:
     return values
 
 
+def reduce_by_value(definition: Any) -> tuple[Any, ...]:
+    """Let any pickler send a class or function of `__main__` to a process that has not run the script."""
+    return _unpack_one, (pack_and_inspect({definition.__name__: definition}, (), sys.maxsize)[0],)
+
+
+def _unpack_one(parcel: Parcel) -> Any:
+    return unpack(parcel)[0]
+
+
 def remember_source(filename: str, source: str) -> None:
     """Let tracebacks and `inspect` show this text, even for a notebook cell or a file edited since."""
     if source:

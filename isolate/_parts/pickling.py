@@ -101,11 +101,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
             self.referenced.append(obj)
+        elif type(obj) is types.FunctionType and (wrapper := self._reduce_wrapper(obj)) is not NotImplemented:
+            return wrapper
         elif not self.returning:
             token = _sent_tokens.setdefault(obj, os.urandom(8).hex())
             _sent[token] = obj
             self.definitions.append((token, obj))
         return reduced
+
+    def _reduce_wrapper(self, fn: Any) -> Any:
+        """Have a library's decorator applied again, where a copy would drag its internals along."""
+        if not hasattr(fn, "__wrapped__"):
+            return NotImplemented
+        if fn.__globals__ is vars(functools) and hasattr(fn, "registry"):
+            return _dispatching, (dict(fn.registry),)
+        answers = (backend.reduce(fn, self.returning) for backend in self.backends)
+        return next((answer for answer in answers if answer is not NotImplemented), NotImplemented)
 
     def _reduce_instance(self, obj: Any, kind: type) -> Any:
         if issubclass(kind, (BaseException, types.TracebackType)):
@@ -162,6 +173,13 @@ def _main_globals() -> dict[str, Any]:
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _dispatching(registry: dict[type, Callable[..., Any]]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
 
 
 def _find_sent(token: str, module: str, qualname: str) -> Any:

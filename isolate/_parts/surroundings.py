@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import logging
 import os
 import pickle
@@ -62,6 +63,10 @@ def _describe(handler: logging.Handler) -> tuple[str, int, logging.Formatter | N
     if layout and "converter" in vars(layout):
         layout = None
     if type(handler) is logging.FileHandler:
+        if handler.stream:  # opened with mode "w", its next line would overwrite those of the trials
+            fcntl.fcntl(
+                handler.stream, fcntl.F_SETFL, fcntl.fcntl(handler.stream, fcntl.F_GETFL) | os.O_APPEND
+            )
         return handler.baseFilename, handler.level, layout
     if type(handler) is logging.StreamHandler:
         return "<stdout>" if handler.stream is sys.stdout else "<stderr>", handler.level, layout

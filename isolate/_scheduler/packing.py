@@ -71,7 +71,7 @@ class Packing:
         o = self.options
         by_cores = max(1, survey.cores // max(1, o.ranks))
         if not survey.cards:
-            return o.n_jobs or by_cores
+            return by_cores if o.cluster else o.n_jobs or by_cores  # a cluster's nodes share n_jobs
         if not self.auto:
             return None
         return max(len(cards) // o.width, min(o.n_jobs or by_cores, survey.host_slots or 1 << 30), 1)
@@ -112,9 +112,7 @@ class Packing:
     def _asked(self, card: Card) -> int:
         memory = self.options.memory
         if isinstance(memory, float):  # an idle card is never quite empty, and 0.5 must still fit two
-            return max(
-                1, int(memory * (free(card) if card.foreign * 20 < card.total or memory == 1 else card.total))
-            )
+            return max(1, int(memory * (free(card) if card.foreign * 20 < card.total else card.total)))
         return (memory or 0) + self.overhead
 
     def share(self, card: Card, slots: int, floor: int, largest: int) -> Share | None:

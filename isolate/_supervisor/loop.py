@@ -338,13 +338,12 @@ class Supervisor:
                 self._scheduler.holding(sample.seat, sample.gpu)
 
     def _lose_node(self, lost: node.NodeLost) -> None:
-        self.mailbox.events.append(
-            node.Notice(f"Node {lost.node} is lost ({lost.reason}). Its trials run elsewhere.")
-        )
+        self.mailbox.events.append(node.Notice(f"Node {lost.node} is lost ({lost.reason})."))
+        failure = Failure(TrialCrashed, f"lost its node ({lost.reason})")
         self._scheduler.node_lost(lost.node)
         for seat in [seat.number for seat in self._scheduler.seats.values() if seat.node == lost.node]:
             if attempt := self._attempts.get(seat):
-                attempt.verdict = attempt.verdict or ("blameless", Failure(TrialCrashed, "lost its node"))
+                attempt.verdict = attempt.verdict or ("blameless", failure)
                 self._conclude(attempt)
             self._release(seat, stuck=False)
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from .._node.interface import Node, Notice, Survey
 from .._node.local import LocalNode
+from .._parts import context
 from .._parts.errors import IsolateError, TrialFailed, warn
 from .._parts.identity import digest, function_digest
 from .._parts.messages import Job
@@ -63,8 +64,12 @@ class Sweep:
         total: int | None = None,
         on_demand: bool = False,
         every_rank: bool = False,
+        answers: bool = False,
     ) -> None:
-        """`entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events."""
+        """`entry` is the user's function if `fn` wraps it.
+
+        `on_demand` asks for `Vacancy` events, and `answers` for `Asked` events.
+        """
         if sys.platform == "win32":
             raise IsolateError("isolate needs Linux or macOS. On Windows, use WSL 2.")
         self.options = options
@@ -75,6 +80,7 @@ class Sweep:
         self.display = Display(options, total)
         self.journal = None
         self._every_rank = every_rank
+        self._answers = answers
         self._params: dict[int, Any] = {}
         self.display.params = self._params
         self._contexts: dict[int, contextvars.Context] = {}
@@ -90,7 +96,7 @@ class Sweep:
                 from .journal import Journal
 
                 version = digest(
-                    (sorted(map(function_digest, self.packer.reached)), options.fixed, options.seed)
+                    (sorted(map(function_digest, [fn, *self.packer.reached])), options.fixed, options.seed)
                 )
                 self.journal = undo.enter_context(contextlib.closing(Journal(options.resume, version)))
                 recorders.append(self.journal)
@@ -135,13 +141,13 @@ class Sweep:
             function.parcel if function else None,
         )
 
-    def submit(self, task: Task, params: Any, context: contextvars.Context | None = None) -> None:
+    def submit(self, task: Task, params: Any, cell: contextvars.Context | None = None) -> None:
         """Queue a task; the next `poll` hands it over.
 
-        `params` appear in its Trial and its errors. Its output is shown within `context`, if given.
+        `params` appear in its Trial and its errors. Its output is shown within `cell`, if given.
         """
-        if context is not None:
-            self._contexts[task.trial] = context
+        if cell is not None:
+            self._contexts[task.trial] = cell
         self._params[task.trial] = params
         self._outbox.append(task)
         self.submitted += 1
@@ -178,6 +184,8 @@ class Sweep:
                     self._offered = None
                     del self._params[event.trial]
                     self._contexts.pop(event.trial, None)
+            elif type(event) is Asked and not self._answers:
+                self._pass_on(event)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
                 yield event
             else:
@@ -192,6 +200,14 @@ class Sweep:
             )
             self._dropped = mailbox.dropped
         self.display.refresh(self.supervisor.status)
+
+    def _pass_on(self, asked: Asked) -> None:
+        """Serve a trial that uses the Optuna trial within which this sweep runs."""
+        if context.link:
+            self.answer(asked, context.link.ask(pickle.loads(asked.data)))
+        else:
+            self.display.notice(f"Trial {asked.trial} used an Optuna trial that has ended, and is cancelled.")
+            self.supervisor.cancel(asked.trial)
 
     def _in_context(self, trial: int, show: Callable[..., None], *args: Any) -> None:
         if trial in self._contexts:

@@ -89,6 +89,8 @@ class Book:
         for trial, beating in list(self._open.values()):
             with beating:
                 try:
+                    if not self._is_finished(trial):
+                        internals.give_back_grid_point(self._study, trial)
                     self.fail(trial, reason)
                 except Exception as error:  # must not hide why the study ends, nor spare the other trials
                     log.warning(f"Marking trial {trial.number} as failed raised {error!r}.")

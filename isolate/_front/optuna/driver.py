@@ -55,7 +55,12 @@ class Driver:
             runner = Runner(plan.objective, plan.catch, plan.collect and plan.options.reuse)
             with _sent_as_stand_in(self._study):
                 self._sweep = Sweep(
-                    plan.options, runner, entry=plan.objective, total=plan.n_trials, on_demand=True
+                    plan.options,
+                    runner,
+                    entry=plan.objective,
+                    total=plan.n_trials,
+                    on_demand=True,
+                    answers=True,
                 )
             self._sweep.display.show_failures = False
             reason = "the study ended"

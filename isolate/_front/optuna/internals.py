@@ -133,6 +133,12 @@ def successor(study: Any, trial: Any, user_attrs: dict[str, Any]) -> Any:
     return optuna.Trial(study, study._storage.create_new_trial(study._study_id, template))
 
 
+def give_back_grid_point(study: Any, trial: Any) -> None:
+    """Leave the trial's point for a later call. A GridSampler counts even a failed trial's as visited."""
+    if "grid_id" in stored(study, trial).system_attrs:
+        set_system_attr(study, trial, "grid_id", -1)
+
+
 def grid_is_taken(study: Any) -> bool:
     """Tell whether asking now would repeat a point of a GridSampler, finished or still running."""
     sampler = study.sampler

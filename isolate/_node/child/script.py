@@ -14,7 +14,7 @@ import traceback
 import types
 from typing import Any, NoReturn
 
-from ..._parts import origins, surroundings
+from ..._parts import origins, parcel, surroundings
 from ..._parts.messages import Script
 from .. import tree
 from .imports import Imports
@@ -52,15 +52,13 @@ def serve_spawned_children(imports: Imports) -> None:
         }
 
     def send_by_value() -> None:
-        import cloudpickle
-
         def reducer_override(pickler: Any, obj: Any) -> Any:
             defined = isinstance(obj, (type, types.FunctionType)) and obj.__module__ == "__main__"
             # Forked children have the definitions already, so nothing changes until spawn is in use.
             spawning = any(
                 f"multiprocessing.popen_{how}" in sys.modules for how in ("spawn_posix", "forkserver")
             )
-            return (cloudpickle.loads, (cloudpickle.dumps(obj),)) if defined and spawning else NotImplemented
+            return parcel.reduce_by_value(obj) if defined and spawning else NotImplemented
 
         sys.modules["multiprocessing.reduction"].ForkingPickler.reducer_override = reducer_override
 
