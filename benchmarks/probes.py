@@ -52,8 +52,10 @@ def shared_data(kind):
 
     def trial(_):
         assert data.sum() == 1 << 27
-        time.sleep(2)  # so that all four are alive together
-        return psutil.virtual_memory().shared - before, workloads.anonymous_mib()
+        time.sleep(2)  # so that all four have mapped it, and then stay until all have measured
+        private = psutil.Process().memory_full_info().uss / 2**20
+        time.sleep(1)
+        return psutil.virtual_memory().shared - before, private
 
     stored, private = zip(*tools.run_isolate(trial, range(4), n_jobs=4), strict=True)
     tell([max(stored) / 2**20, sum(private)])

@@ -88,9 +88,9 @@ def _custom_objects(model: Any) -> dict[str, Any]:
             stack += obj.values() if isinstance(obj, dict) else obj
             continue
         kind: Any = obj if hasattr(obj, "__code__") else type(obj)
-        from_keras = any(base.__module__.startswith("keras.") for base in type(obj).__mro__)
+        from_keras = any(str(base.__module__).startswith("keras.") for base in type(obj).__mro__)
         if from_keras or kind is obj:
-            if not kind.__module__.startswith("keras."):
+            if not str(kind.__module__).startswith("keras."):
                 found[keras.saving.get_registered_name(kind)] = found[kind.__name__] = kind
             stack += vars(obj).values() if from_keras and hasattr(obj, "__dict__") else ()
     return found

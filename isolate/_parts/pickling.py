@@ -142,7 +142,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.generators.append(obj)
         if kind.__module__ == "logging" and kind.__name__ == "Logger":
             self.loggers.append(obj)
-        if kind.__module__ and kind.__module__.startswith("numpy"):
+        if str(kind.__module__).startswith("numpy"):  # not a string for some Cython types
             return self._reduce_numpy(obj, kind)
         return NotImplemented
 
