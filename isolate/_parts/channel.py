@@ -13,12 +13,15 @@ from collections import deque
 from typing import Any
 
 from .blob import Descriptor, decode, encode
+from .messages import Done, Report, Run
 
 _HEADER = struct.Struct("<QB")  # payload bytes, descriptors
 _READ_SIZE = 1 << 16
 _FD_SPACE = socket.CMSG_SPACE(64 * 4)
 # A script may have set SIGPIPE back to its default, which would kill it on a dead peer.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+# These travel as numbered plain tuples: pickling a class by name costs more than the rest of the message.
+_FREQUENT = (Run, Done, Report)
 
 
 class Channel:
@@ -33,7 +36,9 @@ class Channel:
         self._buffer = bytearray()
         self._descriptors: deque[Descriptor] = deque()
 
-    def send(self, message: object) -> None:
+    def send(self, message: Any) -> None:
+        if type(message) in _FREQUENT:
+            message = (_FREQUENT.index(type(message)), *message)
         data, descriptors = encode(message)
         self.unsent.append((memoryview(_HEADER.pack(len(data), len(descriptors)) + data), descriptors))
         self.flush()
@@ -82,7 +87,8 @@ class Channel:
             if len(buffer) < end:
                 break
             descriptors = [self._descriptors.popleft() for _ in range(count)] if count else ()
-            self.inbox.append(decode(memoryview(buffer)[_HEADER.size : end], descriptors))
+            message = decode(memoryview(buffer)[_HEADER.size : end], descriptors)
+            self.inbox.append(_FREQUENT[message[0]]._make(message[1:]) if type(message) is tuple else message)
             del buffer[:end]
         return True
 
