@@ -11,6 +11,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 from statistics import median
@@ -24,6 +25,7 @@ sys.path.append(str(HERE.parent / "tests"))
 
 import ray_sandbox  # noqa: E402
 
+SKIPPED = set()
 FAULT_LIMIT = 8  # seconds for six trials of 50 ms with a one-second timeout
 
 
@@ -60,13 +62,20 @@ def probe(name, *arguments):
         try:
             yield take
         finally:
-            for other in psutil.process_iter():  # peers leave processes behind, stopped ones too
-                with contextlib.suppress(psutil.Error):
-                    if other.environ().get("BENCHMARK_MARK") == mark:
-                        for member in [*other.children(recursive=True), other]:
-                            member.kill()
             process.kill()
             process.wait()
+            while kill_marked(mark):  # peers leave processes behind, stopped ones too
+                time.sleep(0.1)
+
+
+def kill_marked(mark):
+    found = False
+    for other in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if other.environ().get("BENCHMARK_MARK") == mark:
+                found = True
+                other.kill()
+    return found
 
 
 def measure(name, *arguments):
@@ -77,12 +86,17 @@ def measure(name, *arguments):
 
 
 def race(title, tools, workload, count, repeats):
+    tools = [tool for tool in tools if tool not in SKIPPED]
     point = 1 if workload == "empty" else measure("calibrate", workload)
     rounds = [[measure("sweep", tool, workload, point, count) for tool in tools] for _ in range(repeats)]
     print(f"\n{count} {title}" + (f" ({point} epochs each)" if workload != "empty" else ""))
     medians = [median(times) for times in zip(*rounds, strict=True)]
-    for tool, seconds in zip(tools, medians, strict=True):
-        print(f"  {tool:16}{seconds:8.2f} s   {tools[0]} / this = {medians[0] / seconds:.2f}", flush=True)
+    for tool, seconds, times in zip(tools, medians, zip(*rounds, strict=True), strict=True):
+        spread = f"({min(times):.2f} to {max(times):.2f})"
+        print(
+            f"  {tool:16}{seconds:8.2f} s {spread:20} {tools[0]} / this = {medians[0] / seconds:.2f}",
+            flush=True,
+        )
 
 
 def torch(repeats):
@@ -176,7 +190,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="PEER", help="leave these out of the timings"
+    )
     arguments = parser.parse_args()
+    SKIPPED.update(arguments.skip)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     for name in arguments.cases or CASES:
