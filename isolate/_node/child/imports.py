@@ -32,6 +32,7 @@ class Imports:
         self._hooks: dict[str, list[Callable[[], None]]] = {}
         self._noted: dict[str, bool] = {}
         self._tainted = False
+        origins.installed_folders()  # it imports, which must not happen from inside this finder
         sys.meta_path.insert(0, self)
 
     def when_imported(self, name: str, hook: Callable[[], None]) -> None:

@@ -42,6 +42,7 @@ class _Template:
         self._environment = dict(os.environ)
         self._brought: dict[str, set[str]] = {}  # the packages that came with each preloaded one
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        origins.installed_folders()  # once here, rather than in every worker
         _settle()
 
     def run(self) -> None:
