@@ -1,8 +1,11 @@
 """The template: what it preloads, and that preloading never changes a result."""
 
+import mmap
 import textwrap
 
 import pytest
+
+from isolate._node.child import hugepages
 
 
 @pytest.fixture
@@ -118,3 +121,52 @@ def test_idle_template_exits_and_is_replaced(run, install):
         tell(run(trial, [0]) != [first])
     """
     assert run(code, env=env) == [True]
+
+
+def kernel_has_huge_pages():
+    try:
+        with mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE) as memory:
+            memory.madvise(25, 0, 0)  # MADV_COLLAPSE, of nothing
+    except OSError:
+        return False
+    return hugepages.allowed()
+
+
+@pytest.mark.skipif(not kernel_has_huge_pages(), reason="needs Linux 6.1 with transparent huge pages")
+def test_preloaded_memory_is_in_huge_pages_and_still_private(run, install):
+    bulky = """
+        import time
+        def mib(field):
+            with open("/proc/self/smaps_rollup") as file:
+                return int(file.read().split(field + ":")[1].split()[0]) >> 10
+        DATA, deadline = bytearray(b"a") * (64 << 20), time.monotonic() + 30
+        while mib("AnonHugePages") < 60 and time.monotonic() < deadline:
+            time.sleep(0.01)
+    """
+    code = """
+        def trial(_):
+            import bulky
+            huge, seen, before = bulky.mib("AnonHugePages"), bulky.DATA.count(b"a"), bulky.mib("Private_Dirty")
+            bulky.DATA[:: 1 << 20] = b"b" * 64
+            copied = bulky.mib("Private_Dirty") - before
+            return preloaded(bulky), huge >= 56, seen >> 20, copied < 16
+        tell(run(trial, range(2)))
+    """
+    assert run(code, env=install(bulky=bulky)) == [[[True, True, 64, True]] * 2]
+
+
+@pytest.mark.parametrize(
+    ("enabled", "size", "expected"),
+    [
+        ("always [madvise] never", 2 << 20, True),
+        ("always madvise [never]", 2 << 20, False),
+        ("[always] madvise never", 512 << 20, False),
+        (None, None, False),
+    ],
+)
+def test_huge_pages_follow_the_machines_settings(tmp_path, monkeypatch, enabled, size, expected):
+    if enabled:
+        (tmp_path / "enabled").write_text(f"{enabled}\n")
+        (tmp_path / "hpage_pmd_size").write_text(f"{size}\n")
+    monkeypatch.setattr(hugepages, "_SETTINGS", tmp_path)
+    assert hugepages.allowed() is expected

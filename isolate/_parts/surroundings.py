@@ -42,7 +42,8 @@ def restore(state: bytes) -> None:
             warnings.filterwarnings(action, message, category, module, line, append=True)
     for name, level, propagate, handlers in loggers:
         logger = logging.getLogger(name)
-        logger.setLevel(level)
+        if logger.level != level:  # setting it writes to every logger, and a framework has hundreds
+            logger.setLevel(level)
         logger.propagate = propagate
         for target, handler_level, layout in [] if logger.handlers else handlers:
             stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)

@@ -99,10 +99,9 @@ def _close_files() -> None:
     _flush_open_files()
     # Dropping the user's globals finishes what flushing cannot, such as a gzip trailer.
     threading.excepthook = lambda _: None  # daemon threads are about to lose their globals
-    for name in {
-        "__main__",
-        *filter(origins.is_users, itertools.islice(list(sys.modules), _preloaded, None)),
-    }:
+    # From the end: even listing the template's modules would copy the page that each name is on.
+    added = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - _preloaded)))
+    for name in {"__main__", *filter(origins.is_users, added)}:
         namespace = vars(sys.modules[name])
         for key in reversed(list(namespace)):
             if not key.startswith("__") and not issubclass(type(namespace[key]), _DEFINITIONS):

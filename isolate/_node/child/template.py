@@ -15,11 +15,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import psutil
-
 from ..._parts import origins
 from ..._parts.channel import Channel
-from . import orders, worker
+from . import hugepages, orders, worker
 from .environment import assign
 from .reaper import Reaper
 
@@ -99,25 +97,30 @@ class _Template:
         """Import the modules. Return False if one of them left this process unfit to fork."""
         assign(order.visibility)
         gc.disable()  # imports make few cycles, and collecting meanwhile takes a fifth of their time
-        for name in order.modules:
-            self._channel.send(orders.Importing(name, {}))
-            before = set(sys.modules)
-            with _noting_unseeded(self._unseeded):
-                imported = _import(name)
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-            if new := sys.modules.keys() - before:
-                packages = {origins.top(module) for module in new}
-                if not imported or any(map(origins.is_users, new)) or _started_cuda() or _started_threads():
-                    self._channel.send(orders.Spoilt(name, sorted(packages)))
-                    return False
-                self._brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
-            self._reaper.listen()
-            self._reaper.reap()
+        with hugepages.gathering() as helper:
+            if not all(self._load(name, helper) for name in order.modules):
+                return False
         gc.enable()
         _settle()
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
         self._channel.send(orders.Importing(None, changed))
+        return True
+
+    def _load(self, name: str, helper: int | None) -> bool:
+        self._channel.send(orders.Importing(name, {}))
+        before = set(sys.modules)
+        with _noting_unseeded(self._unseeded):
+            imported = _import(name)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        if new := sys.modules.keys() - before:
+            packages = {origins.top(module) for module in new}
+            if not imported or any(map(origins.is_users, new)) or _started_cuda() or _started_threads(helper):
+                self._channel.send(orders.Spoilt(name, sorted(packages)))
+                return False
+            self._brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
+        self._reaper.listen()
+        self._reaper.reap()
         return True
 
 
@@ -155,6 +158,7 @@ def _settle() -> None:
         finalizer.atexit = False
     # Unfrozen, the first collection in each worker would touch, and so copy, every page.
     gc.freeze()
+    gc.collect()  # it empties the free lists, whose scattered pages each worker's would otherwise copy
 
 
 def _started_cuda() -> bool:
@@ -164,16 +168,18 @@ def _started_cuda() -> bool:
     return False
 
 
-def _started_threads() -> bool:
-    process = psutil.Process()
-    if process.num_threads() == 1:
+def _started_threads(helper: int | None) -> bool:
+    def others() -> set[int]:
+        return set(map(int, os.listdir("/proc/self/task"))) - {os.getpid(), helper}
+
+    if not others():
         return False
     # Fork-safe pools, such as OpenBLAS's, stand down at a fork. Whatever is left is not one of them.
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
     for _ in range(20):  # a joined thread stays listed for a moment
-        if process.num_threads() == 1:
+        if not others():
             return False
         time.sleep(0.005)
     return True
