@@ -4,7 +4,9 @@ Every measurement has a new interpreter. Run it on a quiet Linux machine.
 """
 
 import argparse
+import compileall
 import contextlib
+import importlib.util
 import json
 import os
 import queue
@@ -68,6 +70,12 @@ def probe(name, *arguments):
                 time.sleep(0.1)
 
 
+def compile_isolate():
+    """Give a checkout the bytecode that pip gave the peers, even under PYTHONDONTWRITEBYTECODE."""
+    for package in "isolate", "isolate_backends":
+        compileall.compile_dir(importlib.util.find_spec(package).submodule_search_locations[0], quiet=2)
+
+
 def kill_marked(mark):
     found = False
     for other in psutil.process_iter():
@@ -87,16 +95,19 @@ def measure(name, *arguments):
 
 def race(title, tools, workload, count, repeats):
     tools = [tool for tool in tools if tool not in SKIPPED]
-    point = 1 if workload == "empty" else measure("calibrate", workload)
-    rounds = [[measure("sweep", tool, workload, point, count) for tool in tools] for _ in range(repeats)]
-    print(f"\n{count} {title}" + (f" ({point} epochs each)" if workload != "empty" else ""))
-    medians = [median(times) for times in zip(*rounds, strict=True)]
-    for tool, seconds, times in zip(tools, medians, zip(*rounds, strict=True), strict=True):
-        spread = f"({min(times):.2f} to {max(times):.2f})"
-        print(
-            f"  {tool:16}{seconds:8.2f} s {spread:20} {tools[0]} / this = {medians[0] / seconds:.2f}",
-            flush=True,
-        )
+    rounds = []
+    for _ in range(repeats):
+        point = 1 if workload == "empty" else measure("calibrate", workload)
+        rounds.append([measure("sweep", tool, workload, point, count) for tool in tools])
+    lengths = " ".join(f"{runs[0]['trial']:.2f}" for runs in rounds)
+    print(
+        f"\n{count} {title}" + (f" (in isolate's runs they took {lengths} s)" if workload != "empty" else "")
+    )
+    columns = [[run["sweep"] for run in runs] for runs in zip(*rounds, strict=True)]
+    for tool, times in zip(tools, columns, strict=True):
+        each = " ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(columns[0], times, strict=True))
+        ratio = f"{tools[0]} / this = {median(columns[0]) / median(times):.3f} (by round: {each})"
+        print(f"  {tool:16}{median(times):8.2f} s   {ratio if tool != tools[0] else ''}", flush=True)
 
 
 def torch(repeats):
@@ -197,5 +208,6 @@ if __name__ == "__main__":
     SKIPPED.update(arguments.skip)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
+    compile_isolate()
     for name in arguments.cases or CASES:
         CASES[name](arguments.repeats)

@@ -31,8 +31,9 @@ WAYS = {
     "threads": "study.optimize, n_jobs",
     "fork": "Pool on a journal file, fork",
     "spawn": "Pool on a journal file, spawn",
+    "sqlite": "Pool on SQLite, fork",
 }
-PEERS = ("threads", "fork", "spawn")
+PEERS = ("threads", "fork", "spawn", "sqlite")
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
@@ -55,27 +56,30 @@ def objective(trial):
     return loss.item()
 
 
-def open_study(journal=None):
-    storage = JournalStorage(JournalFileBackend(journal)) if journal else None
+def open_study(way, folder):
+    storage = None
+    if way == "sqlite":
+        storage = f"sqlite:///{folder}/study.db"
+    elif way in ("fork", "spawn"):
+        storage = JournalStorage(JournalFileBackend(f"{folder}/journal.log"))
     pruner = optuna.pruners.NopPruner()
     return optuna.create_study(study_name="benchmark", storage=storage, pruner=pruner, load_if_exists=True)
 
 
-def work(journal, trials):
-    open_study(journal).optimize(objective, n_trials=trials)
+def work(way, folder, trials):
+    open_study(way, folder).optimize(objective, n_trials=trials)
 
 
 def measure(way, trials, jobs):
     """Return one study's trials per minute: in all, and after the start-up."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        journal = os.path.join(folder, "journal.log") if way in ("fork", "spawn") else None
-        study = open_study(journal)
+        study = open_study(way, folder)
         if way == "threads":
             study.optimize(objective, n_trials=trials, n_jobs=jobs)
-        elif journal:
-            with multiprocessing.get_context(way).Pool(jobs) as pool:
-                pool.starmap(work, [(journal, len(range(job, trials, jobs))) for job in range(jobs)])
+        elif way in PEERS:
+            with multiprocessing.get_context("spawn" if way == "spawn" else "fork").Pool(jobs) as pool:
+                pool.starmap(work, [(way, folder, len(range(job, trials, jobs))) for job in range(jobs)])
         else:
             devices = "cpu" if os.environ["BENCHMARK_DEVICE"] == "cpu" else [0]
             options = {"devices": devices, "n_jobs": jobs, "reuse": way == "reuse", "progress": False}
@@ -98,10 +102,10 @@ def show(title, rates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=15, help="32 steps each")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--one", choices=WAYS, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -17,13 +17,14 @@ def calibrate(workload):
 
 
 def sweep(tool, workload, point, count):
-    """Seconds from a cold start, the tool's own import included."""
+    """Seconds from a cold start, the tool's own import included; for isolate, also a trial's mean seconds."""
     began = time.perf_counter()
     with tools.started(tool):
         values = tools.RUNNERS[tool](getattr(workloads, workload), [point] * count)
         seconds = time.perf_counter() - began
     assert len(values) == count and min(values) > 0.8, values[:5]
-    tell(seconds)
+    trials = sys.modules["isolate"].last_results().trials if tool.startswith("isolate") else ()
+    tell({"sweep": seconds, "trial": sum(trial.history[-1].seconds for trial in trials) / count})
 
 
 def importing(module):

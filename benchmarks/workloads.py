@@ -49,7 +49,9 @@ def epochs_for_a_second(workload):
         return time.perf_counter() - began
 
     seconds(1)
-    short, long = min(seconds(2) for _ in range(2)), min(seconds(32) for _ in range(2))
+    # Over several seconds, since a shared machine's speed changes from one to the next.
+    rounds = [(seconds(2), seconds(32)) for _ in range(9)]
+    short, long = (sorted(times)[4] for times in zip(*rounds, strict=True))
     return max(1, round(2 + (1 - short) * 30 / (long - short)))
 
 
