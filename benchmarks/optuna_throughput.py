@@ -5,7 +5,10 @@ own imports are not counted; starting workers is. A second table leaves out each
 trial, and with it the start-up, which a long study pays only once.
 
 Every trial does the same work whatever its parameters, and none is pruned, so that a luckier sampler
-cannot look faster. Every way gets cores / jobs threads per trial, and the first GPU if there is one.
+cannot look faster. Every way gets the first GPU if there is one.
+
+isolate runs with its defaults, and "recipe" is Optuna's tutorial as written: a Pool on a journal file.
+The other peers are tuned, with OMP_NUM_THREADS set to cores / jobs.
 """
 
 import argparse
@@ -28,12 +31,14 @@ import isolate
 WAYS = {
     "isolate": "isolate.optimize",
     "reuse": "isolate.optimize, reuse=True",
-    "threads": "study.optimize, n_jobs",
-    "fork": "Pool on a journal file, fork",
-    "spawn": "Pool on a journal file, spawn",
-    "sqlite": "Pool on SQLite, fork",
+    "recipe": "process recipe, as written",
+    "threads": "n_jobs, tuned",
+    "fork": "recipe, tuned: journal, fork",
+    "spawn": "recipe, tuned: journal, spawn",
+    "sqlite": "recipe, tuned: SQLite, fork",
 }
-PEERS = ("threads", "fork", "spawn", "sqlite")
+TUNED = ("threads", "fork", "spawn", "sqlite")
+PEERS = ("recipe", *TUNED)
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
@@ -60,7 +65,7 @@ def open_study(way, folder):
     storage = None
     if way == "sqlite":
         storage = f"sqlite:///{folder}/study.db"
-    elif way in ("fork", "spawn"):
+    elif way in ("recipe", "fork", "spawn"):
         storage = JournalStorage(JournalFileBackend(f"{folder}/journal.log"))
     pruner = optuna.pruners.NopPruner()
     return optuna.create_study(study_name="benchmark", storage=storage, pruner=pruner, load_if_exists=True)
@@ -116,11 +121,9 @@ def main():
         return
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    environment = os.environ | {
-        "BENCHMARK_DEVICE": isolate.device(),
-        "BENCHMARK_EPOCHS": str(args.epochs),
-        "OMP_NUM_THREADS": str(max(1, cores // args.jobs)),
-    }
+    plain = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    plain |= {"BENCHMARK_DEVICE": isolate.device(), "BENCHMARK_EPOCHS": str(args.epochs)}
+    tuned = plain | {"OMP_NUM_THREADS": str(max(1, cores // args.jobs))}
     rates = {way: [] for way in args.ways}
     for _ in range(args.repeats):
         for way in args.ways:  # in turns, so that a change in load affects all alike
@@ -131,6 +134,7 @@ def main():
                 f"--trials={args.trials}",
                 f"--jobs={args.jobs}",
             ]
+            environment = tuned if way in TUNED else plain
             printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
             rates[way].append([float(word) for word in printed.split()[-2:]])
 
