@@ -1,6 +1,7 @@
 """A trial feels like a plain script, and runs the code as it was when the sweep began."""
 
 import gzip
+import zipfile
 
 import pytest
 
@@ -67,6 +68,28 @@ def test_exit_waits_for_threads_children_hooks_and_files(script, tmp_path):
     assert [(tmp_path / name).read_text() for name in ("unflushed", "thread", "child", "hook")] == [
         "kept"
     ] * 4
+
+
+@pytest.mark.parametrize(
+    "meddling", ["del sys.modules['json.decoder'], sys.modules['json.encoder']", "sys.modules.clear()"]
+)
+def test_exit_finishes_files_wherever_they_are_held(script, tmp_path, meddling):
+    (tmp_path / "mine.py").write_text("import zipfile\narchive = zipfile.ZipFile('archive', 'w')")
+    running = script(f"""
+        import gzip, json
+        def trial(_):
+            json.forgotten = gzip.open("zipped", "wt")
+            json.forgotten.write("kept")
+            import mine
+            mine.archive.writestr("member", "kept")
+            {meddling}
+        isolate.map(trial, [0], devices="cpu")
+    """)
+    running.finish()
+    assert "Traceback" not in running.stderr
+    assert gzip.decompress((tmp_path / "zipped").read_bytes()) == b"kept"
+    with zipfile.ZipFile(tmp_path / "archive") as archive:
+        assert archive.read("member") == b"kept"
 
 
 def test_a_trials_own_children_work_with_every_start_method(script):

@@ -99,6 +99,64 @@ def test_imports_that_spoil_a_fork_are_left_to_the_workers(run, install, machine
     assert run(code, env=env, on=machine([8192])) == [[[[False, False, False, True], 0]] * 3]
 
 
+def test_imports_that_keep_a_file_a_timer_or_sigchld_are_left_to_the_workers(run, install, tmp_path):
+    env = install(
+        logging_="LOG = open('log', 'a')",
+        timed="import signal; signal.setitimer(signal.ITIMER_REAL, 999)",
+        parent="import signal; signal.signal(signal.SIGCHLD, lambda *_: None)",
+        tidy="cycle = [open(__file__)]; cycle.append(cycle); del cycle; NOWHERE = open(os.devnull, 'w')",
+    )
+    code = """
+        def trial(_):
+            import logging_, timed, parent, tidy
+            logging_.LOG.write("line\\n")
+            return [preloaded(module) for module in (logging_, timed, parent, tidy)]
+        tell(run(trial, range(2)))
+    """
+    assert run(code, env=env) == [[[False, False, False, True]] * 2]
+    assert (tmp_path / "log").read_text() == "line\n" * 2
+
+
+def test_an_import_finds_no_other_thread_and_gets_its_signals(run, install):
+    alone = """
+        import signal, threading, time
+        THREADS = [thread.name for thread in threading.enumerate()]
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)  # fatal if any thread has not blocked it
+        GOT = signal.sigtimedwait([signal.SIGUSR1], 30).si_signo == signal.SIGUSR1
+        MASK = list(signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])) == [signal.SIGUSR1]
+    """
+    code = """
+        def trial(_):
+            import alone
+            return preloaded(alone), alone.THREADS, alone.GOT, alone.MASK
+        tell(run(trial, [0]))
+    """
+    assert run(code, env=install(alone=alone)) == [[[True, ["MainThread"], True, True]]]
+
+
+@pytest.mark.parametrize("torch", [False, pytest.param(True, marks=pytest.mark.frameworks)])
+def test_what_an_import_draws_does_not_depend_on_preloading(run, install, torch):
+    draws = "import random, numpy; random.random(), numpy.random.rand()"
+    draws += "; import torch; torch.rand(1)" if torch else ""
+    env = install(first=draws, second=f"{draws}; random.seed(0); numpy.random.seed(0)")
+    code = f"""
+        def draw():
+            import random, numpy
+            return [random.random(), numpy.random.rand(), {torch} and sys.modules["torch"].rand(1).item()]
+        def trial(_):
+            time.time()
+            import first
+            before = draw()
+            import second
+            return preloaded(first) and preloaded(second), before, draw()
+        tell([run(trial, [0], seed=1)[0] for _ in range(2)])
+    """
+    ((cold, warm),) = run(code, env=env)
+    assert (cold[0], warm[0]) == (False, True)
+    assert cold[1:] == warm[1:] and cold[1] != cold[2]
+
+
 def test_unseeded_generators_of_preloaded_modules_do_not_repeat(run, install):
     env = install(fake="import random; free, seeded = random.Random(), random.Random(1)")
     code = """
@@ -133,12 +191,16 @@ def kernel_has_huge_pages():
 
 
 @pytest.mark.skipif(not kernel_has_huge_pages(), reason="needs Linux 6.1 with transparent huge pages")
-def test_preloaded_memory_is_in_huge_pages_and_still_private(run, install):
+def test_preloaded_memory_is_in_huge_pages_where_dense_and_still_private(run, install):
     bulky = """
-        import time
+        import mmap, time
+        SETTING = "/sys/kernel/mm/transparent_hugepage/enabled"
         def mib(field):
             with open("/proc/self/smaps_rollup") as file:
                 return int(file.read().split(field + ":")[1].split()[0]) >> 10
+        SPARSE = mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE)
+        SPARSE.madvise(mmap.MADV_NOHUGEPAGE if "[always]" in open(SETTING).read() else mmap.MADV_NORMAL)
+        SPARSE[:: 1 << 20] = b"a" * 1024
         DATA, deadline = bytearray(b"a") * (64 << 20), time.monotonic() + 30
         while mib("AnonHugePages") < 60 and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -149,7 +211,7 @@ def test_preloaded_memory_is_in_huge_pages_and_still_private(run, install):
             huge, seen, before = bulky.mib("AnonHugePages"), bulky.DATA.count(b"a"), bulky.mib("Private_Dirty")
             bulky.DATA[:: 1 << 20] = b"b" * 64
             copied = bulky.mib("Private_Dirty") - before
-            return preloaded(bulky), huge >= 56, seen >> 20, copied < 16
+            return preloaded(bulky), 56 <= huge < 200, seen >> 20, copied < 16
         tell(run(trial, range(2)))
     """
     assert run(code, env=install(bulky=bulky)) == [[[True, True, 64, True]] * 2]

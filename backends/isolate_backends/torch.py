@@ -9,7 +9,7 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -53,6 +53,12 @@ class TorchBackend(Backend):
         torch.default_generator.manual_seed(seed)
         if os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # queueing it reads source files: milliseconds
             torch.cuda.manual_seed_all(seed)
+
+    def save_random(self) -> Callable[[], object]:
+        import torch
+
+        state = torch.default_generator.get_state()
+        return lambda: torch.default_generator.set_state(state)
 
     def capture(self) -> Any:
         import torch

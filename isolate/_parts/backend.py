@@ -69,6 +69,10 @@ class Backend:
     def seed(self, seed: int) -> None:
         """Seed the framework's global generators."""
 
+    def save_random(self) -> Callable[[], object]:
+        """Return a function that puts the global generators back as they are now."""
+        return lambda: None
+
     def capture(self) -> Any:
         """In the caller: return global settings that trials should inherit, as plain data."""
         return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ..._parts import faults
@@ -35,9 +38,34 @@ class Frameworks:
             imports.when_imported(
                 backend.module, functools.partial(self._activate, backend, captured.get(position))
             )
+        imports.around = self._sparing_random
 
     def _seed_numpy(self) -> None:
         sys.modules["numpy.random"].seed(self._seed)
+
+    @contextlib.contextmanager
+    def _sparing_random(self) -> Iterator[None]:
+        """Undo what an import draws or seeds, so that it does not matter whether it was preloaded."""
+        assert self._seed is not None
+        if threading.active_count() > 1:  # it would undo the other threads' draws too
+            yield
+            return
+        state, numpy_state = random.getstate(), None
+        restorers = [backend.save_random() for backend in self._active]
+        if "numpy.random" in sys.modules:
+            numpy_state = sys.modules["numpy.random"].get_state(legacy=False)
+        try:
+            yield
+        finally:
+            for restore in restorers:
+                restore()
+            for backend in self._active[len(restorers) :]:
+                backend.seed(self._seed)
+            random.setstate(state)
+            if numpy_state is not None:
+                sys.modules["numpy.random"].set_state(numpy_state)
+            elif "numpy.random" in sys.modules:
+                self._seed_numpy()
 
     def _activate(self, backend: Backend, state: Any) -> None:
         assert self._seed is not None

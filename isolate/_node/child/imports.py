@@ -32,6 +32,8 @@ class Imports:
         self._hooks: dict[str, list[Callable[[], None]]] = {}
         self._noted: dict[str, bool] = {}
         self._tainted = False
+        # Entered for each outermost import of an installed package, which preloading may take away.
+        self.around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         origins.installed_folders()  # it imports, which must not happen from inside this finder
         sys.meta_path.insert(0, self)
 
@@ -83,7 +85,21 @@ class Imports:
             self._note(name)
         if spec and spec.loader and name in self._hooks:
             self._run_hooks_after(spec.loader, name)
+        if spec and type(spec.loader) is SourceFileLoader and origins.is_third_party(name):
+            self._surround(spec.loader)
         return spec
+
+    def _surround(self, loader: Any) -> None:
+        if inside_installed_import(sys._getframe()) or not origins.is_installed_path(loader.path):
+            return
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)  # the module keeps its loader, which must stay plain
+            with self.around():
+                execute(module)
+
+        loader.exec_module = exec_module
 
     def _note(self, name: str) -> None:
         frame: FrameType | None = sys._getframe(2)

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 import types
+import weakref
 from typing import Any, NoReturn
 
 from ..._parts import origins, parcel, surroundings
@@ -22,12 +23,12 @@ from .orders import EXIT_CHILDLESS
 
 _FILE = io.IOBase.__base__ or io.IOBase  # the concrete class, for which issubclass is quick
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType)  # finalizers may still need these
-_preloaded = 0
+_preloaded = (0, "")  # how many modules the template had, and the last of them
 
 
 def enter(script: Script) -> None:
     global _preloaded
-    _preloaded = len(sys.modules)
+    _preloaded = len(sys.modules), next(reversed(sys.modules))
     sys.argv[:] = script.argv
     sys.path[:] = script.path
     if script.folder:
@@ -96,22 +97,35 @@ def leave() -> NoReturn:
 
 
 def _close_files() -> None:
-    _flush_open_files()
-    # Dropping the user's globals finishes what flushing cannot, such as a gzip trailer.
+    files = _open_files()
+    _call_on_each(files, "flush")
+    # Dropping the user's globals finishes what flushing cannot, such as an archive's index.
     threading.excepthook = lambda _: None  # daemon threads are about to lose their globals
-    # From the end: even listing the template's modules would copy the page that each name is on.
-    added = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - _preloaded)))
-    for name in {"__main__", *filter(origins.is_users, added)}:
-        namespace = vars(sys.modules[name])
+    for name in {"__main__", *filter(origins.is_users, _added_modules())}:
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
         for key in reversed(list(namespace)):
             if not key.startswith("__") and not issubclass(type(namespace[key]), _DEFINITIONS):
                 namespace[key] = None
     gc.collect()
+    # An installed module may hold one still. Files such as gzip's write their end only when closed.
+    _call_on_each([file for file in files if type(file()).__module__ != "_io"], "close")
+    _call_on_each(files, "flush")
 
 
-def _flush_open_files() -> None:
+def _added_modules() -> list[str]:
+    # From the end: even listing the template's modules would copy the page that each name is on.
+    count, last = _preloaded
+    tail = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count + 1)))
+    return tail if tail[-1:] == [last] else list(sys.modules)  # the trial has removed or moved some
+
+
+def _open_files() -> list[weakref.ref[Any]]:
     objects = gc.get_objects()  # only those made since the fork: the template froze the rest
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _FILE)}
-    for file in [obj for obj in objects if type(obj) in kinds] if kinds else ():
-        with contextlib.suppress(Exception):
-            file.flush()
+    return [weakref.ref(obj) for obj in objects if type(obj) in kinds] if kinds else []
+
+
+def _call_on_each(files: list[weakref.ref[Any]], method: str) -> None:
+    for file in files:
+        with contextlib.suppress(Exception):  # gone or closed already
+            getattr(file(), method)()

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import importlib.util
 import os
 import random
 import sys
-import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -19,10 +17,10 @@ from ..._parts import origins
 from ..._parts.channel import Channel
 from . import hugepages, orders, worker
 from .environment import assign
+from .fitness import Baseline
 from .reaper import Reaper
 
 IDLE_LIMIT = 300.0
-_CUDA_NOT_INITIALIZED = 3
 
 
 def serve(channel: Channel) -> NoReturn:
@@ -97,8 +95,8 @@ class _Template:
         """Import the modules. Return False if one of them left this process unfit to fork."""
         assign(order.visibility)
         gc.disable()  # imports make few cycles, and collecting meanwhile takes a fifth of their time
-        with hugepages.gathering() as helper:
-            if not all(self._load(name, helper) for name in order.modules):
+        with hugepages.gathering() as threads:
+            if not all(self._load(name, threads) for name in order.modules):
                 return False
         gc.enable()
         _settle()
@@ -106,16 +104,16 @@ class _Template:
         self._channel.send(orders.Importing(None, changed))
         return True
 
-    def _load(self, name: str, helper: int | None) -> bool:
+    def _load(self, name: str, own_threads: list[int]) -> bool:
         self._channel.send(orders.Importing(name, {}))
-        before = set(sys.modules)
+        before, baseline = set(sys.modules), Baseline(own_threads)
         with _noting_unseeded(self._unseeded):
             imported = _import(name)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         if new := sys.modules.keys() - before:
             packages = {origins.top(module) for module in new}
-            if not imported or any(map(origins.is_users, new)) or _started_cuda() or _started_threads(helper):
+            if not imported or any(map(origins.is_users, new)) or baseline.spoilt():
                 self._channel.send(orders.Spoilt(name, sorted(packages)))
                 return False
             self._brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
@@ -159,27 +157,3 @@ def _settle() -> None:
     # Unfrozen, the first collection in each worker would touch, and so copy, every page.
     gc.freeze()
     gc.collect()  # it empties the free lists, whose scattered pages each worker's would otherwise copy
-
-
-def _started_cuda() -> bool:
-    with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
-    return False
-
-
-def _started_threads(helper: int | None) -> bool:
-    def others() -> set[int]:
-        return set(map(int, os.listdir("/proc/self/task"))) - {os.getpid(), helper}
-
-    if not others():
-        return False
-    # Fork-safe pools, such as OpenBLAS's, stand down at a fork. Whatever is left is not one of them.
-    if (pid := os.fork()) == 0:
-        os._exit(0)
-    os.waitpid(pid, 0)
-    for _ in range(20):  # a joined thread stays listed for a moment
-        if not others():
-            return False
-        time.sleep(0.005)
-    return True
