@@ -177,6 +177,13 @@ def test_a_busy_trial_that_outlasts_the_others_is_reported(script, tmp_path):
     assert "has shown no progress for" in run.stderr and "finished trials took at most" in run.stderr
 
 
+def test_a_trial_too_quick_to_time_still_sets_the_pace():
+    limits, clock = Limits(Options()), Clock(forked=1, ready=1, heard=1)
+    assert limits.suspicion(clock, 100) is None
+    limits.finished(0.0)
+    assert limits.suspicion(clock, 100).startswith("has shown no progress for")
+
+
 def test_idle_means_a_minute_without_work_or_output():
     limits, clock = Limits(Options()), Clock(forked=1, ready=1, heard=1)
     for now in range(5, 65, 5):

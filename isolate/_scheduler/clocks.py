@@ -43,11 +43,14 @@ class Limits:
         self._options = options
         self._timeout = min(filter(None, (options.trial_timeout, options.stall_timeout)), default=None)
         self.slowest_start: float | None = None
-        self.longest_trial = 0.0
+        self.longest_trial: float | None = None  # it can be 0: a start and an end may be heard together
 
     def started(self, clock: Clock) -> None:
         if clock.ready is not None and clock.forked is not None:
             self.slowest_start = max(self.slowest_start or 0.0, clock.ready - clock.forked)
+
+    def finished(self, seconds: float) -> None:
+        self.longest_trial = max(self.longest_trial or 0.0, seconds)
 
     def overdue(self, clock: Clock, now: float) -> str | None:
         """Return which limit the attempt has passed, in words."""
@@ -73,7 +76,7 @@ class Limits:
         silent = now - clock.heard
         if clock.cpu and (idle := min(silent, clock.cpu[1] - clock.busy)) >= IDLE_AFTER:
             return f"has been idle for {duration(idle)}"
-        if self.longest_trial and silent > max(IDLE_AFTER, _SLOW_FACTOR * self.longest_trial):
+        if self.longest_trial is not None and silent > max(IDLE_AFTER, _SLOW_FACTOR * self.longest_trial):
             took = duration(self.longest_trial)
             return f"has shown no progress for {duration(silent)}, while finished trials took at most {took}"
         return None

@@ -353,9 +353,9 @@ class Supervisor:
         trial, seat, failure = attempt.task.trial, attempt.seat.number, None
         del self._attempts[seat]
         if (values := attempt.values()) is not None:
-            span, limits = attempt.span(self._now, "ok"), self._watchdog.limits
+            span = attempt.span(self._now, "ok")
             ending = Ending("ok", span.seconds, attempt.peak())
-            limits.longest_trial = max(limits.longest_trial, span.seconds)
+            self._watchdog.limits.finished(span.seconds)
         else:
             ending, failure = attempt.judge(self._options)
             span = attempt.span(self._now, failure.kind.__name__)
