@@ -157,6 +157,21 @@ def test_what_an_import_draws_does_not_depend_on_preloading(run, install, torch)
     assert cold[1:] == warm[1:] and cold[1] != cold[2]
 
 
+@pytest.mark.parametrize(
+    "first_use", ["import numpy; numpy.random", "import numpy.random", "from numpy import random"]
+)
+def test_a_trial_can_be_the_first_to_import_a_generator(script, first_use):
+    [(had, drawn, expected)] = script(f"""
+        def trial(_):
+            had = "numpy.random" in sys.modules
+            {first_use}
+            generator = sys.modules["numpy.random"]
+            return had, generator.rand(), generator.RandomState(isolate.current().seed).rand()
+        tell(isolate.map(trial, [0], seed=1, preload=False)[0])
+    """).finish()
+    assert not had and drawn == expected
+
+
 def test_unseeded_generators_of_preloaded_modules_do_not_repeat(run, install):
     env = install(fake="import random; free, seeded = random.Random(), random.Random(1)")
     code = """

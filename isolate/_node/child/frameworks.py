@@ -25,6 +25,7 @@ class Frameworks:
         self._settings = settings
         self._active: list[Backend] = []
         self._seed: int | None = None
+        self._numpy: Any = None  # `numpy.random` once it is whole; `sys.modules` lists it sooner
 
     def environment(self) -> dict[str, str | None]:
         return {k: v for backend in self._chosen for k, v in backend.environment(self._settings).items()}
@@ -41,7 +42,8 @@ class Frameworks:
         imports.around = self._sparing_random
 
     def _seed_numpy(self) -> None:
-        sys.modules["numpy.random"].seed(self._seed)
+        self._numpy = sys.modules["numpy.random"]
+        self._numpy.seed(self._seed)
 
     @contextlib.contextmanager
     def _sparing_random(self) -> Iterator[None]:
@@ -50,10 +52,9 @@ class Frameworks:
         if threading.active_count() > 1:  # it would undo the other threads' draws too
             yield
             return
-        state, numpy_state = random.getstate(), None
+        state = random.getstate()
+        numpy_state = self._numpy.get_state(legacy=False) if self._numpy else None
         restorers = [backend.save_random() for backend in self._active]
-        if "numpy.random" in sys.modules:
-            numpy_state = sys.modules["numpy.random"].get_state(legacy=False)
         try:
             yield
         finally:
@@ -63,9 +64,9 @@ class Frameworks:
                 backend.seed(self._seed)
             random.setstate(state)
             if numpy_state is not None:
-                sys.modules["numpy.random"].set_state(numpy_state)
-            elif "numpy.random" in sys.modules:
-                self._seed_numpy()
+                self._numpy.set_state(numpy_state)
+            elif self._numpy:
+                self._numpy.seed(self._seed)
 
     def _activate(self, backend: Backend, state: Any) -> None:
         assert self._seed is not None
@@ -80,8 +81,8 @@ class Frameworks:
         if seed is not None:
             self._seed = seed
             random.seed(seed)
-            if "numpy.random" in sys.modules:
-                self._seed_numpy()
+            if self._numpy:
+                self._numpy.seed(seed)
         for backend in self._active:
             if seed is not None:
                 backend.seed(seed)
