@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import textwrap
 
@@ -12,6 +13,12 @@ from support import PRELUDE, Script
 def _private_bookings(tmp_path_factory):
     """Keep the tests' GPU bookings apart from those of real sweeps."""
     os.environ["ISOLATE_STATE_DIR"] = str(tmp_path_factory.mktemp("bookings"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _interruptible():
+    """A background job starts with SIGINT ignored, and every script that a test starts would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -152,8 +152,6 @@ def test_prints_logs_and_unfinished_lines_stay_whole_above_the_view(terminal, tm
 def test_ctrl_c_takes_the_view_away_on_an_ascii_terminal(terminal):
     run = terminal.start(
         """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try: isolate.map(time.sleep, [0, 600], n_jobs=1)
         except KeyboardInterrupt: print("stopped")
         """,

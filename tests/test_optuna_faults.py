@@ -105,7 +105,6 @@ def test_a_killed_worker_and_ctrl_c_leave_nothing_running(kind, script, tmp_path
                 os.kill(os.getpid(), signal.SIGKILL)
             Path(f"running.{trial.number}").touch()
             time.sleep(600)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             isolate.optimize(study, objective, devices="cpu", n_jobs=2)
         except KeyboardInterrupt:

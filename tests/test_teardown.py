@@ -137,8 +137,6 @@ def test_data_loader_workers_survive_neither_their_trial_nor_the_caller(script, 
 def test_ctrl_c_keeps_what_finished_and_the_next_call_works(script, tmp_path, reuse):
     run = script(
         with_tree(f"""
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-
         def trial(index):
             if index >= 2:
                 grow(f"tree{{index}}")
@@ -254,9 +252,7 @@ def test_the_sweep_goes_on_if_its_machinery_dies_in_an_import(script, slow_impor
 @pytest.mark.parametrize("victims", ["", "keeper"])
 def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, number):
     env, importer = slow_import
-    run = script(
-        f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){IMPORTING}", env=env
-    )
+    run = script(IMPORTING, env=env)
     strike(importer(), victims, signal.SIGKILL)
     if victims:  # with nobody to watch it, it is replaced at once
         wait_for(lambda: not is_alive(importer()))
