@@ -92,6 +92,40 @@ def test_exit_finishes_files_wherever_they_are_held(script, tmp_path, meddling):
         assert archive.read("member") == b"kept"
 
 
+def test_exit_finishes_files_that_classes_and_functions_hold(script, tmp_path):
+    (tmp_path / "mine.py").write_text("class Store: pass")
+    running = script("""
+        import abc, enum, zipfile
+        class Kind(enum.Enum):
+            WHOLE = "whole"
+        class Log(abc.ABC):
+            NAME = "finalized"
+            def __del__(self):
+                with open(self.NAME, "w") as file:
+                    file.write(Kind("whole").value * isinstance(self, Log))
+        def archive(name):
+            opened = zipfile.ZipFile(name, "w")
+            opened.writestr("member", "kept")
+            return opened
+        def make():
+            cell = []
+            def trial(_, default=[], *, keyword=[]):
+                import mine
+                Log.instance, Log.file, mine.Store.file = Log(), archive("class"), archive("imported")
+                archive.file = archive("attribute")
+                for name, holder in {"default": default, "keyword": keyword, "cell": cell}.items():
+                    holder.append(archive(name))
+            return trial
+        isolate.map(make(), [0], devices="cpu")
+    """)
+    running.finish()
+    assert "Traceback" not in running.stderr
+    for name in ("class", "imported", "attribute", "default", "keyword", "cell"):
+        with zipfile.ZipFile(tmp_path / name) as archive:
+            assert archive.read("member") == b"kept"
+    assert (tmp_path / "finalized").read_text() == "whole"
+
+
 def test_a_trials_own_children_work_with_every_start_method(script):
     assert script("""
         import multiprocessing
