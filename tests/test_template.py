@@ -157,6 +157,18 @@ def test_what_an_import_draws_does_not_depend_on_preloading(run, install, torch)
     assert cold[1:] == warm[1:] and cold[1] != cold[2]
 
 
+def test_a_progress_bar_does_not_make_seeded_values_depend_on_imports(run, install):
+    code = """
+        def trial(_):
+            import random, threading, tqdm
+            list(tqdm.tqdm(range(2)))
+            import drawing
+            return threading.active_count(), random.random() == random.Random(isolate.current().seed).random()
+        tell(run(trial, [0], seed=1, preload=False))
+    """
+    assert run(code, env=install(drawing="import random; random.random()")) == [[[2, True]]]
+
+
 @pytest.mark.parametrize(
     "first_use", ["import numpy; numpy.random", "import numpy.random", "from numpy import random"]
 )

@@ -16,6 +16,11 @@ from ..._parts.backend import Backend, Fault, Settings, Usage
 from .imports import Imports
 
 
+def _others_may_draw() -> bool:
+    # Any tqdm bar leaves a monitor thread behind, which only watches the clock.
+    return sum(type(thread).__module__ != "tqdm._monitor" for thread in threading.enumerate()) > 1
+
+
 class Frameworks:
     """Only the `chosen` backends pin and cap. All of them seed, diagnose and bring values home."""
 
@@ -49,7 +54,7 @@ class Frameworks:
     def _sparing_random(self) -> Iterator[None]:
         """Undo what an import draws or seeds, so that it does not matter whether it was preloaded."""
         assert self._seed is not None
-        if threading.active_count() > 1:  # it would undo the other threads' draws too
+        if _others_may_draw():  # it would undo their draws too
             yield
             return
         state = random.getstate()
