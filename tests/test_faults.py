@@ -113,7 +113,10 @@ def test_a_fault_while_exiting_keeps_the_result(script, reuse):
         def trial(fault):
             if fault:
                 meet(len(FAULTS))  # each in its own process
+                wait_for(Path("8").exists)  # or the last trial could reuse it, and label its output
                 atexit.register(strike, fault)
+            else:
+                Path(str(isolate.current().index)).touch()
             return fault
 
         isolate.map(trial, [None], n_jobs=8, reuse={reuse})
