@@ -43,6 +43,8 @@ def keras_digits(epochs):
 
 
 def epochs_for_a_second(workload):
+    from statistics import median
+
     def seconds(epochs):
         began = time.perf_counter()
         workload(epochs)
@@ -51,7 +53,7 @@ def epochs_for_a_second(workload):
     seconds(1)
     # Over several seconds, since a shared machine's speed changes from one to the next.
     rounds = [(seconds(2), seconds(32)) for _ in range(9)]
-    short, long = (sorted(times)[4] for times in zip(*rounds, strict=True))
+    short, long = map(median, zip(*rounds, strict=True))
     return max(1, round(2 + (1 - short) * 30 / (long - short)))
 
 

@@ -126,13 +126,9 @@ def test_ctrl_c_in_the_middle_of_asking_strands_no_trial():
             signal.raise_signal(signal.SIGINT)
 
     study = optuna.create_study(sampler=Interrupted())
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            isolate.optimize(study, lambda trial: 0, 3, devices="cpu")
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        isolate.optimize(study, lambda trial: 0, 3, devices="cpu")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert states(study) == ["FAIL"]
 
 
