@@ -3,14 +3,13 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._parts.backend import Backend, Fault, Settings, Usage, register_backend
-from ._parts.context import Context, current, device, report
-from ._parts.errors import (
+from ._backend import Backend, Fault, Settings, Usage, register_backend
+from ._context import Context, current, report
+from ._errors import (
     DeviceError,
     IsolateError,
     IsolateWarning,
     SerializationError,
-    SweepError,
     TrialCancelled,
     TrialCrashed,
     TrialError,
@@ -18,19 +17,21 @@ from ._parts.errors import (
     TrialOutOfMemory,
     TrialTimeout,
 )
+from ._gpu import device
 
 if _TYPE_CHECKING:
-    from ._front.joblib import register_joblib
-    from ._front.launch import launch
-    from ._front.map import imap, last_results, map
-    from ._front.optuna import optimize
-    from ._front.pool import Pool
-    from ._parts.devices import Device, devices
-    from ._parts.results import Results, Trial
+    from ._entry.joblib import register_joblib
+    from ._entry.launch import launch
+    from ._entry.map import imap, last_results, map
+    from ._entry.pool import Pool
+    from ._gpu.visibility import Device, devices
+    from ._optuna import optimize
+    from ._results.results import AttemptRecord, Results, SweepError, Trial
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttemptRecord",
     "Backend",
     "Context",
     "Device",
@@ -66,17 +67,23 @@ __all__ = [
 
 # Loaded on first use: every worker imports this package and needs none of these.
 _HOMES = {
-    "Device": "._parts.devices",
-    "Pool": "._front.pool",
-    "Results": "._parts.results",
-    "Trial": "._parts.results",
-    "devices": "._parts.devices",
-    "imap": "._front.map",
-    "last_results": "._front.map",
-    "launch": "._front.launch",
-    "map": "._front.map",
-    "optimize": "._front.optuna",
-    "register_joblib": "._front.joblib",
+    "AttemptRecord": "._results.results",
+    "Device": "._gpu.visibility",
+    "Pool": "._entry.pool",
+    "Results": "._results.results",
+    "SweepError": "._results.results",
+    "Trial": "._results.results",
+    "devices": "._gpu.visibility",
+    "imap": "._entry.map",
+    "last_results": "._entry.map",
+    "launch": "._entry.launch",
+    "map": "._entry.map",
+    "optimize": "._optuna",
+    "register_joblib": "._entry.joblib",
+    # Not for users: stored values name them.
+    "_cached": "._shipping.pickling",
+    "_dispatching": "._shipping.pickling",
+    "_find_sent": "._shipping.pickling",
 }
 
 if not _TYPE_CHECKING:

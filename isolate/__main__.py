@@ -1,6 +1,6 @@
 """`python -m isolate`."""
 
-from ._front.cli import main
+from ._entry.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -4,7 +4,7 @@ import pytest
 
 from client import ENV
 from gpusim import Card
-from isolate._parts import faults
+from isolate._gpu import faults
 
 WORK = """
         from client import hold

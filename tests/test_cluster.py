@@ -27,7 +27,7 @@ def ours():
     for process in psutil.process_iter(["cmdline"]):
         line = " ".join(process.info["cmdline"] or ())
         try:
-            if "isolate._node.child" in line or line.startswith("ray::Actor"):
+            if "isolate._child" in line or line.startswith("ray::Actor"):
                 if os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
                     found.append(process.pid)
         except OSError:

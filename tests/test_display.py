@@ -14,12 +14,12 @@ import unicodedata
 import pytest
 
 from isolate import Trial, TrialFailed
-from isolate._node.interface import Card
-from isolate._parts.options import Options
-from isolate._parts.results import Span
-from isolate._supervisor.display import Display
-from isolate._supervisor.display.tally import Tally
-from isolate._supervisor.display.view import view_of
+from isolate._display import Display
+from isolate._display.tally import Tally
+from isolate._display.view import view_of
+from isolate._node.protocol import GpuReading
+from isolate._options import Options
+from isolate._results.results import AttemptRecord
 from isolate._supervisor.events import Running, Status
 from support import wait_for
 
@@ -254,10 +254,10 @@ def test_time_left_counts_waves_and_not_resumed_trials():
     tally = Tally()
     start = tally.opened
     for index in range(100):
-        tally.add(Trial(index, {}, history=(Span(start - 9999, 1, "", (), (), "ok"),)))
+        tally.add(Trial(index, {}, history=(AttemptRecord(start - 9999, 1, "", (), (), "ok"),)))
     assert tally.seconds_left(112, [], start) is None
     for index in range(100, 104):
-        tally.add(Trial(index, {}, history=(Span(start, 60, "", (), (), "ok"),)))
+        tally.add(Trial(index, {}, history=(AttemptRecord(start, 60, "", (), (), "ok"),)))
     second_wave = [Running(index, "", (), start + 60, {}) for index in range(104, 108)]
     assert tally.seconds_left(112, second_wave, start + 90) == pytest.approx(90)
     assert tally.seconds_left(None, second_wave, start + 90) is None
@@ -265,7 +265,7 @@ def test_time_left_counts_waves_and_not_resumed_trials():
 
 @pytest.mark.parametrize("gpus", [1, 8, 64])
 def test_the_view_fits_its_rows_and_says_what_it_leaves_out(gpus):
-    cards = tuple((f"node{n // 8}", Card(f"u{n}", n % 8, 16 * GIB, used=4 * GIB)) for n in range(gpus))
+    cards = tuple((f"node{n // 8}", GpuReading(f"u{n}", n % 8, 16 * GIB, used=4 * GIB)) for n in range(gpus))
     running = tuple(Running(n, cards[n % gpus][0], (f"u{n % gpus}",), 0, {}) for n in range(20 * gpus))
     view = view_of(Tally(), None, Status(running, cards), {0: {"lr": 0.1}}, rows=14)
     assert sum(1 + len(device.trials) for device in view.devices) <= 14
@@ -281,7 +281,7 @@ def test_the_view_fits_its_rows_and_says_what_it_leaves_out(gpus):
 
 
 def test_the_view_says_when_the_sweep_waits_and_when_a_gpu_is_lost():
-    status = Status(cards=(("host", Card("u", 0, 0, lost=True)),), waiting=True)
+    status = Status(cards=(("host", GpuReading("u", 0, 0, lost=True)),), waiting=True)
     view = view_of(Tally(), 2, status, {}, rows=14)
     assert view.headline == "0 of 2 done, 0 running, waiting for room on a GPU"
     assert view.devices[0].note == "lost"

@@ -149,7 +149,7 @@ def test_the_error_names_the_gpu_the_attempts_and_the_log(script, machine):
     assert "Trial 0 (lr=0.1) died of SIGSEGV\nThe last of 2 attempts ran for " in text
     assert f" on GPU 1 ({uuid}).\n" in text
     assert text.endswith("/logs/trial-0.log")
-    assert "/isolate/_node/" not in text
+    assert "/isolate/_child/" not in text
 
 
 def test_a_launcher_that_kills_its_trial_is_not_taken_for_lack_of_ram(script):

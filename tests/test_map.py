@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import isolate
-from isolate._parts import host
+from isolate._host import resources
 
 run = functools.partial(isolate.map, devices="cpu", n_jobs=2)
 
@@ -284,8 +284,8 @@ class TestThreads:
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-        monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
         assert self.threads() == [expected] * 2
 
     def test_the_callers_settings_win(self, monkeypatch):

@@ -9,7 +9,7 @@ import optuna
 import pytest
 
 import isolate
-from isolate._front.optuna import internals, proxy
+from isolate._optuna import internals, proxy
 
 
 def test_the_loop_flags_are_what_stop_uses():

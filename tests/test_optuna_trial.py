@@ -213,7 +213,7 @@ def test_optuna_and_the_objectives_imports_are_preloaded_from_the_first_trial(sc
             new = set(map(id, gc.get_objects()))  # lacks what the template loaded and froze
             names = ("optuna", "rich.table", "wave")
             trial.set_user_attr("before", [id(sys.modules[name]) not in new for name in names])
-            trial.set_user_attr("heavy", "isolate._supervisor.sweep" in sys.modules)
+            trial.set_user_attr("heavy", "isolate._sweep.sweep" in sys.modules)
             return 0
         study = optuna.create_study()
         isolate.optimize(study, objective, 1, devices="cpu")

@@ -8,10 +8,25 @@ from pathlib import Path
 
 import pytest
 
-from isolate._parts.options import Options
+from isolate._options import Options
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_parts", "_node", "_scheduler", "_supervisor", "_front"]
+LAYERS = [
+    "_host",
+    "_results",
+    "_wire",
+    "_shipping",
+    "_child",
+    "_node",
+    "_ray",
+    "_scheduler",
+    "_supervisor",
+    "_display",
+    "_record",
+    "_sweep",
+    "_optuna",
+    "_entry",
+]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from isolate import Results, Trial, TrialCancelled, TrialFailed
-from isolate._parts.results import Span
+from isolate._results.results import AttemptRecord
 
 NAN = float("nan")
 
 
 def span(began=0.0, seconds=1.0, gpus=(0,), outcome="ok", node="host"):
-    return Span(began, seconds, node, tuple(f"GPU-{n}" for n in gpus), gpus, outcome)
+    return AttemptRecord(began, seconds, node, tuple(f"GPU-{n}" for n in gpus), gpus, outcome)
 
 
 def results_of(*values):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import isolate
-from isolate._parts.identity import digest, trial_seed
+from isolate._sweep.keys import digest, trial_seed
 from support import wait_for
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "resume-v1.sqlite"

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate import DeviceError
-from isolate._node.interface import Card, Notice, Survey
-from isolate._parts.options import parse
-from isolate._scheduler.scheduler import Abandon, Ending, Evict, Retire, Scheduler, Start
+from isolate._node.protocol import GpuReading, Notice, Survey
+from isolate._options import parse
+from isolate._scheduler.scheduler import Abandon, AttemptOutcome, Evict, Retire, Scheduler, Start
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
@@ -29,10 +29,10 @@ class World:
         self.scheduler = Scheduler(self.options)
         self.cores = cores
         self.nodes = {
-            f"n{n}": [Card(f"GPU-{n}-{i}", i, int(size * GIB)) for i, size in enumerate(sizes)]
+            f"n{n}": [GpuReading(f"GPU-{n}-{i}", i, int(size * GIB)) for i, size in enumerate(sizes)]
             for n in range(nodes)
         }
-        self.scheduler.packing.check([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
+        self.scheduler.policy.check([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
         self.live, self.running, self.leaving, self.stuck = {}, {}, set(), []
         self.ends, self.outcomes, self.starts, self.notices = Counter(), {}, [], []
         self.added = self.most = 0
@@ -57,12 +57,12 @@ class World:
         for decision in self.scheduler.decide():
             if type(decision) is Start:
                 self._check(decision)
-                self.live[decision.seat.number] = decision.seat
-                self.running[decision.seat.number] = decision.trial
+                self.live[decision.slot.number] = decision.slot
+                self.running[decision.slot.number] = decision.trial
                 started.append(decision)
             elif type(decision) is Retire:
-                assert decision.seat in self.live and decision.seat not in self.running
-                self.leaving.add(decision.seat)
+                assert decision.slot in self.live and decision.slot not in self.running
+                self.leaving.add(decision.slot)
             elif type(decision) is Abandon:
                 self.ends.update(decision.trials)
             elif type(decision) is Notice:
@@ -73,54 +73,54 @@ class World:
             self.ends.update(self.scheduler.drain())
         self.starts += started
         self.most = max(self.most, len(self.running))
-        assert self.scheduler.seats.keys() == self.live.keys()
+        assert self.scheduler.slots.keys() == self.live.keys()
         return started
 
     def _check(self, start):
-        seat, o = start.seat, self.options
+        slot, o = start.slot, self.options
         assert not self.ends[start.trial] and start.trial not in self.running.values()
-        assert seat.number not in self.running and seat.number not in self.leaving
-        assert start.new == (seat.number not in self.live)
-        assert len(set(seat.gpus)) == (o.width if self.nodes[seat.node] else 0)
-        if isinstance(o.memory, int) and seat.cards:
-            assert seat.share.cap == o.memory
-        for card in (card for card in self.nodes[seat.node] if card.uuid in seat.gpus):
+        assert slot.number not in self.running and slot.number not in self.leaving
+        assert start.new == (slot.number not in self.live)
+        assert len(set(slot.gpus)) == (o.width if self.nodes[slot.node] else 0)
+        if isinstance(o.memory, int) and slot.cards:
+            assert slot.share.cap == o.memory
+        for card in (card for card in self.nodes[slot.node] if card.uuid in slot.gpus):
             assert not card.lost and not card.wanted
             here = [s for s in (*self.live.values(), *self.stuck) if card.uuid in s.gpus]
             if start.new:
-                booked = sum(s.share.booking for s in (*here, seat))
+                booked = sum(s.share.booking for s in (*here, slot))
                 assert booked <= card.total - card.foreign - card.promised
-                if card.exclusive or any(s.share.cap is None for s in (*here, seat)):
+                if card.exclusive or any(s.share.cap is None for s in (*here, slot)):
                     assert not here and not card.promised
-                assert seat.share.cap is None or 0 < seat.share.cap < seat.share.booking
+                assert slot.share.cap is None or 0 < slot.share.cap < slot.share.booking
                 assert not isinstance(o.per_device, int) or len(here) < o.per_device
         assert not (o.n_jobs and start.new) or len(self.live) < o.n_jobs
 
-    def end(self, seat, kind="ok", stuck=False, **figures):
-        trial, keep = self.running.pop(seat), self.options.reuse and kind == "ok"
+    def end(self, slot, kind="ok", stuck=False, **figures):
+        trial, keep = self.running.pop(slot), self.options.reuse and kind == "ok"
         if kind != "start_failed":
-            self.scheduler.ready(seat)
-        if not self.scheduler.ended(seat, Ending(kind, **figures), keep):
+            self.scheduler.ready(slot)
+        if not self.scheduler.ended(slot, AttemptOutcome(kind, **figures), keep):
             self.ends[trial] += 1
             self.outcomes[trial] = kind
         if not keep:
-            self.release(seat, stuck)
+            self.release(slot, stuck)
 
-    def release(self, seat, stuck=False):
-        self.stuck += [self.live[seat]] if stuck else []
-        del self.live[seat]
-        self.leaving.discard(seat)
-        self.scheduler.released(seat, stuck)
+    def release(self, slot, stuck=False):
+        self.stuck += [self.live[slot]] if stuck else []
+        del self.live[slot]
+        self.leaving.discard(slot)
+        self.scheduler.released(slot, stuck)
 
-    def finish(self, judge=lambda trial, seat: "ok"):
+    def finish(self, judge=lambda trial, slot: "ok"):
         """End attempts, oldest first, until nothing runs. Fail on a deadlock or an endless retry."""
         for _ in range(100 * self.added + 10):
             self.decide()
             if self.leaving:
                 self.release(min(self.leaving))
             elif self.running:
-                seat, trial = next(iter(self.running.items()))
-                self.end(seat, judge(trial, self.live[seat]))
+                slot, trial = next(iter(self.running.items()))
+                self.end(slot, judge(trial, self.live[slot]))
             else:
                 break
         assert self.ends == Counter(range(self.added))
@@ -139,26 +139,26 @@ def play(world, trials, start=0.15, failing=0.05):
     begun, steady = list(world.starts), {}
     heapq.heappush(events, (0.5, -1, None))
     while len(world.ends) < len(trials):
-        for seat, trial, *_ in begun:
+        for slot, trial, *_ in begun:
             need, seconds = trials[trial]
-            world.scheduler.ready(seat.number)
-            if need <= (seat.share.cap or seat.share.booking - CONTEXT):
+            world.scheduler.ready(slot.number)
+            if need <= (slot.share.cap or slot.share.booking - CONTEXT):
                 figures = {"kind": "ok", "seconds": seconds, "peak": need}
-                steady[seat.number] = now + start + failing * seconds + 0.5, need
+                steady[slot.number] = now + start + failing * seconds + 0.5, need
             else:
                 figures = {"kind": "gpu_memory", "seconds": failing * seconds, "requested": need}
-            heapq.heappush(events, (now + start + figures["seconds"], next(order), (seat.number, figures)))
-        now, _, ending = heapq.heappop(events)
+            heapq.heappush(events, (now + start + figures["seconds"], next(order), (slot.number, figures)))
+        now, _, outcome = heapq.heappop(events)
         assert now < 1e6
         world.survey()
-        if ending:
-            steady.pop(ending[0], None)
-            world.scheduler.packing.measured(CONTEXT)
-            world.end(ending[0], **ending[1])
+        if outcome:
+            steady.pop(outcome[0], None)
+            world.scheduler.policy.measured(CONTEXT)
+            world.end(outcome[0], **outcome[1])
         else:
             heapq.heappush(events, (now + 0.5, -1, None))
-            for seat in [seat for seat, (at, _) in steady.items() if at <= now]:
-                world.scheduler.holding(seat, steady.pop(seat)[1] + CONTEXT)
+            for slot in [slot for slot, (at, _) in steady.items() if at <= now]:
+                world.scheduler.holding(slot, steady.pop(slot)[1] + CONTEXT)
         begun = world.decide()
     return now
 
@@ -197,7 +197,7 @@ packings = st.sampled_from(
 
 def disturb(world, rng):
     step, scheduler = rng.choice(STEPS), world.scheduler
-    seat = rng.choice(list(world.running)) if world.running else None
+    slot = rng.choice(list(world.running)) if world.running else None
     node = rng.choice(list(world.nodes))
     index = rng.randrange(len(world.nodes[node])) if world.nodes[node] else None
     if step == "add":
@@ -207,8 +207,8 @@ def disturb(world, rng):
     elif step == "cancel" and world.added:
         if scheduler.cancel(trial := rng.randrange(world.added)):
             world.ends[trial] += 1
-        elif seat is not None:
-            world.end(seat, "cancelled")
+        elif slot is not None:
+            world.end(slot, "cancelled")
     elif step == "others" and index is not None:
         total = world.nodes[node][index].total
         foreign, promised = (int(total * rng.choice([0, 0, 0.01, 0.3, 0.5])) for _ in "fp")
@@ -219,20 +219,20 @@ def disturb(world, rng):
     elif step == "lose node" and len(world.nodes) > 1 and rng.random() < 0.2:
         del world.nodes[node]
         scheduler.node_lost(node)
-        for gone in [number for number, seat in world.live.items() if seat.node == node]:
+        for gone in [number for number, slot in world.live.items() if slot.node == node]:
             world.end(gone, "blameless") if gone in world.running else world.release(gone)
-    elif seat is None:
+    elif slot is None:
         pass
     elif step == "end":
         peak, requested = rng.randrange(4 * GIB), rng.choice([0, rng.randrange(12 * GIB)])
-        world.end(seat, rng.choice(KINDS), seconds=rng.random(), peak=peak, requested=requested)
-    elif step == "refuse" and not world.live[seat].ready:
-        del world.running[seat], world.live[seat]
-        scheduler.refused(seat)
+        world.end(slot, rng.choice(KINDS), seconds=rng.random(), peak=peak, requested=requested)
+    elif step == "refuse" and not world.live[slot].ready:
+        del world.running[slot], world.live[slot]
+        scheduler.refused(slot)
     elif step == "stick" and rng.random() < 0.3:
-        world.end(seat, "failed", stuck=True)
+        world.end(slot, "failed", stuck=True)
     elif step == "hold":
-        scheduler.holding(seat, rng.randrange(GIB, 4 * GIB))
+        scheduler.holding(slot, rng.randrange(GIB, 4 * GIB))
     world.decide()
 
 
@@ -247,10 +247,10 @@ def disturb(world, rng):
     seed=st.integers(0, 1 << 32),
 )
 def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_once(
-    sizes, nodes, cores, exclusive, options, packing, seed
+    sizes, nodes, cores, exclusive, options, policy, seed
 ):
     try:
-        world, rng = World(sizes, cores, nodes, **options, **packing), random.Random(seed)
+        world, rng = World(sizes, cores, nodes, **options, **policy), random.Random(seed)
     except DeviceError:
         return
     if exclusive and sizes:
@@ -261,15 +261,15 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
         for index in range(len(cards)):
             world.change(index, node, foreign=0, promised=0, wanted=False, shared=False)
     last = rng.choice(KINDS)
-    world.finish(lambda trial, seat: last)
+    world.finish(lambda trial, slot: last)
 
     # As many start now as on a machine on which nothing has happened.
     scheduler = world.scheduler
     damaged = world.stuck or scheduler.health.set_aside or len(world.nodes) < nodes
-    if not damaged and last == "ok" and packing.get("per_device") != "auto" and scheduler._start_failures < 3:
-        for seat in list(world.live):
-            world.release(seat)
-        new = World(sizes, cores, nodes, **options, **packing)
+    if not damaged and last == "ok" and policy.get("per_device") != "auto" and scheduler._start_failures < 3:
+        for slot in list(world.live):
+            world.release(slot)
+        new = World(sizes, cores, nodes, **options, **policy)
         if exclusive and sizes:
             new.change(0, exclusive=True)
         assert len(world.add(100)) == len(new.add(100)) > 0
@@ -285,9 +285,9 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
 def test_a_packed_trial_fails_only_if_it_fails_alone_on_the_largest_card(sizes, per_device, reuse, needs):
     world = World(sizes, per_device=per_device, reuse=reuse)
 
-    def judge(trial, seat):
+    def judge(trial, slot):
         return (
-            "ok" if needs[trial] * GIB <= (seat.share.cap or seat.share.booking - CONTEXT) else "gpu_memory"
+            "ok" if needs[trial] * GIB <= (slot.share.cap or slot.share.booking - CONTEXT) else "gpu_memory"
         )
 
     world.add(len(needs))
@@ -307,7 +307,7 @@ def test_a_packed_trial_fails_only_if_it_fails_alone_on_the_largest_card(sizes, 
 def test_only_a_broken_card_is_set_aside_and_only_bugs_fail(cards, per_device, broken, bugs, reuse):
     world, uuid = World([16] * cards, per_device=per_device, reuse=reuse), f"GPU-0-{broken}"
     world.add(40)
-    world.finish(lambda trial, seat: "hardware" if uuid in seat.gpus else bugs.get(trial, "ok"))
+    world.finish(lambda trial, slot: "hardware" if uuid in slot.gpus else bugs.get(trial, "ok"))
     assert {trial for trial, kind in world.outcomes.items() if kind != "ok"} == bugs.keys()
     assert world.scheduler.health.set_aside == (set() if broken is None else {uuid})
     assert len(world.said("set aside")) == (broken is not None)
@@ -340,7 +340,7 @@ def test_slots_are_counted_per_card_and_spread_before_stacking(sizes, options, c
 def test_memory_that_others_free_is_not_booked_beside_an_uncapped_trial():
     world = World([16], per_device="auto", n_jobs=8)
     world.change(0, foreign=15 * GIB)
-    assert [start.seat.share.cap for start in world.add(5)] == [None]
+    assert [start.slot.share.cap for start in world.add(5)] == [None]
     world.scheduler.holding(0, GIB)
     world.change(0, foreign=0)
     assert not world.decide()
@@ -349,27 +349,27 @@ def test_memory_that_others_free_is_not_booked_beside_an_uncapped_trial():
 def test_a_large_retry_is_not_starved_by_an_endless_stream_of_small_trials():
     world = World([16], per_device=4)
     world.add(1000)
-    world.finish(lambda trial, seat: "gpu_memory" if trial == 0 and seat.share.cap else "ok")
+    world.finish(lambda trial, slot: "gpu_memory" if trial == 0 and slot.share.cap else "ok")
     assert max(position for position, start in enumerate(world.starts) if start.trial == 0) < 20
 
 
 def test_n_jobs_adds_no_cpu_slots_to_a_node_of_a_cluster():
     world = World([], cores=2, nodes=2, cluster="ray", n_jobs=6)
     world.add(6)
-    assert Counter(seat.node for seat in world.live.values()) == {"n0": 2, "n1": 2}
+    assert Counter(slot.node for slot in world.live.values()) == {"n0": 2, "n1": 2}
 
 
 def test_the_whole_of_a_card_is_not_booked_on_one_that_is_partly_taken():
     world = World([16, 16], memory=1.0)
     world.change(0, foreign=6 * GIB)
     world.add(2)
-    assert [seat.gpus for seat in world.live.values()] == [("GPU-0-1",)]
+    assert [slot.gpus for slot in world.live.values()] == [("GPU-0-1",)]
 
 
 def test_a_cap_from_the_user_is_never_raised():
     world = World([16], memory="2GB")
     world.add()
-    world.finish(lambda trial, seat: "gpu_memory")
+    world.finish(lambda trial, slot: "gpu_memory")
     assert len(world.starts) == 1
 
 
@@ -380,26 +380,26 @@ def test_a_retry_waits_for_a_good_card_that_another_sweep_has():
     world.end(0, "hardware")
     assert not world.decide() and world.scheduler.blocked
     world.change(1, promised=0, shared=False)
-    assert [start.seat.gpus for start in world.decide()] == [("GPU-0-1",)]
+    assert [start.slot.gpus for start in world.decide()] == [("GPU-0-1",)]
 
 
 @pytest.mark.parametrize(
     "packing", [{"per_device": 4}, {"per_device": "auto", "n_jobs": 256}, {"memory": "1GB"}]
 )
-def test_a_reused_seat_takes_its_next_trial_in_as_many_calls_however_many_slots_there_are(packing):
+def test_a_reused_slot_takes_its_next_trial_in_as_many_calls_however_many_slots_there_are(policy):
     def calls(cards):
-        world, made = World([16] * cards, reuse=True, **packing), Counter()
+        world, made = World([16] * cards, reuse=True, **policy), Counter()
         world.add(5000)
         scheduler = world.scheduler
         for _ in range(600):
             world.end(next(iter(world.running)), peak=GIB)
-            for seat in list(world.leaving):
-                world.release(seat)
+            for slot in list(world.leaving):
+                world.release(slot)
             world.decide()
         sys.setprofile(lambda frame, event, _: made.update([event]))
         try:
-            for seat in list(world.running)[:1] * 64:
-                scheduler.ended(seat, Ending("ok", 0.0, GIB), keep_seat=True)
+            for slot in list(world.running)[:1] * 64:
+                scheduler.ended(slot, AttemptOutcome("ok", 0.0, GIB), keep_slot=True)
                 assert [start.new for start in scheduler.decide()] == [False]
         finally:
             sys.setprofile(None)
@@ -448,7 +448,7 @@ def test_auto_keeps_within_the_host_and_says_so(cores, options, host_slots, most
 def test_auto_follows_sizes_that_drift():
     world = World([16], per_device="auto")
     play(world, [(6 * GIB, 3.0)] * 40 + [(GIB, 3.0)] * 150 + [(6 * GIB, 3.0)] * 100)
-    caps = {start.trial: start.seat.share.cap for start in world.starts if start.attempt == 1}
+    caps = {start.trial: start.slot.share.cap for start in world.starts if start.attempt == 1}
     assert caps[39] > 6 * GIB and caps[189] < 2 * GIB and caps[289] > 6 * GIB
 
 

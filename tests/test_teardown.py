@@ -54,7 +54,7 @@ def assert_gone_within_5_s(run):
 def test_a_trials_whole_tree_is_gone_when_it_is_reported(script):
     [outcomes] = script(
         with_tree("""
-        from isolate._node.child.orders import EXIT_CHILDLESS
+        from isolate._wire.orders import EXIT_CHILDLESS
 
         def trial(ending):
             grow(ending)
@@ -262,7 +262,8 @@ def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, num
 
 def test_a_template_that_hangs_in_an_import_is_replaced(script, slow_import):
     run = script(
-        f"from isolate._node import nursery; nursery._SILENCE_LIMIT = 3{IMPORTING}", env=slow_import[0]
+        f"from isolate._node import template_pool; template_pool._SILENCE_LIMIT = 3{IMPORTING}",
+        env=slow_import[0],
     )
     assert run.finish() == [[[0, 1, 2, 3], [1] * 4]]
     assert "while importing slow, which is now left to each trial" in run.stderr
@@ -295,8 +296,8 @@ def test_a_process_that_cannot_be_killed_costs_only_its_slot(
 ):
     run = script(
         with_tree(f"""
-        from isolate._node import process
-        process.KILL_LIMIT = 2
+        from isolate._node import worker_handle
+        worker_handle.KILL_LIMIT = 2
 
         def trial(index):
             if index == 0:

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from isolate._node.child import hugepages
+from isolate._child import hugepages
 
 
 @pytest.fixture
@@ -195,7 +195,7 @@ def test_unseeded_generators_of_preloaded_modules_do_not_repeat(run, install):
 
 
 def test_idle_template_exits_and_is_replaced(run, install):
-    env = install(impatient="from isolate._node.child import template; template.IDLE_LIMIT = 0.2")
+    env = install(impatient="from isolate._child import template; template.IDLE_LIMIT = 0.2")
     code = """
         import psutil
         def trial(_):

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from isolate._parts.options import Options
+from isolate._display.error_text import hang_warning
+from isolate._options import Options
 from isolate._scheduler.clocks import Clock, Limits
 from isolate._supervisor.events import Hung
-from isolate._supervisor.explain import hang_warning
 from support import wait_for
 
 

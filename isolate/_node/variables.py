@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._parts.messages import SCRIPT_VARIABLE, Job
+from .._wire.messages import SCRIPT_VARIABLE, Job
 
 THREADS = (
     "OMP_NUM_THREADS",

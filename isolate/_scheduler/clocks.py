@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._parts.options import Options
-from .._parts.text import duration
+from .._options import Options
+from .._text import duration
 
 IDLE_AFTER = 60.0
 _IDLE_CPU = 0.02  # of one core; heartbeat and polling threads stay below it

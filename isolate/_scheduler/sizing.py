@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._parts.text import MIB
+from .._text import MIB
 
 _MEMORY = 60  # trials remembered, so that the choice follows a sweep whose sizes drift
 _RETHINK = 8  # with that many known, one more changes little, and quick trials should not pay for it

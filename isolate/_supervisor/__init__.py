@@ -1,1 +1,1 @@
-"""The loop that runs a sweep, and those who listen to it."""
+"""The thread that runs a sweep's attempts."""

@@ -7,16 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from .._node.interface import Exited
-from .._parts import faults
-from .._parts.backend import Fault
-from .._parts.errors import TrialCancelled, TrialCrashed, TrialFailed, TrialOutOfMemory, TrialTimeout
-from .._parts.messages import Done, Raised
-from .._parts.options import Options
-from .._parts.results import Span
-from .._parts.text import printable, size
+from .._backend import Fault
+from .._errors import TrialCancelled, TrialCrashed, TrialFailed, TrialOutOfMemory, TrialTimeout
+from .._gpu import faults
+from .._node.protocol import Exited
+from .._options import Options
+from .._results.results import AttemptRecord
 from .._scheduler.clocks import Clock
-from .._scheduler.scheduler import Ending, Kind, Seat
+from .._scheduler.scheduler import AttemptOutcome, Kind, Slot
+from .._text import printable, size
+from .._wire.messages import Raised, Returned
 from .events import Failure, Task
 
 _TAIL_BYTES = 8192
@@ -40,13 +40,13 @@ _SIGNAL_ADVICE: dict[int, str] = {
 
 
 class Attempt:
-    def __init__(self, task: Task, number: int, seat: Seat, ranks: int, remote: bool = False) -> None:
-        self.task, self.number, self.seat, self.ranks = task, number, seat, ranks
+    def __init__(self, task: Task, number: int, slot: Slot, ranks: int, remote: bool = False) -> None:
+        self.task, self.number, self.slot, self.ranks = task, number, slot, ranks
         self._remote = remote
         self.clock = Clock()
         self.began = time.time()
         self.ready = 0
-        self.done: dict[int, Done] = {}
+        self.done: dict[int, Returned] = {}
         self.exits: dict[int, Exited] = {}
         self.metrics: dict[str, Any] = {}
         self.tail = b""
@@ -58,9 +58,9 @@ class Attempt:
 
     @property
     def where(self) -> str:
-        cards = self.seat.cards
+        cards = self.slot.cards
         place = f"GPU {','.join(str(card.index) for card in cards)}" if cards else "the CPU"
-        return f"{place} of {self.seat.node}" if self._remote else place
+        return f"{place} of {self.slot.node}" if self._remote else place
 
     def joined(self, stacks: Sequence[str]) -> str:
         """Return the stacks of all ranks as one text."""
@@ -83,13 +83,13 @@ class Attempt:
         peaks = [done.peak for done in self.done.values() if done.peak is not None]
         return max(peaks) if peaks else self.gpu_samples[2] or None
 
-    def span(self, now: float, outcome: str) -> Span:
+    def span(self, now: float, outcome: str) -> AttemptRecord:
         clock = self.clock
         seconds = (clock.returned or now) - clock.ready if clock.ready else 0.0
-        indices = tuple(card.index for card in self.seat.cards)
-        return Span(self.began, seconds, self.seat.node, self.seat.gpus, indices, outcome)
+        indices = tuple(card.index for card in self.slot.cards)
+        return AttemptRecord(self.began, seconds, self.slot.node, self.slot.gpus, indices, outcome)
 
-    def judge(self, options: Options) -> tuple[Ending, Failure]:
+    def judge(self, options: Options) -> tuple[AttemptOutcome, Failure]:
         """Say why the trial failed. With several ranks that is the first cause, not the noise that followed."""
         fault = None
         output = "\n".join(printable(self.tail.decode(errors="replace")).splitlines()[-_TAIL_LINES:])
@@ -111,10 +111,10 @@ class Attempt:
             failure = self._of_rank(raised[0][1], self._raised(error, options))
         if _REFUSED_RERUN in self.tail:  # such a launcher then kills the trial, which looks like lack of RAM
             failure = failure._replace(advice=_RERUN_ADVICE)
-        if fault and fault.kind != "host_memory" and self.seat.cards:
+        if fault and fault.kind != "host_memory" and self.slot.cards:
             kind = fault.kind
         failure = failure._replace(output=output, at_start=kind == "start_failed")
-        return Ending(kind, 0.0, self.peak(), fault.requested if fault else 0), failure
+        return AttemptOutcome(kind, 0.0, self.peak(), fault.requested if fault else 0), failure
 
     def _of_rank(self, rank: int, failure: Failure) -> Failure:
         return failure._replace(cause=f"(rank {rank}) {failure.cause}") if self.ranks > 1 else failure
@@ -135,10 +135,10 @@ class Attempt:
         return failure
 
     def _room(self, options: Options) -> str:
-        booking, cap = self.seat.share
+        booking, cap = self.slot.share
         if options.memory is not None and cap:
             return f"Its cap was {size(cap)}, set by memory=. isolate never raises a cap that you give."
-        return f"It had the GPU to itself, with {size(booking)} free." if self.seat.cards and not cap else ""
+        return f"It had the GPU to itself, with {size(booking)} free." if self.slot.cards and not cap else ""
 
 
 def _crashed(end: Exited) -> Failure:

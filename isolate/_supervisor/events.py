@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-from .._node.interface import Card
-from .._parts.errors import TrialError
-from .._parts.messages import Needs
-from .._parts.parcel import Parcel
-from .._parts.results import Span
+from .._errors import TrialError
+from .._node.protocol import GpuReading
+from .._results.results import AttemptRecord
+from .._wire.messages import StaticImports
+from .._wire.pieces import Parcel
 
 
 class Task(NamedTuple):
     trial: int
     call: Parcel
     seed: int | None
-    needs: Needs
+    imports: StaticImports
     function: Parcel | None = None
 
 
@@ -31,13 +31,13 @@ class Failure(NamedTuple):
     at_start: bool = False
 
 
-class Finished(NamedTuple):
+class Outcome(NamedTuple):
     """A trial has ended for good. Its values are still pickled, one for each rank."""
 
     trial: int
     values: list[bytes]
     failure: Failure | None
-    spans: tuple[Span, ...] = ()
+    history: tuple[AttemptRecord, ...] = ()
     peak: int | None = None
     metrics: dict[str, Any] | None = None
     where: str = ""
@@ -60,7 +60,7 @@ class Asked(NamedTuple):
 
     trial: int
     attempt: int
-    seat: int
+    slot: int
     rank: int
     data: bytes
 
@@ -101,7 +101,7 @@ class Running(NamedTuple):
 
 class Status(NamedTuple):
     running: tuple[Running, ...] = ()
-    cards: tuple[tuple[str, Card], ...] = ()  # each with its node
+    cards: tuple[tuple[str, GpuReading], ...] = ()  # each with its node
     capacity: int = 1
     waiting: bool = False  # for memory that someone else has
 
@@ -109,6 +109,6 @@ class Status(NamedTuple):
 class Recorder(Protocol):
     """Hears events on the supervisor's thread, before anyone else. Returns a warning, or None."""
 
-    def record(self, event: Printed | Retrying | Finished) -> str | None: ...
+    def record(self, event: Printed | Retrying | Outcome) -> str | None: ...
 
     def close(self) -> None: ...

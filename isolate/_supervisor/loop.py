@@ -13,17 +13,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._node import interface as node
-from .._parts import messages
-from .._parts.errors import TrialCrashed
-from .._parts.options import Options
-from .._parts.parcel import Parcel
-from .._scheduler.scheduler import Abandon, Ending, Evict, Retire, Scheduler, Seat, Start
+from .._errors import TrialCrashed
+from .._node import protocol as node
+from .._options import Options
+from .._scheduler.scheduler import Abandon, AttemptOutcome, Evict, Retire, Scheduler, Slot, Start
+from .._wire import messages
+from .._wire.pieces import Parcel
 from . import events
 from .attempt import Attempt, cancelled
 from .events import Failure, Task
-from .ledger import Ledger
 from .mailbox import Mailbox
+from .open_trials import OpenTrials
 from .watchdog import Watchdog
 
 _TICK = 0.25
@@ -40,11 +40,11 @@ class Supervisor:
         self._node = machine
         self._on_demand = on_demand
         self._scheduler = Scheduler(options)
-        self._ledger = Ledger(self.mailbox, recorders, stream=options.output == "stream")
-        self._watchdog = Watchdog(options, machine, self._ledger.warn)
+        self._trials = OpenTrials(self.mailbox, recorders, stream=options.output == "stream")
+        self._watchdog = Watchdog(options, machine, self._trials.warn)
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._attempts: dict[int, Attempt] = {}  # by seat
-        self._last_trials: dict[int, int] = {}  # by seat, for what a reused process prints as it exits
+        self._attempts: dict[int, Attempt] = {}  # by slot
+        self._last_trials: dict[int, int] = {}  # by slot, for what a reused process prints as it exits
         self._submitted = 0
         self._offered = -1
         self._last_start_failure: int | None = None
@@ -58,7 +58,7 @@ class Supervisor:
         """Look at the machine and start the thread. Raises DeviceError if the request cannot fit."""
         first = self._node.open()
         surveys = [event for event in first if isinstance(event, node.Survey)]
-        self._scheduler.packing.check(surveys)
+        self._scheduler.policy.check(surveys)
         for event in first:
             self._handle(event)
         self._publish_status()
@@ -101,11 +101,11 @@ class Supervisor:
                 if self._now >= next_tick:
                     next_tick = self._now + _TICK
                     self._tick()
-                if self._closing and not self._ledger.tasks:
-                    if not self._scheduler.seats:
+                if self._closing and not self._trials.tasks:
+                    if not self._scheduler.slots:
                         break
-                    for seat in self._scheduler.seats.keys() - self._watchdog.leaving.keys():
-                        self._watchdog.retire(seat, self._now)
+                    for slot in self._scheduler.slots.keys() - self._watchdog.leaving.keys():
+                        self._watchdog.retire(slot, self._now)
                 if self.mailbox.events:
                     self.mailbox.ring()
                 arrived = self._node.poll(max(0.0, next_tick - self._now))
@@ -129,7 +129,7 @@ class Supervisor:
 
     def _wind_up(self) -> None:
         with contextlib.ExitStack() as stack:
-            for recorder in self._ledger.recorders:
+            for recorder in self._trials.recorders:
                 stack.callback(recorder.close)
             stack.callback(self._node.close)
             self._now = time.monotonic()
@@ -140,8 +140,8 @@ class Supervisor:
                 if not any(done.error for done in attempt.done.values()):
                     attempt.verdict = attempt.verdict or ("cancelled", cancelled("was stopped"))
                 self._conclude(attempt, final=True)
-            for trial in list(self._ledger.tasks):
-                self._ledger.give_up(trial, "was never started")
+            for trial in list(self._trials.tasks):
+                self._trials.give_up(trial, "was never started")
 
     def _decide(self) -> None:
         scheduler = self._scheduler
@@ -149,9 +149,9 @@ class Supervisor:
             if type(decision) is Start:
                 self._start(decision)
             elif type(decision) is Retire:
-                self._watchdog.retire(decision.seat, self._now)
+                self._watchdog.retire(decision.slot, self._now)
             elif type(decision) is Evict:
-                if attempt := self._attempts.get(decision.seat):
+                if attempt := self._attempts.get(decision.slot):
                     self._watchdog.end(attempt, "blameless", Failure(TrialCrashed, "lost its GPU"))
             elif type(decision) is Abandon:
                 self._abort(decision.trials, "its workers fail to start", self._last_start_failure)
@@ -178,7 +178,7 @@ class Supervisor:
     def _publish_status(self) -> None:
         scheduler = self._scheduler
         running = tuple(
-            events.Running(a.task.trial, a.seat.node, a.seat.gpus, a.began, a.metrics)
+            events.Running(a.task.trial, a.slot.node, a.slot.gpus, a.began, a.metrics)
             for a in self._attempts.values()
         )
         cards = tuple((survey.node, card) for survey in scheduler.surveys.values() for card in survey.cards)
@@ -189,51 +189,51 @@ class Supervisor:
     def _add(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             self._submitted += 1
-            self._ledger.tasks[task.trial] = task
+            self._trials.tasks[task.trial] = task
             if self._aborted:
-                self._ledger.give_up(task.trial, self._aborted)
+                self._trials.give_up(task.trial, self._aborted)
             else:
                 self._scheduler.add(task.trial)
 
     def _answer(self, asked: events.Asked, data: Parcel) -> None:
-        attempt = self._attempts.get(asked.seat)
+        attempt = self._attempts.get(asked.slot)
         if attempt and attempt.task.trial == asked.trial:
             attempt.clock.answered(time.monotonic())
-            self._node.send(asked.seat, asked.rank, messages.Answer(data))
+            self._node.send(asked.slot, asked.rank, messages.Answer(data))
 
     def _cancel(self, trial: int) -> None:
         if self._scheduler.cancel(trial):
-            self._ledger.give_up(trial, "was cancelled")
+            self._trials.give_up(trial, "was cancelled")
         for attempt in [attempt for attempt in self._attempts.values() if attempt.task.trial == trial]:
             self._watchdog.end(attempt, "cancelled", cancelled("was cancelled"))
 
     def _start(self, start: Start) -> None:
-        seat, task, o = start.seat, self._ledger.tasks[start.trial], self._options
-        attempt = self._attempts[seat.number] = Attempt(
-            task, start.attempt, seat, o.ranks or 1, bool(o.cluster)
+        slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
+        attempt = self._attempts[slot.number] = Attempt(
+            task, start.attempt, slot, o.ranks or 1, bool(o.cluster)
         )
-        run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.function)
+        run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.function, start.failures)
         if start.new:
-            self._node.start(self._placement(seat, task, run))
+            self._node.start(self._placement(slot, task, run))
         else:
-            if self._ledger.recorders:  # writing the last result may have taken long
+            if self._trials.recorders:  # writing the last result may have taken long
                 self._now = time.monotonic()
             attempt.clock.forked = attempt.clock.ready = attempt.clock.heard = self._now
-            self._node.send(seat.number, 0, run)
+            self._node.send(slot.number, 0, run)
 
-    def _placement(self, seat: Seat, task: Task, run: messages.Run) -> node.Placement:
-        booking, cap = seat.share
+    def _placement(self, slot: Slot, task: Task, run: messages.Run) -> node.Placement:
+        booking, cap = slot.share
         return node.Placement(
-            seat.number,
-            seat.node,
-            seat.gpus,
+            slot.number,
+            slot.node,
+            slot.gpus,
             booking,
             cap=None if self._options.backend is None else cap,
             solo=cap is None or self._options.devices == "free",
             ranks=self._options.ranks,
-            threads=seat.threads,
-            measure=cap is not None and self._scheduler.packing.measurements < 3,
-            needs=task.needs,
+            threads=slot.threads,
+            measure=cap is not None and self._scheduler.policy.measurements < 3,
+            imports=task.imports,
             run=run,
         )
 
@@ -246,23 +246,23 @@ class Supervisor:
             self.mailbox.events.append(event)
         elif type(event) is node.NodeLost:
             self._lose_node(event)
-        elif attempt := self._attempts.get(event.seat):  # type: ignore[union-attr]
+        elif attempt := self._attempts.get(event.slot):  # type: ignore[union-attr]
             self._handle_attempt(attempt, event)
-        elif type(event) is node.Exited and event.seat in self._scheduler.seats:  # an idle process
+        elif type(event) is node.Exited and event.slot in self._scheduler.slots:  # an idle process
             self._watchdog.exited(event)
-            self._release(event.seat, event.stuck)
-        elif type(event) is node.Output and event.seat in self._last_trials:
-            self._ledger.printed(self._last_trials[event.seat], event)
+            self._release(event.slot, event.stuck)
+        elif type(event) is node.Output and event.slot in self._last_trials:
+            self._trials.printed(self._last_trials[event.slot], event)
 
     def _handle_attempt(self, attempt: Attempt, event: node.Event) -> None:
-        seat, clock = attempt.seat.number, attempt.clock
+        slot, clock = attempt.slot.number, attempt.clock
         if type(event) is node.Said:
             clock.heard = self._now
             self._hear(attempt, event.rank, event.message)
         elif type(event) is node.Output:
             clock.heard = self._now
             attempt.printed(event.data)
-            self._ledger.printed(attempt.task.trial, event)
+            self._trials.printed(attempt.task.trial, event)
         elif type(event) is node.Forked:
             clock.forked = clock.heard = self._now
         elif type(event) is node.Exited:
@@ -270,7 +270,7 @@ class Supervisor:
             self._watchdog.exited(event)
             if len(attempt.exits) == attempt.ranks:
                 self._conclude(attempt)
-                self._release(seat, any(end.stuck for end in attempt.exits.values()))
+                self._release(slot, any(end.stuck for end in attempt.exits.values()))
             elif event.rank not in attempt.done:
                 self._watchdog.kill(attempt)
         elif type(event) is node.Sample:
@@ -279,12 +279,12 @@ class Supervisor:
             if hung := self._watchdog.inspected(attempt, event.by_rank):
                 self.mailbox.events.append(hung)
         elif type(event) is node.Refused:
-            del self._attempts[seat]
-            self._scheduler.refused(seat)
+            del self._attempts[slot]
+            self._scheduler.refused(slot)
 
     def _hear(self, attempt: Attempt, rank: int, message: Any) -> None:
-        seat, clock = attempt.seat.number, attempt.clock
-        if type(message) is messages.Done:
+        slot, clock = attempt.slot.number, attempt.clock
+        if type(message) is messages.Returned:
             self._returned(attempt, rank, message)
         elif type(message) is messages.Report:
             if rank == 0:
@@ -294,26 +294,26 @@ class Supervisor:
             if attempt.ready == attempt.ranks:
                 clock.ready, attempt.began = self._now, time.time()
                 self._watchdog.limits.started(clock)
-                self._scheduler.ready(seat)
+                self._scheduler.ready(slot)
         elif type(message) is messages.Question:
             if rank == 0:
                 clock.asked = self._now
             self.mailbox.events.append(
-                events.Asked(attempt.task.trial, attempt.number, seat, rank, message.data)
+                events.Asked(attempt.task.trial, attempt.number, slot, rank, message.data)
             )
         elif type(message) is messages.Warn:
-            self._ledger.warn(message.text)
+            self._trials.warn(message.text)
         elif type(message) is messages.Stale:
             self._watchdog.end(
                 attempt, "stale", Failure(TrialCrashed, f"could not get a fresh import of {message.package}")
             )
 
-    def _returned(self, attempt: Attempt, rank: int, done: messages.Done) -> None:
+    def _returned(self, attempt: Attempt, rank: int, done: messages.Returned) -> None:
         if attempt.verdict:  # our own signals may have cut it short, so this is no result
             return
         attempt.done[rank] = done
         if done.overhead:
-            self._scheduler.packing.measured(done.overhead)
+            self._scheduler.policy.measured(done.overhead)
         if len(attempt.done) < attempt.ranks:
             if done.error or done.concluded:
                 self._watchdog.kill(attempt)
@@ -322,10 +322,10 @@ class Supervisor:
         if attempt.killing:
             return
         if self._options.reuse and not done.error:
-            self._conclude(attempt, keep_seat=True)
+            self._conclude(attempt, keep_slot=True)
         else:
             # Reported on exit, not now: until then its files may be unflushed and its GPU memory held.
-            self._watchdog.retire(attempt.seat.number, self._now)
+            self._watchdog.retire(attempt.slot.number, self._now)
 
     def _sampled(self, attempt: Attempt, sample: node.Sample) -> None:
         if sample.cpu is not None:
@@ -334,27 +334,27 @@ class Supervisor:
             last, repeats, largest = attempt.gpu_samples
             repeats = repeats + 1 if sample.gpu <= last * 1.02 else 1
             attempt.gpu_samples = sample.gpu, repeats, max(largest, sample.gpu)
-            if repeats == _STEADY and sample.gpu > self._scheduler.packing.overhead:
-                self._scheduler.holding(sample.seat, sample.gpu)
+            if repeats == _STEADY and sample.gpu > self._scheduler.policy.overhead:
+                self._scheduler.holding(sample.slot, sample.gpu)
 
     def _lose_node(self, lost: node.NodeLost) -> None:
         self.mailbox.events.append(node.Notice(f"Node {lost.node} is lost ({lost.reason})."))
         failure = Failure(TrialCrashed, f"lost its node ({lost.reason})")
         self._scheduler.node_lost(lost.node)
-        for seat in [seat.number for seat in self._scheduler.seats.values() if seat.node == lost.node]:
-            if attempt := self._attempts.get(seat):
+        for slot in [slot.number for slot in self._scheduler.slots.values() if slot.node == lost.node]:
+            if attempt := self._attempts.get(slot):
                 attempt.verdict = attempt.verdict or ("blameless", failure)
                 self._conclude(attempt)
-            self._release(seat, stuck=False)
+            self._release(slot, stuck=False)
 
     # Endings
 
-    def _conclude(self, attempt: Attempt, keep_seat: bool = False, final: bool = False) -> None:
-        trial, seat, failure = attempt.task.trial, attempt.seat.number, None
-        del self._attempts[seat]
+    def _conclude(self, attempt: Attempt, keep_slot: bool = False, final: bool = False) -> None:
+        trial, slot, failure = attempt.task.trial, attempt.slot.number, None
+        del self._attempts[slot]
         if (values := attempt.values()) is not None:
             span = attempt.span(self._now, "ok")
-            ending = Ending("ok", span.seconds, attempt.peak())
+            ending = AttemptOutcome("ok", span.seconds, attempt.peak())
             self._watchdog.limits.finished(span.seconds)
         else:
             ending, failure = attempt.judge(self._options)
@@ -362,21 +362,21 @@ class Supervisor:
             ending = ending._replace(seconds=span.seconds)
             if ending.kind == "start_failed":
                 self._last_start_failure = trial
-        if keep_seat:
-            self._last_trials[seat] = trial
-        if self._scheduler.ended(seat, ending, keep_seat) and not final:
+        if keep_slot:
+            self._last_trials[slot] = trial
+        if self._scheduler.ended(slot, ending, keep_slot) and not final:
             assert failure
-            self._ledger.retry(trial, ending, span, failure)
+            self._trials.retry(trial, ending, span, failure)
         else:
-            self._ledger.finish(attempt, ending, span, values or [], failure)
+            self._trials.finish(attempt, ending, span, values or [], failure)
 
-    def _release(self, seat: int, stuck: bool) -> None:
-        self._last_trials.pop(seat, None)
-        self._watchdog.forget(seat)
-        self._scheduler.released(seat, stuck)
+    def _release(self, slot: int, stuck: bool) -> None:
+        self._last_trials.pop(slot, None)
+        self._watchdog.forget(slot)
+        self._scheduler.released(slot, stuck)
 
     def _abort(self, trials: list[int], reason: str, example: int | None) -> None:
         self._aborted = f"was never started, because {reason}"
         self.mailbox.events.append(events.Aborted(reason, example))
         for trial in trials:
-            self._ledger.give_up(trial, self._aborted)
+            self._trials.give_up(trial, self._aborted)

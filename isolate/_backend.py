@@ -1,0 +1,152 @@
+"""The interface between isolate and a framework."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ._errors import warn
+from ._public import public
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What one worker process was given."""
+
+    gpus: tuple[str, ...] = ()
+    """UUIDs of the visible GPUs, in the order of `cuda:N`. Empty on a CPU slot."""
+    memory_limit: int | None = None
+    """Bytes that the framework may allocate on each GPU."""
+    memory_total: int = 0
+    """Bytes on the largest of those GPUs."""
+    threads: int | None = None
+    """CPU threads; None when the user's own thread variables decide."""
+    rank: int = 0
+    world_size: int = 1
+    rendezvous_fd: int | None = None
+    """In rank 0: a listening loopback socket on MASTER_PORT."""
+    warn: Callable[[str], None] = warn
+    """Shows a warning in the caller, once per sweep."""
+
+
+@public
+@dataclass(frozen=True)
+class Usage:
+    """GPU memory of one framework in this process, in bytes on its fullest GPU."""
+
+    peak: int
+    held: int | None = None
+    """Taken from the driver right now, if known. The rest of the process's memory is overhead."""
+
+
+@public
+@dataclass(frozen=True)
+class Fault:
+    """What an exception says about the machine."""
+
+    kind: Literal["gpu_memory", "host_memory", "hardware"]
+    requested: int = 0
+    """Size of the allocation that failed, if known."""
+
+
+@public
+class Backend:
+    """Teaches isolate one framework. Set `name`, and override only the methods you need.
+
+    Instances are pickled and sent to workers, so import the framework inside the methods.
+    All but `environment`, `preload` and `diagnose` are called only once `module` is imported.
+    """
+
+    name: str = ""
+    module: str = ""
+    """The module whose import activates this backend. Empty: it is active from the start."""
+
+    def environment(self, settings: Settings) -> Mapping[str, str | None]:
+        """Return variables to set (None: unset) in a new worker. The trial cannot change them."""
+        return {}
+
+    def configure(self, settings: Settings) -> None:
+        """Pin, cap and set threads, once per process. Avoid starting CUDA here."""
+
+    def seed(self, seed: int) -> None:
+        """Seed the framework's global generators."""
+
+    def save_random(self) -> Callable[[], object]:
+        """Return a function that puts the global generators back as they are now."""
+        return lambda: None
+
+    def capture(self) -> Any:
+        """In the caller: return global settings that trials should inherit, as plain data."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """In a worker: apply what `capture` returned."""
+
+    def preload(self, names: Collection[str]) -> Sequence[str]:
+        """Return submodules that code using these identifiers will import lazily."""
+        return ()
+
+    def begin(self) -> None:
+        """Prepare for a trial in a reused process, for instance by resetting the peak."""
+
+    def finish(self) -> None:
+        """Wait for the device after a trial, raising any error that was still pending."""
+
+    def usage(self) -> Usage | None:
+        """Return GPU memory use, or None if no GPU was touched."""
+        return None
+
+    def diagnose(self, error: BaseException) -> Fault | None:
+        """Recognise the framework's ways of saying that memory ran out."""
+        return None
+
+    def reduce(self, obj: Any, returning: bool) -> Any:
+        """Pickle `obj` as `__reduce__` would, or return NotImplemented.
+
+        `returning` is true on the way to the caller, where unpickling must not touch a GPU.
+        """
+        return NotImplemented
+
+    def is_generator(self, obj: Any) -> bool:
+        """Tell whether `obj` is a random generator with a state of its own."""
+        return False
+
+
+_registered: dict[str, Backend] = {}
+
+
+@public
+def register_backend(backend: Backend | type[Backend]) -> None:
+    """Make a backend part of `backend="auto"` and selectable by name. It replaces any of the same name."""
+    if isinstance(backend, type) and issubclass(backend, Backend):
+        backend = backend()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"register_backend takes an isolate.Backend, not {backend!r}")
+    if not backend.name or backend.name == "auto":
+        raise ValueError(f"{type(backend).__name__}.name must be set, to something other than 'auto'")
+    _registered[backend.name] = backend
+
+
+def known_backends() -> dict[str, Backend]:
+    _discover()
+    return dict(_registered)
+
+
+@functools.cache
+def _discover() -> None:
+    from importlib.metadata import entry_points
+
+    from isolate_backends import BUILT_IN
+
+    by_hand = dict(_registered)
+    for backend in BUILT_IN:
+        register_backend(backend)
+    for entry in entry_points(group="isolate.backends"):
+        try:
+            register_backend(entry.load())
+        except Exception as error:
+            warn(f"The backend {entry.name!r} ({entry.value}) could not be loaded: {error!r}")
+    _registered.update(by_hand)

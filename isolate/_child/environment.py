@@ -1,0 +1,72 @@
+"""A worker's environment: the variables that pin it hold, and other changes are noticed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
+from typing import Any
+
+from .._host import origins
+
+_READ_AT_STARTUP_ONLY = ("PYTHONHASHSEED",)  # common in seeding helpers, and without effect
+
+
+def assign(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def inside_installed_import(frame: FrameType | None) -> bool:
+    while frame:
+        if frame.f_code.co_name == "<module>" and origins.is_installed_path(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def guard(
+    pinned: Mapping[str, str | None],
+    frameworks: Collection[str],
+    warn: Callable[[str], None],
+    on_change: Callable[[], None],
+) -> None:
+    """Set the pinned variables for good, and call `on_change` when the trial changes any other."""
+    assign(pinned)
+    pid, putenv, unsetenv = os.getpid(), os.putenv, os.unsetenv
+
+    def allowed(raw_name: Any, raw_value: Any) -> bool:
+        name, value = os.fsdecode(raw_name), None if raw_value is None else os.fsdecode(raw_value)
+        if name in pinned:
+            if value != pinned[name] and name != "CUDA_DEVICE_ORDER":
+                warn(f"A trial tried to change {name}. isolate sets it for each trial, so that was ignored.")
+            return value == pinned[name]
+        if value != os.environ.get(name) and name not in _READ_AT_STARTUP_ONLY and os.getpid() == pid:
+            frame: FrameType | None = sys._getframe(1)
+            while frame and frame.f_globals.get("__name__") in (__name__, "os", "collections.abc"):
+                frame = frame.f_back
+            author = origins.top(frame.f_globals.get("__name__") or "") if frame else ""
+            if author not in frameworks and not inside_installed_import(frame):
+                on_change()
+        return True
+
+    class Guarded(os._Environ):  # type: ignore[type-arg]
+        def __setitem__(self, name: Any, value: Any) -> None:
+            if allowed(self.encodekey(name), self.encodevalue(value)):
+                super().__setitem__(name, value)
+
+        def __delitem__(self, name: Any) -> None:
+            if name not in self or allowed(name, None):
+                super().__delitem__(name)
+
+        def clear(self) -> None:  # the inherited one would loop until the pinned variables are gone
+            for name in list(self):
+                del self[name]
+
+    os.environ.__class__ = os.environb.__class__ = Guarded
+    os.putenv = lambda name, value: putenv(name, value) if allowed(name, value) else None
+    os.unsetenv = lambda name: unsetenv(name) if allowed(name, None) else None

@@ -1,0 +1,204 @@
+"""A worker: it takes on the caller's surroundings and its device, and only then loads users' code."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .. import _context
+from .._backend import Settings
+from .._errors import PACKAGE_FOLDER, IsolateError
+from .._host import origins, tree
+from .._shipping import pickling
+from .._shipping.parcel import unpack
+from .._wire import messages
+from .._wire.channel import Channel
+from .._wire.orders import STACK_SIGNAL
+from . import environment, script
+from .frameworks import Frameworks
+from .imports import ImportHook
+
+
+def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None = None) -> NoReturn:
+    tree.adopt_orphans()
+    for fd in (channel_fd, stacks_fd):
+        os.set_inheritable(fd, False)
+    faulthandler.enable(stacks_fd)
+    faulthandler.register(STACK_SIGNAL, stacks_fd)  # runs in C, so it works while the GIL is held
+    channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
+    setup, run = channel.receive(), channel.receive()
+    if run is None:
+        os._exit(0)
+    try:
+        Worker(channel, setup).serve(run, preloaded or {})
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    script.leave()
+
+
+class Worker:
+    def __init__(self, channel: Channel, setup: messages.Setup) -> None:
+        self._channel = channel
+        self._setup = setup
+        self._pid = os.getpid()
+        self._sending = threading.RLock()
+        self._receiving = threading.Lock()
+        self._running = True
+        self._warned: set[str] = set()
+        self._measure = setup.measure
+        self._settings = Settings(**setup.settings)
+        self._frameworks = Frameworks([], [], self._settings)
+        self._function: Callable[..., Any] | None = None
+        self._fixed: dict[str, Any] = {}
+        self.context = _context.Context()
+
+    def serve(self, run: Any, preloaded: dict[str, set[str]]) -> None:
+        self._enter(run)
+        _context.worker = self
+        try:
+            imports = self._prepare(run, preloaded)
+        except BaseException as error:
+            self._send(messages.Returned(None, self._describe(error, "starting"), None, None))
+            return
+        self._send(messages.Ready())
+        first = True
+        while type(run) is messages.Run:
+            if not first:
+                self._enter(run)
+            done, first = self._attempt(run, first), False
+            script.flush_output()
+            if imported := imports.take_imported():
+                self._send(messages.Imported(imported))
+            with self._receiving:  # a thread that the trial left behind must not take the next message
+                self._running = False
+            self._send(done)
+            run = self._channel.receive() if self._setup.job.linger and not done.error else None
+        self._function, self._fixed = None, {}
+
+    def _enter(self, run: messages.Run) -> None:
+        s = self._settings
+        self.context = _context.Context(
+            run.number, run.attempt, s.gpus, s.memory_limit, run.seed, s.rank, s.world_size
+        )
+        self._running = True
+
+    def _prepare(self, run: messages.Run, preloaded: dict[str, set[str]]) -> ImportHook:
+        setup, job = self._setup, self._setup.job
+        environment.assign({**setup.variables, **setup.pinned})
+        script.enter(job.script)
+        certain = {origins.top(name.partition(":")[0]) for name in setup.imports.modules}
+        guessed = {name for root, brought in preloaded.items() if root not in certain for name in brought}
+        speculative = set(filter(origins.is_third_party, guessed - certain))
+        imports = ImportHook(job.sources, speculative, self._restart)
+        script.serve_spawned_children(imports)
+
+        backends, chosen = unpack(job.backends)
+        torch_hosts = any(backend.name == "torch" for backend in chosen)
+        if setup.rendezvous and not torch_hosts:
+            setup.rendezvous.close()  # so that the trial can listen on MASTER_PORT itself
+        rendezvous = setup.rendezvous.detach() if setup.rendezvous and torch_hosts else None
+        self._settings = Settings(**setup.settings, rendezvous_fd=rendezvous, warn=self._warn)
+        self._frameworks = Frameworks(backends, chosen, self._settings)
+        pinned = {**self._frameworks.environment(), **setup.pinned}
+        environment.guard(pinned, job.frameworks, self._warn, imports.environment_changed)
+        self._frameworks.install(imports, job.captured, run.seed)
+
+        self._function, self._fixed, initializer, initargs = unpack(job.code)
+        if initializer is not None:
+            initializer(*initargs)
+        return imports
+
+    def _attempt(self, run: messages.Run, first: bool) -> messages.Returned:
+        frameworks, stage, data, raised, concluded = self._frameworks, "loading", None, None, False
+        try:
+            function = self._function if run.function is None else unpack(run.function)[0]
+            assert function is not None
+            args, kwargs = unpack(run.call)
+            frameworks.begin(run.seed, first)
+            stage = "running"
+            try:
+                value = function(*args, **{**self._fixed, **kwargs})
+            except messages.Conclude as conclusion:
+                value, concluded = conclusion.args[0], True
+            finally:
+                if os.getpid() != self._pid:
+                    _end_forked_child()
+            frameworks.finish()
+            stage = "returning"
+            data = pickling.dumps(value, frameworks.backends)
+        except BaseException as error:
+            raised = self._describe(error, stage)
+        usage, overhead = frameworks.usage(), None
+        if usage and usage.held is not None and self._measure:
+            from .._gpu.nvml import own_memory
+
+            self._measure = False
+            overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
+        return messages.Returned(data, raised, usage.peak if usage else None, overhead, concluded)
+
+    def _describe(self, error: BaseException, stage: str) -> messages.Raised:
+        at, frames = time.monotonic(), error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            frames = frames.tb_next
+        error.__traceback__ = frames
+        try:
+            summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+        except Exception:
+            summary = type(error).__name__
+        try:
+            pickled = pickling.dumps(error, self._frameworks.backends)
+        except Exception:
+            pickled = None
+        text = "".join(traceback.format_exception(error))
+        return messages.Raised(
+            stage, summary[:2000], text[-20_000:], pickled, self._frameworks.diagnose(error), at
+        )
+
+    def _send(self, message: object) -> None:
+        if os.getpid() == self._pid:  # a forked child shares the socket, and would garble it
+            with self._sending:
+                self._channel.send(message)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._send(messages.Warn(text))
+
+    def _restart(self, package: str) -> None:
+        if os.getpid() == self._pid:
+            self._send(messages.Stale(package))
+            os._exit(0)
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        if self._running:
+            self._send(messages.Report(metrics))
+
+    def ask(self, question: Any) -> Any:
+        if os.getpid() != self._pid:
+            raise IsolateError("only the trial's own process can use its Optuna trial, not a child of it")
+        with self._receiving:
+            if not self._running:
+                raise IsolateError("this trial has ended")
+            self._send(messages.Question(pickling.dumps(question, self._frameworks.backends)))
+            answer = self._channel.receive()
+        if type(answer) is not messages.Answer:
+            os._exit(1)  # the caller is gone
+        return unpack(answer.data)[0]
+
+
+def _end_forked_child() -> NoReturn:
+    """End a child that the trial forked and that ran off the end of the function, as a script would."""
+    error = sys.exc_info()[1]
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    if error is not None and not isinstance(error, SystemExit):
+        traceback.print_exc()
+    script.flush_output()
+    os._exit(code if isinstance(code, int) else int(code is not None))

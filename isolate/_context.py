@@ -1,0 +1,72 @@
+"""What a trial can ask about itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ._public import public
+
+
+@public
+@dataclass(frozen=True)
+class Context:
+    """Where the calling code runs. Outside a trial `index` is None and the rest is neutral."""
+
+    index: int | None = None
+    attempt: int = 1
+    gpus: tuple[str, ...] = ()
+    memory_limit: int | None = None
+    seed: int | None = None
+    rank: int = 0
+    world_size: int = 1
+
+
+class RunningWorker(Protocol):
+    """A worker's way to its caller."""
+
+    context: Context
+
+    def report(self, metrics: dict[str, Any]) -> None: ...
+
+    def ask(self, question: Any) -> Any: ...
+
+
+worker: RunningWorker | None = None  # set in workers only
+
+
+@public
+def current() -> Context:
+    """Return the running trial's number, attempt, GPUs, memory cap, seed and rank."""
+    return worker.context if worker else Context()
+
+
+def device() -> str:
+    """Return the device to compute on: "cuda:0", "cuda:<local rank>" or "cpu"."""
+    if worker:
+        return f"cuda:{worker.context.rank}" if worker.context.gpus else "cpu"
+    from ._gpu.visibility import devices
+
+    return "cuda:0" if devices() else "cpu"
+
+
+@public
+def report(**metrics: Any) -> None:
+    """Show progress: the values appear live and are kept in `Trial.metrics`. No effect outside a trial."""
+    if worker:
+        worker.report({name: _plain(value) for name, value in metrics.items()})
+
+
+def _plain(value: Any) -> Any:
+    """Reduce a metric to built-in types, so that reading it imports nothing and opens no GPU."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if hasattr(value, "numpy"):
+        return _plain(value.numpy())
+    return float(value) if hasattr(value, "__float__") else str(value)

@@ -1,0 +1,53 @@
+"""Counting a sweep's trials, and estimating the time left."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from .._errors import TrialCancelled
+from .._results.results import Trial
+from .._supervisor.events import Running, Status
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.done = self.failed = self.stopped = 0
+        self.opened = time.time()
+        self._latest: deque[int] = deque(maxlen=1024)
+        self._timed = 0
+        self._seconds = 0.0
+        self._first_began = float("inf")
+
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed + self.stopped
+
+    def add(self, trial: Trial) -> None:
+        self._latest.append(trial.index)
+        if trial.error is None:
+            self.done += 1
+        elif isinstance(trial.error, TrialCancelled):
+            self.stopped += 1
+            return
+        else:
+            self.failed += 1
+        # Results that resume= found took no time in this sweep.
+        if trial.history and (span := trial.history[-1]).began >= self.opened:
+            self._timed += 1
+            self._seconds += span.seconds
+            self._first_began = min(self._first_began, span.began)
+
+    def running(self, status: Status) -> list[Running]:
+        """Return the running trials. The status is a moment old, and may list some that have ended."""
+        ended = set(self._latest)
+        return sorted((run for run in status.running if run.trial not in ended), key=lambda run: run.trial)
+
+    def seconds_left(self, total: int | None, running: list[Running], now: float) -> float | None:
+        if total is None or not self._seconds or self.ended >= total:
+            return None
+        # Running trials count in part, or the estimate would jump each time a wave of them ends.
+        mean = self._seconds / self._timed
+        parts = [min(max(now - run.since, 0) / mean, 0.9) for run in running]
+        pace = (now - self._first_began) / (self._timed + sum(parts))
+        return max((total - self.ended - sum(parts)) * pace, (1 - min(parts, default=1)) * mean)

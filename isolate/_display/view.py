@@ -1,0 +1,101 @@
+"""What the live display says at one moment, whichever screen draws it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._supervisor.events import Running, Status
+from .._text import GIB, duration, keywords, one_line
+from .tally import Tally
+
+
+class TrialRow(NamedTuple):
+    name: str
+    elapsed: str = ""
+    metrics: str = ""
+    params: str = ""
+
+
+class DeviceRow(NamedTuple):
+    name: str
+    fill: float | None  # the share of its memory in use
+    note: str
+    trials: list[TrialRow]
+
+
+class View(NamedTuple):
+    headline: str
+    fill: float | None  # the share of the trials that have ended
+    failures: bool
+    devices: list[DeviceRow]
+
+
+def summary(tally: Tally, total: int | None) -> str:
+    stopped = [f"{tally.stopped} cancelled"] if tally.stopped else []
+    return f"{', '.join(_counts(tally, total) + stopped)} in {duration(time.time() - tally.opened)}"
+
+
+def view_of(tally: Tally, total: int | None, status: Status, params: Mapping[int, Any], rows: int) -> View:
+    """Describe the sweep in a headline and at most `rows` further rows."""
+    now, running = time.time(), tally.running(status)
+    parts = [*_counts(tally, total), f"{len(running)} running"]
+    if status.waiting and not running:
+        parts.append("waiting for room on a GPU")
+    elif (left := tally.seconds_left(total, running, now)) is not None:
+        parts.append(f"about {duration(left) if left >= 10 else f'{max(left, 1):.0f} s'} left")
+    else:
+        parts.append(f"{duration(now - tally.opened)} so far")
+    groups = _groups(status, running)
+    hidden = groups[max(rows - 1, 0) :] if len(groups) > rows else []
+    groups = groups[: len(groups) - len(hidden)]
+    each = _rows_each([len(runs) for _, runs in groups], rows - len(groups) - bool(hidden))
+    devices = []
+    for device, runs in groups:
+        shown = runs[:each]
+        trials = [
+            TrialRow(
+                f"trial {run.trial}",
+                duration(max(now - run.since, 0)),
+                keywords(run.metrics),
+                keywords(params.get(run.trial, {})),
+            )
+            for run in shown
+        ]
+        more = f"{len(runs) - len(shown)} {'more ' if shown else ''}running" if runs[each:] else ""
+        devices.append(device._replace(note=", ".join(filter(None, (device.note, more))), trials=trials))
+    if hidden:
+        devices.append(DeviceRow(f"and {len(hidden)} more", None, "", []))
+    return View(", ".join(parts), min(tally.ended / total, 1) if total else None, tally.failed > 0, devices)
+
+
+def _counts(tally: Tally, total: int | None) -> list[str]:
+    done = f"{tally.done} done" if total is None else f"{tally.done} of {total} done"
+    return [done, f"{tally.failed} failed"] if tally.failed else [done]
+
+
+def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, list[Running]]]:
+    several = len({node for node, _ in status.cards} | {run.node for run in running}) > 1
+
+    def name(node: str, device: str) -> str:
+        return f"{one_line(node)} {device}" if several else device
+
+    groups = []
+    for node, card in status.cards:
+        fill = None if card.lost or not card.total else min(card.used / card.total, 1)
+        note = "lost" if card.lost else f"{card.used / GIB:.1f} of {card.total / GIB:.1f} GiB"
+        runs = [run for run in running if run.node == node and card.uuid in run.gpus]
+        groups.append((DeviceRow(name(node, f"GPU {card.index}"), fill, note, []), runs))
+    for node in sorted({run.node for run in running if not run.gpus}):
+        runs = [run for run in running if run.node == node and not run.gpus]
+        groups.append((DeviceRow(name(node, "CPU"), None, "", []), runs))
+    return groups
+
+
+def _rows_each(wanted: list[int], room: int) -> int:
+    """Return the most trials that each device can list, so that all of them fit in `room` rows."""
+    each = min(max(wanted, default=0), max(room, 0))
+    while each and sum(min(number, each) for number in wanted) > room:
+        each -= 1
+    return each

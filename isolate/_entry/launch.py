@@ -1,0 +1,34 @@
+"""`launch`: one trial of several processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._options import parse, whole
+from .._results.results import Trial
+from .._sweep.keys import trial_seed
+from .._sweep.sweep import Sweep
+
+
+def launch(fn: Callable[..., Any], *args: Any, ranks: int, **options: Any) -> list[Any]:
+    """Run `fn(*args)` in `ranks` processes, one GPU each, with torchrun's variables set.
+
+    Returns their values in rank order, or raises the `TrialError` of the first rank to fail.
+    """
+    whole("ranks", ranks)
+    # With one slot, the ranks share all the cores, and only one node of a cluster is held.
+    given = {**options, "ranks": ranks, "n_jobs": 1}
+    settings = parse("launch", given, without=("unpack", "on_error", "resume"))
+    if not callable(fn):
+        raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
+    seed = None if settings.seed is None else trial_seed(settings.seed, "launch", 0)
+    with Sweep(settings, fn, total=1, every_rank=True) as sweep:
+        sweep.display.show_failures = False  # it is raised
+        sweep.submit(sweep.task(0, args, {}, seed), args or {})
+        ended: list[Trial] = []
+        while not ended:
+            ended = [event for event in sweep.poll() if isinstance(event, Trial)]
+    if ended[0].error:
+        raise ended[0].error
+    return list(ended[0].value)

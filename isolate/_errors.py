@@ -1,0 +1,104 @@
+"""The exceptions. Each survives pickling with its attributes."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+from ._public import public
+
+PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+
+
+@public
+class IsolateError(Exception):
+    """Base class of every error that isolate raises."""
+
+
+@public
+class IsolateWarning(UserWarning):
+    """Something that does not stop a sweep but may change what it means."""
+
+
+@public
+class DeviceError(IsolateError):
+    """There is no such GPU, or the request cannot fit."""
+
+
+@public
+class SerializationError(IsolateError):
+    """The function or its arguments cannot be sent to another process."""
+
+
+@public
+class TrialError(IsolateError):
+    """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
+
+    @property
+    def raised_by_function(self) -> bool:
+        """Whether the function itself raised, as against its loading, its value or its process failing."""
+        return bool(re.match(r"(\(rank \d+\) )?(raised|ran out of GPU memory)", self.summary))
+
+    def __init__(self, text: str = "", index: int = 0, params: Any = None, summary: str = "") -> None:
+        super().__init__(text)
+        self.index = index
+        self.params = params
+        self.summary = summary or text.partition("\n")[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.summary!r})"
+
+
+@public
+class TrialFailed(TrialError):
+    """The trial raised (see `__cause__`), or its value could not come back."""
+
+
+@public
+class TrialOutOfMemory(TrialFailed):
+    """The trial ran out of GPU memory."""
+
+
+@public
+class TrialCrashed(TrialError):
+    """The trial's process died, of `signal` or with `exit_code`."""
+
+    signal: int | None = None
+    exit_code: int | None = None
+
+
+@public
+class TrialTimeout(TrialError):
+    """The trial passed `trial_timeout` or `stall_timeout` and was ended."""
+
+
+@public
+class TrialCancelled(TrialError):
+    """The trial was stopped, or never started."""
+
+
+def warn(text: str) -> None:
+    """Issue an IsolateWarning that points at the user's line, however deep we are."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, IsolateWarning, stacklevel=level)
+
+
+def require(extra: str, purpose: str) -> Any:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return import_module(extra)
+    except ModuleNotFoundError as error:
+        if error.name != extra:
+            raise
+        raise missing(extra, purpose) from None
+
+
+def missing(extra: str, purpose: str) -> ModuleNotFoundError:
+    hint = f"pip install {extra}, or install isolate with its [{extra}] extra"
+    return ModuleNotFoundError(f"{purpose} needs {extra}, which is not installed: {hint}", name=extra)

@@ -1,0 +1,14 @@
+"""All that is NVIDIA's: NVML, which GPUs are visible, readings and bookings."""
+
+from .. import _context
+from .._public import public
+
+
+@public
+def device() -> str:
+    """Return the device to compute on: "cuda:0", "cuda:<local rank>" or "cpu"."""
+    if _context.worker:
+        return f"cuda:{_context.worker.context.rank}" if _context.worker.context.gpus else "cpu"
+    from .visibility import devices  # it loads NVML, which no worker needs
+
+    return "cuda:0" if devices() else "cpu"

@@ -1,0 +1,140 @@
+"""The calls a supervisor makes on a node, and the events it gets back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from .._wire.messages import Run, StaticImports
+
+
+class GpuReading(NamedTuple):
+    """A reading of one GPU. Sizes are bytes."""
+
+    uuid: str
+    index: int  # type: ignore[assignment]
+    total: int
+    foreign: int = 0  # used outside any sweep's booking
+    promised: int = 0  # booked by other sweeps
+    caller: int = 0  # the part of `foreign` that the calling process holds
+    shared: bool = False  # someone else computes here
+    exclusive: bool = False
+    lost: bool = False
+    wanted: bool = False  # another sweep is waiting for it
+    used: int = 0  # by everyone
+
+
+class Placement(NamedTuple):
+    """An order to start a slot: the processes of one trial, and their share of the machine."""
+
+    slot: int
+    node: str
+    gpus: tuple[str, ...]
+    booking: int  # bytes on each GPU: the cap plus the context
+    cap: int | None
+    solo: bool  # refuse if another sweep has booked one of the GPUs
+    ranks: int  # 0: one process that is in no process group
+    threads: int
+    measure: bool
+    imports: StaticImports
+    run: Run
+
+
+class Survey(NamedTuple):
+    """The state of a node. One without cards offers CPU slots."""
+
+    node: str
+    cores: int
+    cards: tuple[GpuReading, ...] = ()
+    host_slots: int | None = None  # how many trials the host's memory can hold, once known
+
+
+class NodeLost(NamedTuple):
+    node: str
+    reason: str
+
+
+class Refused(NamedTuple):
+    """The room was taken between the last survey and the start. Nothing was started."""
+
+    slot: int
+
+
+class Said(NamedTuple):
+    slot: int
+    rank: int
+    message: Any
+
+
+class Output(NamedTuple):
+    slot: int
+    rank: int
+    stream: int  # 1 or 2
+    data: bytes
+
+
+class Forked(NamedTuple):
+    slot: int
+    rank: int
+    pid: int
+
+
+class Sample(NamedTuple):
+    slot: int
+    cpu: float | None  # seconds used so far by all its processes
+    gpu: int | None  # bytes on its fullest GPU, context included
+
+
+class Stacks(NamedTuple):
+    slot: int
+    by_rank: tuple[str, ...]
+
+
+class Exited(NamedTuple):
+    """A rank's whole process tree is gone, unless it is `stuck`."""
+
+    slot: int
+    rank: int
+    code: int | None  # negative for a signal; None if unknown
+    stacks: str = ""
+    killed: bool = False  # by us
+    stuck: bool = False
+    blameless: bool = False  # our machinery failed, not the trial
+
+
+class Notice(NamedTuple):
+    text: str
+    warning: bool = False
+
+
+Event = Survey | NodeLost | Refused | Said | Output | Forked | Sample | Stacks | Exited | Notice
+
+
+class Node(Protocol):
+    """One machine, or several behind one face. Only `wake` may be called from another thread."""
+
+    @property
+    def patience(self) -> float:
+        """Seconds to wait for new devices when none are left."""
+
+    def open(self) -> list[Event]:
+        """Return the first surveys and notices."""
+
+    def start(self, placement: Placement) -> None: ...
+
+    def send(self, slot: int, rank: int, message: Any) -> None: ...
+
+    def inspect(self, slot: int) -> None:
+        """Ask for a `Stacks` event."""
+
+    def kill(self, slot: int) -> None:
+        """Ask the slot's processes to end, then kill them. Every rank gets its `Exited` in bounded time."""
+
+    def set_waiting(self, waiting: bool) -> None:
+        """Tell other sweeps whether this one is waiting for room."""
+
+    def poll(self, timeout: float) -> list[Event]: ...
+
+    def wake(self) -> None: ...
+
+    def close(self) -> None:
+        """End whatever still runs, within about a second."""

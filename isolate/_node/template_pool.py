@@ -1,0 +1,203 @@
+"""Getting workers forked: choosing a template for each, and carrying on when a template fails."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import selectors
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from .._host import tree
+from .._host.origins import is_ours
+from .._text import duration
+from .._wire import orders
+from .._wire.messages import Job
+from . import template_handle
+from .learned_imports import learned_for, package
+from .protocol import Notice
+from .template_handle import TemplateHandle, TemplateKey
+from .worker_handle import WorkerHandle
+
+_SILENCE_LIMIT = 180.0  # seconds for one import, on a slow network disk
+_MAX_FAILURES = 3
+_MAX_LEASED = 4
+
+
+class TemplatePool:
+    def __init__(self, job: Job, selector: selectors.BaseSelector, emit: Callable[[Notice], None]) -> None:
+        self._job = job
+        self._selector = selector
+        self._emit = emit
+        self._leased: list[TemplateHandle] = []
+        self._requests = itertools.count()
+        self._failures = 0  # templates that died in a row without forking anything
+        self._clean = not job.preload or sys.platform != "linux"
+        self._latest: dict[TemplateHandle, WorkerHandle] = {}
+
+    def fork(self, worker: WorkerHandle) -> None:
+        try:
+            modules = self._modules(worker)
+            template = self._choose(worker, modules)
+            template.preload(learned_for(worker.setup.imports), modules, worker.visibility)
+            request = next(self._requests)
+            template.order(orders.Fork(request, worker.open(), self._clean))
+        except OSError as error:
+            worker.not_started(error)
+            return
+        template.pending[request] = self._latest[template] = worker
+        self._listen(template)
+
+    def _modules(self, worker: WorkerHandle) -> list[str]:
+        if self._clean:
+            return []
+        modules = list(learned_for(worker.setup.imports).modules)
+        if worker.setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
+            modules = [name for name in modules if package(name) in self._job.frameworks or is_ours(name)]
+        return [
+            name
+            for name in modules
+            if template_handle.unfit_key(name, worker.template_key) not in template_handle.unfit
+        ]
+
+    def _choose(self, worker: WorkerHandle, modules: list[str]) -> TemplateHandle:
+        template_key: TemplateKey = worker.template_key
+        learned, wanted = learned_for(worker.setup.imports), set(modules)
+        suitable = [template for template in self._leased if template.suits(template_key, learned, wanted)]
+        if suitable:
+            return max(suitable, key=lambda template: len(template.asked & wanted))
+        for old in self._leased[:-_MAX_LEASED]:
+            if not old.workers and not old.pending:
+                self._drop(old)
+        template = template_handle.borrow(template_key, learned, wanted)
+        self._leased.append(template)
+        self._selector.register(template.channel.socket, selectors.EVENT_READ, lambda: self._serve(template))
+        return template
+
+    def _listen(self, template: TemplateHandle) -> None:
+        key = self._selector.get_key(template.channel.socket)
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if template.channel.unsent else 0)
+        self._selector.modify(key.fileobj, events, key.data)
+
+    def _serve(self, template: TemplateHandle) -> None:
+        if template not in self._leased:
+            return
+        template.channel.flush()
+        self._listen(template)
+        while template.channel.read():
+            template.heard_at = time.monotonic()
+        while template.channel.inbox:
+            self._handle(template, template.channel.inbox.popleft())
+        if template not in self._leased:  # dropped to make room for its successor
+            return
+        if template.channel.ended:
+            self._bury(template)
+        elif not template.usable and not template.workers and not template.pending:
+            self._drop(template)
+
+    def _handle(self, template: TemplateHandle, message: object) -> None:
+        match message:
+            case orders.ForkReply(request, pid, error):
+                worker = template.pending.pop(request)
+                if error:
+                    worker.not_started(error)
+                else:
+                    self._failures = 0
+                    template.workers[pid] = worker
+                    worker.forked(pid)
+            case orders.Reaped(pid, code, stuck):
+                if worker := template.workers.pop(pid, None):
+                    worker.gone(code, stuck=stuck)
+            case orders.Importing(module, variables):
+                template.importing = module
+                template.own_variables.update(variables)
+            case orders.Spoilt(module, loaded):
+                template_handle.unfit.add(template_handle.unfit_key(module, template.template_key))
+                template.importing = None
+                for worker in template.pending.values():  # its framework may still be fit
+                    frameworks = [name for name in self._job.frameworks if name in loaded]
+                    learned_for(worker.setup.imports).learn((name, True) for name in frameworks)
+                self._failures -= 1
+            case orders.TemplateDied(code, adopted):
+                if template.importing and (code not in (-signal.SIGKILL, -signal.SIGTERM) or self._failures):
+                    template_handle.unfit.add(
+                        template_handle.unfit_key(template.importing, template.template_key)
+                    )
+                for pid in template.workers.keys() - set(adopted):
+                    template.workers.pop(pid).gone(
+                        None, blameless=True
+                    )  # how it ended died with the template
+                # The keeper cannot tell workers from what a dead worker left behind.
+                if strays := set(adopted) - template.workers.keys():
+                    tree.end(lambda: tree.family(strays), grace=0, limit=0.5)
+                self._replace(template)
+
+    def _bury(self, template: TemplateHandle) -> None:
+        """Go on without a template and its keeper. Nobody is left to watch their workers, so those end too."""
+        orphans, template.workers = template.workers, {}
+        tree.end(lambda: tree.family(orphans), grace=0, limit=0.5)
+        for worker in orphans.values():
+            worker.gone(None, blameless=True)
+        self._replace(template)
+        self._drop(template)
+
+    def _replace(self, template: TemplateHandle) -> None:
+        template.usable, template.importing = False, None
+        waiting, template.pending = list(template.pending.values()), {}
+        self._failures += bool(waiting)
+        if self._failures >= _MAX_FAILURES and not self._clean:
+            self._clean, self._failures = True, 0
+            self._emit(Notice("The template process keeps dying, so trials start as clean interpreters."))
+        words = template.last_words()
+        for worker in waiting:
+            if self._failures >= _MAX_FAILURES:
+                worker.gone(None, note=f"Python could not be started for the trial.\n{words}")
+            elif not worker.finished:
+                self.fork(worker)
+
+    def tick(self, now: float) -> None:
+        for template in list(self._leased):
+            if template in self._leased and template.keeper.poll() is not None:
+                self._lose_keeper(template)
+            awaited = template in self._leased and (template.pending or template.importing)
+            if awaited and now - template.heard_at > _SILENCE_LIMIT:
+                doing = ""
+                if template.importing:
+                    template_handle.unfit.add(
+                        template_handle.unfit_key(template.importing, template.template_key)
+                    )
+                    doing = f" while importing {template.importing}, which is now left to each trial"
+                self._emit(Notice(f"The template process hung for {duration(_SILENCE_LIMIT)}{doing}."))
+                self._bury(template)
+
+    def _lose_keeper(self, template: TemplateHandle) -> None:
+        """Give the template no more trials, and let it see out those that are running."""
+        template.usable = False
+        if template.importing:  # it would not notice the caller's death, and nobody else is there to
+            with contextlib.suppress(OSError):
+                os.killpg(template.keeper.pid, signal.SIGKILL)
+            self._bury(template)
+        elif not template.workers and not template.pending:
+            self._drop(template)
+
+    def _drop(self, template: TemplateHandle, keep_warm: bool = False) -> None:
+        if template not in self._leased:
+            return
+        self._leased.remove(template)
+        self._latest.pop(template, None)
+        self._selector.unregister(template.channel.socket)
+        if keep_warm:
+            template_handle.give_back(template)
+        else:
+            template.close()
+
+    def close(self) -> None:
+        for template in list(self._leased):
+            keep_warm = template.usable and not template.workers and not template.pending
+            if keep_warm and (worker := self._latest.get(template)):
+                # What the last trials taught is loaded now, while nobody waits for it.
+                template.preload(learned_for(worker.setup.imports), self._modules(worker), worker.visibility)
+            self._drop(template, keep_warm)

@@ -1,0 +1,190 @@
+"""The caller's side of one worker process: its channel, its output, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._host import tree
+from .._wire import messages
+from .._wire.blob import Descriptor, memory_file
+from .._wire.channel import Channel
+from .._wire.orders import STACK_SIGNAL
+from .learned_imports import learned_for
+from .protocol import Event, Exited, Forked, Output, Said
+from .template_handle import TemplateKey
+
+GRACE = 1.0  # between asking a tree to end and killing it
+KILL_LIMIT = 10.0  # a process that outlives SIGKILL this long is stuck in the kernel
+_REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be stopped, or deep in an import
+_PIPE_READ = 1 << 20
+
+
+class WorkerHandle:
+    def __init__(
+        self,
+        slot: int,
+        rank: int,
+        setup: messages.Setup,
+        run: messages.Run,
+        template_key: TemplateKey,
+        selector: selectors.BaseSelector,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.slot, self.rank, self.setup, self.template_key = slot, rank, setup, template_key
+        self.visibility = {name: value for name, value in setup.pinned.items() if name.startswith("CUDA_")}
+        self.pid: int | None = None
+        self.finished = False
+        self.asked_at: float | None = None
+        self._pressed = self._killed = False
+        self._first_run: messages.Run | None = run
+        self._selector = selector
+        self._emit = emit
+        self._channel: Channel | None = None
+        self._pipes: dict[int, Descriptor] = {}
+        self._stacks: Descriptor | None = None
+        self._stacks_read = 0
+        self._writing = False
+
+    def open(self) -> list[Descriptor]:
+        """Make new connections, and return the ends that the new process gets."""
+        self._close()
+        ours, other = socket.socketpair()
+        self._channel = Channel(ours, blocking=False)
+        self._selector.register(ours, selectors.EVENT_READ, self._serve)
+        theirs = [Descriptor(other.detach())]
+        for stream in (1, 2):
+            read_end, write_end = map(Descriptor, os.pipe())
+            os.set_blocking(read_end.fd, False)
+            self._pipes[stream] = read_end
+            self._selector.register(read_end.fd, selectors.EVENT_READ, lambda s=stream: self._read_output(s))
+            theirs.append(write_end)
+        self._stacks = memory_file()
+        return [*theirs, self._stacks]
+
+    def forked(self, pid: int) -> None:
+        # Nothing is sent before now, so a process that a dying template never reported runs no trial.
+        if self.finished:
+            return
+        self.pid = pid
+        self._emit(Forked(self.slot, self.rank, pid))
+        self.send(self.setup)
+        self.send(self._first_run)
+        self.setup, self._first_run = self.setup._replace(rendezvous=None), None
+
+    def not_started(self, error: OSError) -> None:
+        self.gone(None, note=f"A process could not be started: {error}")
+
+    def send(self, message: Any) -> None:
+        if self._channel and not self._channel.ended:
+            self._channel.send(message)
+            self._watch_writes(self._channel)
+
+    def _watch_writes(self, channel: Channel) -> None:
+        if self._writing != bool(channel.unsent):
+            self._writing = bool(channel.unsent)
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._writing else 0)
+            self._selector.modify(channel.socket, events, self._serve)
+
+    def _serve(self) -> bool:
+        channel = self._channel
+        if channel is None or channel.ended:
+            return False
+        if self._writing:
+            channel.flush()
+            self._watch_writes(channel)
+        progress = channel.read()
+        while channel.inbox:
+            message = channel.inbox.popleft()
+            if type(message) is messages.Imported:
+                learned_for(self.setup.imports).learn(message.modules)
+                continue
+            if type(message) is messages.Stale:
+                learned_for(self.setup.imports).unlearn()
+            elif type(message) is messages.Returned:  # what it printed belongs to this trial, not the next
+                self._read_output(1)
+                self._read_output(2)
+            self._emit(Said(self.slot, self.rank, message))
+        if channel.ended:
+            self._selector.unregister(channel.socket)
+        return progress
+
+    def _read_output(self, stream: int) -> None:
+        if pipe := self._pipes.get(stream):
+            try:
+                data = os.read(pipe.fd, _PIPE_READ)
+            except BlockingIOError:
+                return
+            if data:
+                self._emit(Output(self.slot, self.rank, stream, data))
+            else:
+                self._selector.unregister(pipe.fd)
+                self._pipes.pop(stream).close()
+
+    def request_stacks(self) -> None:
+        # Without our handler (it is still starting, or has called exec) the signal would kill it.
+        if self.pid and not self.finished and tree.catches(self.pid, STACK_SIGNAL):
+            tree.send([self.pid], STACK_SIGNAL)
+
+    def stacks(self) -> str:
+        """Return what faulthandler wrote since the last call."""
+        if not self._stacks:
+            return ""
+        data = os.pread(self._stacks.fd, 1 << 18, self._stacks_read)
+        self._stacks_read += len(data)
+        stopped = self.pid and not self.finished and tree.is_stopped(self.pid)
+        return (
+            "The process is stopped (SIGSTOP), so it cannot show its stack."
+            if stopped
+            else data.decode(errors="replace")
+        )
+
+    def ask_to_end(self, children: dict[int, list[int]]) -> None:
+        if self.pid is None:
+            self.asked_at = time.monotonic()
+            self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
+        elif self.asked_at is None and not self.finished:
+            self.asked_at = time.monotonic()
+            tree.send(tree.family([self.pid], children), signal.SIGTERM, signal.SIGCONT)
+
+    def press(self, now: float, grace: float = GRACE) -> None:
+        """Take the next step of a teardown that `ask_to_end` began."""
+        if self.asked_at is None or self.pid is None or self.finished:
+            return
+        waited = now - self.asked_at
+        if waited >= grace and not self._pressed:
+            self._pressed, self._killed = True, tree.is_alive(self.pid)
+            tree.send(tree.family([self.pid]), signal.SIGKILL)
+        elif waited > KILL_LIMIT and tree.is_alive(self.pid):
+            self.gone(None, stuck=True)
+        elif waited > _REPORT_LIMIT:
+            self.gone(None)
+
+    def gone(self, code: int | None, *, stuck: bool = False, blameless: bool = False, note: str = "") -> None:
+        if self.finished:
+            return
+        while self._serve():
+            pass
+        self._read_output(1)
+        self._read_output(2)
+        self.finished = True
+        # A process that died of something else just before we asked is still the cause.
+        killed = self._killed or (self.asked_at is not None and code == -signal.SIGTERM)
+        self._emit(Exited(self.slot, self.rank, code, note or self.stacks(), killed, stuck, blameless))
+        self._close()
+
+    def _close(self) -> None:
+        if self._channel:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(self._channel.socket)
+            self._channel.close()
+        for pipe in self._pipes.values():
+            self._selector.unregister(pipe.fd)
+            pipe.close()
+        self._channel, self._pipes, self._stacks, self._writing = None, {}, None, False

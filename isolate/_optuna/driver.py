@@ -1,0 +1,231 @@
+"""The loop of `optimize`: ask when a slot is free, serve the workers, tell when a trial ends.
+
+All of it runs on the calling thread, so the sampler, the storage and callbacks see one thread.
+Timeouts are enforced on the supervisor's, which none of them can delay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .._errors import TrialCancelled, TrialError, TrialFailed
+from .._results.results import Results, SweepError, Trial
+from .._supervisor.events import Asked
+from .._sweep.keys import trial_seed
+from .._sweep.sweep import Sweep
+from . import internals, proxy
+from .objective import Runner
+from .plan import Plan
+from .server import Server
+from .study_writer import StudyWriter, log
+
+_IN_A_ROW = 10
+
+
+@dataclasses.dataclass
+class _Running:
+    trial: Any  # Optuna's; a retry may replace it
+    user_attrs: dict[str, Any]  # those it was enqueued with
+    server: Server | None = None
+    attempt: tuple[int, int] | None = None  # which one the server is for: its number and its slot
+    used: bool = False  # an objective has had the trial
+
+
+class Driver:
+    def __init__(self, study: Any, plan: Plan) -> None:
+        self._study, self._plan = study, plan
+        self._writer = StudyWriter(study)
+        self._running: dict[int, _Running] = {}  # by the sweep's index, which is the trial's first number
+        self._ended: list[Trial] = []
+        self._streak = 0
+        self._began = time.monotonic()
+
+    def run(self) -> None:
+        plan = self._plan
+        with internals.optimizing(self._study):
+            self._writer.fail_orphans()
+            runner = Runner(plan.objective, plan.catch, plan.collect and plan.options.reuse)
+            with _sent_as_stand_in(self._study):
+                self._sweep = Sweep(
+                    plan.options,
+                    runner,
+                    entry=plan.objective,
+                    total=plan.n_trials,
+                    on_demand=True,
+                    answers=True,
+                )
+            self._sweep.display.show_failures = False
+            reason = "the study ended"
+            with contextlib.ExitStack() as stack:
+                stack.callback(lambda: self._wind_up(reason))
+                self._bar = internals.progress_bar(plan.bar, plan.n_trials, plan.timeout)
+                stack.callback(self._bar.close)
+                try:
+                    self._loop()
+                except BaseException as error:
+                    reason = f"the study ended with {type(error).__name__}"
+                    raise
+
+    def _loop(self) -> None:
+        sweep, vacant = self._sweep, False
+        while sweep.outstanding or self._wants_more():
+            for event in sweep.poll():
+                if isinstance(event, Asked):
+                    self._serve(event)
+                elif isinstance(event, Trial):
+                    self._finish(event)
+                else:
+                    vacant = True
+            # A vacancy is offered once, so it is kept: a callback may yet enqueue a trial for it.
+            if vacant and self._wants_more():
+                vacant = False
+                self._start()
+        if sweep.aborted:
+            raise self._given_up(sweep.aborted.reason, sweep.aborted.trial)
+        if not sweep.submitted and internals.grid_is_taken(self._study):
+            log.info("No trial was started: every point of the grid is finished or running.")
+        sweep.finish()
+
+    def _wants_more(self) -> bool:
+        plan, sweep = self._plan, self._sweep
+        if sweep.aborted or internals.is_stopped(self._study):
+            return False
+        if plan.n_trials is not None and sweep.submitted >= plan.n_trials:
+            return False
+        if plan.timeout is not None and time.monotonic() - self._began >= plan.timeout:
+            return False
+        return not internals.grid_is_taken(self._study)
+
+    def _start(self) -> None:
+        internals.fail_stale_trials(self._study)
+        with _interrupt_deferred():
+            trial = self._writer.adopt(self._study.ask())
+        self._running[trial.number] = _Running(trial, trial.user_attrs)
+        seed = self._plan.options.seed
+        seed = None if seed is None else trial_seed(seed, str(trial.number), 0)
+        self._sweep.submit(self._sweep.task(trial.number, (), {}, seed), {})
+        self._sweep.flush()
+
+    def _serve(self, asked: Asked) -> None:
+        running = self._running[asked.trial]
+        if running.server is None or running.attempt != (asked.attempt, asked.slot):
+            running.attempt = asked.attempt, asked.slot
+            running.server = Server(
+                self._study, running.trial, lambda: self._begin(running), self._sweep.answer
+            )
+        running.server.serve(asked)
+        self._sweep.set_params(asked.trial, running.trial.params)
+
+    def _begin(self, running: _Running) -> Any:
+        """Return the trial for a new attempt. Reports cannot be taken back, so after any it is a new one."""
+        old = running.trial
+        if running.used and internals.has_results(self._study, old):
+            with _interrupt_deferred():
+                running.trial = self._writer.adopt(internals.successor(self._study, old, running.user_attrs))
+            self._writer.fail(
+                old, f"its attempt did not finish, and runs again as trial {running.trial.number}"
+            )
+        running.used = True
+        return running.trial
+
+    def _finish(self, ended: Trial) -> None:
+        running = self._running[ended.index]
+        raised = self._record(running, ended)
+        del self._running[ended.index]
+        if self._plan.collect:
+            gc.collect()
+        if raised is not None and not self._is_caught(running, raised):
+            raise raised
+        if isinstance(ended.error, TrialCancelled):
+            return
+        if self._plan.callbacks:
+            frozen = internals.stored(self._study, running.trial)
+            for callback in self._plan.callbacks:
+                callback(self._study, copy.deepcopy(frozen))
+        self._bar.update(time.monotonic() - self._began, self._study)
+        self._streak = self._streak + 1 if ended.error and raised is None else 0
+        if self._streak >= _IN_A_ROW:
+            why = f"{_IN_A_ROW} trials in a row crashed, timed out or ran out of GPU memory"
+            raise self._given_up(why, ended.index)
+
+    def _record(self, running: _Running, ended: Trial) -> BaseException | None:
+        """Tell the study. Return the exception, if the trial ended with one of the objective's."""
+        error, raised = ended.error, None
+        if error is None:
+            self._writer.returned(running.trial, ended.value)
+            values = ended.value.values
+            ended = dataclasses.replace(ended, value=values[0] if values and not values[1:] else values)
+        elif type(error) is TrialFailed and running.server and running.server.begun:
+            raised = error.__cause__ or error
+            self._writer.fail(running.trial, repr(raised), str(error), error.__cause__)
+        else:
+            self._writer.fail(running.trial, repr(error), str(error))
+        self._ended.append(ended)
+        return raised
+
+    def _is_caught(self, running: _Running, raised: BaseException) -> bool:
+        unrebuilt = isinstance(raised, TrialError) and running.server is not None and running.server.caught
+        return unrebuilt or isinstance(raised, self._plan.catch)
+
+    def _given_up(self, why: str, example: int | None) -> SweepError:
+        failures = [t.error for t in self._ended if t.error and not isinstance(t.error, TrialCancelled)]
+        shown = [failure for failure in failures if failure.index == example] or failures[-1:]
+        error = SweepError("\n\n".join([f"The study was given up, because {why}.", *map(str, shown)]))
+        error.results = Results(sorted(self._ended, key=lambda trial: trial.index))
+        return error
+
+    def _wind_up(self, reason: str) -> None:
+        """Stop what runs. A trial that had ended by itself keeps its result."""
+        try:
+            for ended in list(self._sweep.stop()):
+                running = self._running.get(ended.index)
+                if (
+                    running
+                    and self._writer.is_open(running.trial)
+                    and type(ended.error) is not TrialCancelled
+                ):
+                    with contextlib.suppress(Exception):  # it stays open, and is failed below
+                        self._record(running, ended)
+        finally:
+            with _interrupt_deferred():
+                self._writer.fail_all(repr(TrialCancelled(f"was stopped, because {reason}")))
+
+
+@contextlib.contextmanager
+def _sent_as_stand_in(study: Any) -> Iterator[None]:
+    """Have an objective that captures the study get the live one. A copy would go stale, and lose writes."""
+    study.__reduce_ex__ = lambda protocol: (proxy.Study, ())
+    try:
+        yield
+    finally:
+        del study.__reduce_ex__
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold back one Ctrl-C, which would strand a trial that the storage has and we do not know yet."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    held: list[Any] = []
+
+    def hold(*received: Any) -> None:
+        held.append(received)
+        signal.signal(signal.SIGINT, previous)  # a second one goes through
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if held:
+            previous(*held[0])

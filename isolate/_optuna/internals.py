@@ -1,0 +1,155 @@
+"""Every private name of Optuna's that isolate uses. `check` and tests/test_optuna_contract.py pin them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from .._errors import IsolateError
+
+TESTED = "4.0 to 5.1"
+STUDY_NAMES = ("_storage", "_study_id", "_stop_flag", "_thread_local.in_optimize_loop")
+GRID_NAMES = ("_get_unvisited_grid_ids", "_same_search_space")
+MODULE_NAMES = (
+    ("optuna.storages._heartbeat", "get_heartbeat_thread"),
+    ("optuna.storages._heartbeat", "is_heartbeat_enabled"),
+    ("optuna.progress_bar", "_ProgressBar"),
+)
+# System attributes that describe one run of the objective, not the point that it ran on.
+_OF_ONE_RUN = ("completed_rung_", "constraints", "artifacts:", "isolate:")
+
+
+def check(study: Any) -> None:
+    """Refuse a version of Optuna that lacks something we need, before any trial is made."""
+    wanted = [(study, name) for name in STUDY_NAMES]
+    wanted.append((optuna.trial.create_trial(state=TrialState.WAITING), "_trial_id"))
+    if isinstance(study.sampler, optuna.samplers.GridSampler):
+        wanted += [(study.sampler, name) for name in GRID_NAMES]
+    absent = [f"{type(owner).__name__}.{name}" for owner, name in wanted if not _has(owner, name)]
+    for module, name in MODULE_NAMES:
+        try:
+            getattr(import_module(module), name)
+        except (ImportError, AttributeError):
+            absent.append(f"{module}.{name}")
+    if absent:
+        raise IsolateError(
+            f"isolate cannot drive Optuna {optuna.__version__}, which has no {', '.join(absent)}. "
+            f"It was tested with Optuna {TESTED}: install one of those, or upgrade device-isolate."
+        )
+
+
+def _has(owner: Any, path: str) -> bool:
+    name, _, rest = path.partition(".")
+    return hasattr(owner, name) and (not rest or _has(getattr(owner, name), rest))
+
+
+@contextlib.contextmanager
+def optimizing(study: Any) -> Iterator[None]:
+    """Let `study.stop()` work on this thread, as it does inside `study.optimize`."""
+    if study._thread_local.in_optimize_loop:
+        raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
+    study._stop_flag = False
+    study._thread_local.in_optimize_loop = True
+    try:
+        yield
+    finally:
+        study._thread_local.in_optimize_loop = False
+        study._storage.remove_session()
+
+
+def is_stopped(study: Any) -> bool:
+    return bool(study._stop_flag)
+
+
+def progress_bar(shown: bool, n_trials: int | None, timeout: float | None) -> Any:
+    """Return Optuna's own bar, which has `update(seconds, study)` and `close()`."""
+    return import_module("optuna.progress_bar")._ProgressBar(shown, n_trials, timeout)
+
+
+def stored(study: Any, trial: Any) -> Any:
+    """Return the trial as the storage has it now. It may be the storage's own object: do not change it."""
+    return study._storage.get_trial(trial._trial_id)
+
+
+def set_system_attr(study: Any, trial: Any, key: str, value: Any) -> None:
+    study._storage.set_trial_system_attr(trial._trial_id, key, value)
+
+
+def set_user_attr(study: Any, trial: Any, key: str, value: Any) -> None:
+    study._storage.set_trial_user_attr(trial._trial_id, key, value)
+
+
+def _heartbeats() -> Any:
+    return import_module("optuna.storages._heartbeat")
+
+
+def heartbeat(study: Any, trial: Any) -> Any:
+    """Return a context manager inside which the trial's heartbeat is recorded, if the storage has one."""
+    return _heartbeats().get_heartbeat_thread(trial._trial_id, study._storage)
+
+
+def fail_stale_trials(study: Any) -> None:
+    if _heartbeats().is_heartbeat_enabled(study._storage):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            optuna.storages.fail_stale_trials(study)
+
+
+def fail_as_stale(study: Any, trial: Any) -> None:
+    """Fail a trial as a missed heartbeat would, with the storage's retry callback if it has one."""
+    storage = study._storage
+    if not storage.set_trial_state_values(trial._trial_id, TrialState.FAIL):
+        return
+    if _heartbeats().is_heartbeat_enabled(storage):
+        renamed = getattr(storage, "get_heartbeat_stale_trial_callback", None)  # since 4.9
+        if callback := (renamed or storage.get_failed_trial_callback)():
+            callback(study, copy.deepcopy(stored(study, trial)))
+
+
+def has_results(study: Any, trial: Any) -> bool:
+    """Tell whether the trial has recorded something that Optuna lets nobody replace."""
+    frozen = stored(study, trial)
+    return bool(frozen.intermediate_values) or any(k.startswith("constraints") for k in frozen.system_attrs)
+
+
+def successor(study: Any, trial: Any, user_attrs: dict[str, Any]) -> Any:
+    """Start a new trial on the same point, marked as Optuna marks its own retries."""
+    old = stored(study, trial)
+    attrs = {key: value for key, value in old.system_attrs.items() if not key.startswith(_OF_ONE_RUN)}
+    attrs.setdefault("failed_trial", old.number)
+    attrs["retry_history"] = [*attrs.get("retry_history", ()), old.number]
+    template = optuna.trial.create_trial(
+        state=TrialState.RUNNING, user_attrs=dict(user_attrs), system_attrs=attrs
+    )
+    # Set afterwards: create_trial refuses an enqueued or grid value outside its range, which a trial may have.
+    template.params, template.distributions = dict(old.params), dict(old.distributions)
+    return optuna.Trial(study, study._storage.create_new_trial(study._study_id, template))
+
+
+def give_back_grid_point(study: Any, trial: Any) -> None:
+    """Leave the trial's point for a later call. A GridSampler counts even a failed trial's as visited."""
+    if "grid_id" in stored(study, trial).system_attrs:
+        set_system_attr(study, trial, "grid_id", -1)
+
+
+def grid_is_taken(study: Any) -> bool:
+    """Tell whether asking now would repeat a point of a GridSampler, finished or still running."""
+    sampler = study.sampler
+    if not isinstance(sampler, optuna.samplers.GridSampler):
+        return False
+    unfinished = study.get_trials(deepcopy=False, states=(TrialState.WAITING, TrialState.RUNNING))
+    if any(trial.state == TrialState.WAITING for trial in unfinished):
+        return False
+    running = {
+        attrs["grid_id"]
+        for attrs in (trial.system_attrs for trial in unfinished)
+        if "grid_id" in attrs and sampler._same_search_space(attrs["search_space"])
+    }
+    return set(sampler._get_unvisited_grid_ids(study)) <= running

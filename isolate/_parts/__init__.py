@@ -1,1 +1,0 @@
-"""Plain parts that every layer above may use."""

@@ -1,0 +1,1 @@
+"""What a sweep writes to disk: the resume file and the logs."""

@@ -1,0 +1,1 @@
+"""What a sweep gives back, and its table and plot."""

@@ -1,0 +1,157 @@
+"""What a sweep gives back."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from .._errors import IsolateError, TrialCancelled, TrialError
+from .._public import public
+from .._text import brief, count, keywords, suggestion
+
+_FULL_ITEMS = 100
+_FULL_TEXT = 2000
+
+
+@public
+class AttemptRecord(NamedTuple):
+    """One attempt at a trial."""
+
+    began: float  # time.time()
+    seconds: float
+    node: str
+    gpus: tuple[str, ...]
+    indices: tuple[int, ...]  # the same GPUs, as the N of cuda:N in the caller
+    outcome: str  # "ok", or the name of the error
+
+
+@public
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Trial:
+    """One point of a sweep, and how it ended."""
+
+    index: int
+    params: Any
+    value: Any = None
+    error: TrialError | None = None
+    peak_memory: int | None = None
+    """Bytes of GPU memory that its framework held at most; None if it used no GPU."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The latest value of everything it passed to `report`."""
+    history: tuple[AttemptRecord, ...] = ()
+    """When and where each attempt ran."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    @property
+    def attempts(self) -> int:
+        return len(self.history)
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.history[-1].gpus if self.history else ()
+
+    @property
+    def duration(self) -> float:
+        """Seconds that the last attempt ran."""
+        return self.history[-1].seconds if self.history else 0.0
+
+    @property
+    def node(self) -> str | None:
+        return self.history[-1].node if self.history else None
+
+    def __repr__(self) -> str:
+        outcome = f"value={brief(self.value)}" if self.error is None else f"error={self.error!r}"
+        return f"<Trial {self.index} ({keywords(self.params)}) {outcome}>"
+
+
+@public
+class Results(list[Any]):
+    """The values in grid order. A trial that did not succeed has its `TrialError` in its place."""
+
+    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+        self.trials = list(trials)
+        super().__init__(trial.value if trial.error is None else trial.error for trial in self.trials)
+
+    def best(self, mode: Literal["min", "max"], key: str | int | Callable[[Any], Any] | None = None) -> Trial:
+        """Return the trial with the lowest or highest value, skipping failures and NaN.
+
+        `key` picks the score from a value: a key of dict values, or a function of the value.
+        """
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max'; got {mode!r}")
+        scored = [(_score(trial, key), trial) for trial in self.trials if trial.ok]
+        scored = [(score, trial) for score, trial in scored if score is not None and score == score]
+        if not scored:
+            raise ValueError(f"there is no best trial: none of the {len(self.trials)} returned a number")
+        return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1]
+
+    def to_pandas(self) -> Any:
+        """Return a DataFrame with a row for each trial: parameters, value, metrics, and how it ran."""
+        from .table import frame
+
+        return frame(self.trials)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw which trial ran where and when, with failures and retries. Returns the matplotlib Axes."""
+        from .timeline import plot
+
+        return plot(self.trials, ax)
+
+    def __repr__(self) -> str:
+        if len(self) <= _FULL_ITEMS:
+            with contextlib.suppress(Exception):  # a value's own repr may raise
+                if len(text := super().__repr__()) <= _FULL_TEXT:
+                    return text
+        shown = [*map(brief, self[:5]), "...", *map(brief, self[-3:])] if self[10:] else map(brief, self)
+        return f"[{', '.join(shown)}] ({self._summary()})"
+
+    def _repr_html_(self) -> str:
+        from .table import html
+
+        return html(self.trials, self._summary())
+
+    def _summary(self) -> str:
+        errors = [trial.error for trial in self.trials if trial.error is not None]
+        cancelled = sum(isinstance(error, TrialCancelled) for error in errors)
+        counts = {"failed": len(errors) - cancelled, "cancelled": cancelled}
+        return ", ".join(
+            [count(len(self.trials), "trial"), *(f"{n} {name}" for name, n in counts.items() if n)]
+        )
+
+
+@public
+class SweepError(IsolateError):
+    """Some trials failed. `results` holds everything, the successes too."""
+
+    results: Results
+
+
+def _score(trial: Trial, key: str | int | Callable[[Any], Any] | None) -> Any:
+    value = trial.value
+    if value is None:
+        return None
+    if key is None:
+        if isinstance(value, Mapping):
+            raise TypeError(f"the values are dicts, so best() needs key=, one of {brief(list(value))}")
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            raise TypeError(
+                f"trial {trial.index} returned {brief(value)}, not a number, so best() needs key=: "
+                "a position in the value, or a function of it"
+            )
+        return value
+    if callable(key):
+        return key(value)
+    if isinstance(value, Mapping) and key not in value:
+        raise KeyError(f"trial {trial.index} returned no {key!r}.{suggestion(str(key), map(str, value))}")
+    try:
+        return value[key]
+    except (TypeError, IndexError):
+        raise TypeError(
+            f"key={key!r} does not apply to trial {trial.index}'s value, {brief(value)}"
+        ) from None

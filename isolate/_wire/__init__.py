@@ -1,0 +1,1 @@
+"""What travels between processes, and the channel that carries it."""

@@ -1,0 +1,127 @@
+"""What the caller and a worker say to each other. Users' objects travel only as bytes or parcels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._backend import Fault
+from .blob import Descriptor
+from .pieces import Parcel, Pieces
+
+SCRIPT_VARIABLE = "ISOLATE_SCRIPT"  # the file that started the sweep; it must not be run again
+
+
+class Script(NamedTuple):
+    """The caller's surroundings, which a trial takes over."""
+
+    argv: list[str]
+    path: list[str]
+    folder: str | None
+    main: dict[str, Any]  # __file__ and its like
+    state: bytes  # logging, warning filters and the recursion limit
+
+
+class Sources(NamedTuple):
+    paths: tuple[str, ...]
+    texts: Pieces
+    homes: tuple[str, ...]  # folders of packages that an editable install finds without sys.path
+
+
+class Job(NamedTuple):
+    """What all trials of a sweep share."""
+
+    script: Script
+    sources: Sources
+    backends: Parcel  # every known backend, and the positions of those that configure their framework
+    frameworks: tuple[str, ...]  # the backends' modules
+    captured: dict[int, Any]  # the caller's framework settings, by backend position
+    code: Parcel  # the function, the fixed keywords, the initializer and its arguments
+    environment: dict[str, str]  # the caller's, whole
+    env: Mapping[str, str | None]  # the `env` option
+    threads: int | None  # the `threads` option
+    preload: bool
+    linger: bool  # a worker waits for another message after its trial
+
+
+class StaticImports(NamedTuple):
+    """What is known of a function's imports before it runs."""
+
+    key: str
+    modules: tuple[str, ...]  # "package.module", or "package:member" for a possible submodule
+
+
+class Setup(NamedTuple):
+    job: Job
+    variables: dict[str, str | None]
+    pinned: dict[str, str | None]
+    settings: dict[str, Any]  # the fields of Settings
+    rendezvous: Descriptor | None
+    imports: StaticImports
+    measure: bool  # the context overhead is still to be measured
+
+
+class Run(NamedTuple):
+    number: int
+    attempt: int
+    seed: int | None
+    call: Parcel  # positional arguments, keywords
+    function: Parcel | None  # if not the job's
+    failures: int  # earlier attempts that used up one of `retries`
+
+
+class Answer(NamedTuple):
+    data: Parcel
+
+
+class Leave(NamedTuple):
+    pass
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Report(NamedTuple):
+    metrics: dict[str, Any]
+
+
+class Question(NamedTuple):
+    data: bytes
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class Imported(NamedTuple):
+    """Installed modules that a trial imported, and whether the user's own code asked for each."""
+
+    modules: tuple[tuple[str, bool], ...]
+
+
+class Stale(NamedTuple):
+    """The trial changed a variable and then imported a package that had been preloaded without it."""
+
+    package: str
+
+
+class Raised(NamedTuple):
+    stage: str  # "starting", "loading", "running" or "returning"
+    summary: str
+    traceback: str
+    exception: bytes | None
+    fault: Fault | None
+    at: float  # the node's monotonic clock: the earliest rank to fail is the cause
+
+
+class Returned(NamedTuple):
+    value: bytes | None
+    error: Raised | None
+    peak: int | None
+    overhead: int | None
+    concluded: bool = False
+
+
+class Conclude(BaseException):
+    """Raised in any rank, it ends the whole trial at once, with `args[0]` as its value."""

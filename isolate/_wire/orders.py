@@ -1,0 +1,62 @@
+"""What the caller and a template say to each other, and how their processes are started."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .blob import Descriptor
+
+# Not SIGUSR1, which Slurm and Lightning use for checkpoints.
+STACK_SIGNAL: int = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 7) + 7
+# A worker's way to say that it left no child, which spares a scan of the process table.
+EXIT_CHILDLESS = 113
+
+
+def command(flags: Iterable[str], role: str, numbers: Iterable[int], path: Iterable[str]) -> list[str]:
+    """Return the command line of a new interpreter. It never imports the caller's script."""
+    arguments = ", ".join(map(str, numbers))
+    code = (
+        f"import sys; sys.path[:] = sys.argv[1:]; from isolate._child.{role} import main; main({arguments})"
+    )
+    return [sys.executable, *flags, "-c", code, *path]
+
+
+class Preload(NamedTuple):
+    modules: list[str]
+    visibility: dict[str, str | None]  # so that an import sees as many GPUs as it would in a worker
+
+
+class Fork(NamedTuple):
+    request: int
+    descriptors: list[Descriptor]  # channel, stdout, stderr, stacks
+    clean: bool
+
+
+class ForkReply(NamedTuple):
+    request: int
+    pid: int
+    error: OSError | None = None
+
+
+class Reaped(NamedTuple):
+    pid: int
+    code: int
+    stuck: bool  # something that it started cannot be killed
+
+
+class Importing(NamedTuple):
+    module: str | None  # None: done
+    variables: dict[str, str]  # set by the imports so far
+
+
+class Spoilt(NamedTuple):
+    module: str
+    loaded: list[str]
+
+
+class TemplateDied(NamedTuple):
+    code: int
+    adopted: list[int]
