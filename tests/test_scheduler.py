@@ -243,7 +243,7 @@ def disturb(world, rng):
     cores=st.sampled_from([1, 4, 64]),
     exclusive=st.booleans(),
     options=options,
-    packing=packings,
+    policy=packings,
     seed=st.integers(0, 1 << 32),
 )
 def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_once(
@@ -384,7 +384,7 @@ def test_a_retry_waits_for_a_good_card_that_another_sweep_has():
 
 
 @pytest.mark.parametrize(
-    "packing", [{"per_device": 4}, {"per_device": "auto", "n_jobs": 256}, {"memory": "1GB"}]
+    "policy", [{"per_device": 4}, {"per_device": "auto", "n_jobs": 256}, {"memory": "1GB"}]
 )
 def test_a_reused_slot_takes_its_next_trial_in_as_many_calls_however_many_slots_there_are(policy):
     def calls(cards):
