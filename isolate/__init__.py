@@ -84,6 +84,7 @@ _HOMES = {
     "_cached": "._shipping.pickling",
     "_dispatching": "._shipping.pickling",
     "_find_sent": "._shipping.pickling",
+    "_restore": "._shipping.classes",
 }
 
 if not _TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal
 
 from ._errors import warn
@@ -63,6 +64,12 @@ class Backend:
     name: str = ""
     module: str = ""
     """The module whose import activates this backend. Empty: it is active from the start."""
+    carries: Sequence[str] = ()
+    """Set-up calls whose effect `capture` carries, as patterns such as "torch.set_default_*"."""
+    variables: Mapping[str, str | None] = MappingProxyType({})
+    """Variables that `module` reads at import, each with a default or None. They follow trials to a cluster."""
+    hosts_rendezvous: bool = False
+    """Whether `configure` listens on `Settings.rendezvous_fd`. If none does, the trial may use the port."""
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
         """Return variables to set (None: unset) in a new worker. The trial cannot change them."""
@@ -78,8 +85,12 @@ class Backend:
         """Return a function that puts the global generators back as they are now."""
         return lambda: None
 
+    def random_state(self) -> Any:
+        """In the caller: return the global generator's state as plain data, without advancing it."""
+        return None
+
     def capture(self) -> Any:
-        """In the caller: return global settings that trials should inherit, as plain data."""
+        """In the caller: return global settings that trials should inherit."""
         return None
 
     def restore(self, state: Any) -> None:
@@ -110,6 +121,9 @@ class Backend:
         """
         return NotImplemented
 
+    def allocate(self, nbytes: int, on_gpu: bool) -> None:
+        """For `isolate doctor`: put that many bytes on the device, or raise why the framework cannot."""
+
     def is_generator(self, obj: Any) -> bool:
         """Tell whether `obj` is a random generator with a state of its own."""
         return False
@@ -133,6 +147,13 @@ def register_backend(backend: Backend | type[Backend]) -> None:
 def known_backends() -> dict[str, Backend]:
     _discover()
     return dict(_registered)
+
+
+def known_libraries() -> Sequence[Backend]:
+    """Return the rows of the table of libraries. They carry state, and neither pin nor cap."""
+    from isolate_backends import LIBRARIES
+
+    return LIBRARIES
 
 
 @functools.cache

@@ -2,10 +2,11 @@
 
 from .jax import JaxBackend
 from .keras import KerasBackend
+from .libraries import LIBRARIES
 from .tensorflow import TensorFlowBackend
 from .torch import TorchBackend
 
 # Keras is first because its models are also PyTorch modules.
 BUILT_IN = (KerasBackend, TorchBackend, TensorFlowBackend, JaxBackend)
 
-__all__ = ["BUILT_IN", "JaxBackend", "KerasBackend", "TensorFlowBackend", "TorchBackend"]
+__all__ = ["BUILT_IN", "LIBRARIES", "JaxBackend", "KerasBackend", "TensorFlowBackend", "TorchBackend"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
@@ -10,13 +11,17 @@ from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
 
+from .common import is_users
+
 _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
-_CARRIED = ("jax_enable_x64", "jax_default_matmul_precision", "jax_debug_nans", "jax_default_prng_impl")
+_PER_PROCESS = re.compile(r"platform|visible_devices|num_cpu_devices|backend|default_device|collectives")
 
 
 class JaxBackend(Backend):
     name = "jax"
     module = "jax"
+    variables = dict.fromkeys(("JAX_ENABLE_X64",))
+    carries = ("jax.*config.update", "jax.*config.parse_flags_with_absl", "jax.*tree_util.register_*")
     _settings = Settings()
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
@@ -47,14 +52,21 @@ class JaxBackend(Backend):
     def capture(self) -> Any:
         import jax
 
-        return {name: jax.config.values[name] for name in _CARRIED if name in jax.config.values}
+        values = jax.config.values.items()
+        state: dict[Any, Any] = {name: value for name, value in values if not _PER_PROCESS.search(name)}
+        nodes = jax._src.tree_util._registry.items()
+        return state | {kind: entry[:2] for kind, entry in nodes if is_users(kind) and _is_unimportable(kind)}
 
     def restore(self, state: Any) -> None:
         import jax
 
-        for name, value in state.items():
-            if value != jax.config.values[name]:
-                jax.config.update(name, value)
+        values = jax.config.values
+        for key, value in state.items():
+            if isinstance(key, str):
+                if key in values and value != values[key]:
+                    jax.config.update(key, value)
+            elif key not in jax._src.tree_util._registry:
+                _register_node(key, *value)
 
     def finish(self) -> None:
         import jax
@@ -92,6 +104,35 @@ class JaxBackend(Backend):
             is_key = jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key)
             return numpy.array, (numpy.asarray(jax.random.key_data(obj) if is_key else obj),)
         return NotImplemented
+
+    def allocate(self, nbytes: int, on_gpu: bool) -> None:
+        import jax
+        import numpy
+
+        if on_gpu and jax.default_backend() == "cpu":
+            raise RuntimeError("JAX finds no GPU: install it with its CUDA extra")
+        jax.device_put(numpy.zeros(nbytes // 4, "float32")).block_until_ready()
+
+
+def _is_unimportable(kind: type) -> bool:
+    """Any other class is registered again when its module is imported."""
+    return kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
+
+
+def _register_node(kind: Any, flatten: Any, unflatten: Any) -> None:
+    """Register it in the way that the caller did, which decides what its leaves are called."""
+    from jax import tree_util
+
+    given = inspect.getclosurevars(flatten).nonlocals if inspect.isfunction(flatten) else {}
+    with_keys = given.get("flatten_with_keys") or getattr(kind, "tree_flatten_with_keys", None)
+    if {"data_fields", "meta_fields"} <= given.keys():
+        data, meta = given["data_fields"], given["meta_fields"]
+        dropped = [name for name in getattr(kind, "__dataclass_fields__", ()) if name not in (*data, *meta)]
+        tree_util.register_dataclass(kind, data, meta, dropped)
+    elif with_keys:
+        tree_util.register_pytree_with_keys(kind, with_keys, unflatten, flatten)
+    else:
+        tree_util.register_pytree_node(kind, flatten, unflatten)
 
 
 def _open_whole_card() -> None:

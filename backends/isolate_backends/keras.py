@@ -9,18 +9,33 @@ import random
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from isolate import Backend, IsolateWarning, current, devices
 
+from .common import is_users
 from .tensorflow import is_started
+
+# Keras sets these itself; the last three belong to one process's compiled functions.
+_KERAS_OWN = ("name", "built", "compiled", "history", "loss", "optimizer", "activity_regularizer", "training")
+_KERAS_OWN += ("train_function", "test_function", "predict_function")  # type: ignore[assignment]
 
 
 class KerasBackend(Backend):
     name = "keras"
     module = "keras"
+    variables = dict.fromkeys(("KERAS_BACKEND",))
+    carries = (
+        *(
+            "keras.*set_random_seed",
+            "keras.*set_floatx",
+            "keras.*set_epsilon",
+            "keras.*set_image_data_format",
+        ),
+        *("keras.*set_*_policy", "keras.*register_keras_serializable", "keras.*_interactive_logging"),
+    )
 
     def seed(self, seed: int) -> None:
         # Keras draws from `random` when it makes its global generator, so dropping that is enough.
@@ -35,17 +50,21 @@ class KerasBackend(Backend):
 
         if not hasattr(keras, "config"):
             return None
-        config = keras.config
-        return config.floatx(), config.epsilon(), config.image_data_format(), config.dtype_policy().name
+        registered = keras.saving.get_custom_objects().items()
+        custom = {name: value for name, value in registered if is_users(value)}
+        return custom | {"": [read() for read, _ in _settings(keras.config)]}
 
     def restore(self, state: Any) -> None:
         import keras
 
-        config = keras.config
-        setters = config.set_floatx, config.set_epsilon, config.set_image_data_format, config.set_dtype_policy
-        for setter, wanted, now in zip(setters, state, self.capture(), strict=True):
-            if wanted != now:
-                setter(wanted)
+        for (read, write), wanted in zip(_settings(keras.config), state.pop(""), strict=True):
+            if wanted != read():
+                write(wanted)
+        for name, value in state.items():
+            package, mark, short = name.partition(">")
+            if mark:
+                keras.saving.register_keras_serializable(package, short)(value)
+            keras.saving.get_custom_objects()[name] = value
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         import keras
@@ -62,14 +81,51 @@ class KerasBackend(Backend):
         return NotImplemented
 
 
-def _saved(model: Any) -> tuple[str, bytes, dict[str, Any]]:
+def _settings(config: Any) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    def set_logging(on: bool) -> None:
+        (config.enable_interactive_logging if on else config.disable_interactive_logging)()
+
+    return [
+        (config.floatx, config.set_floatx),
+        (config.epsilon, config.set_epsilon),
+        (config.image_data_format, config.set_image_data_format),
+        (lambda: config.dtype_policy().name, config.set_dtype_policy),
+        (config.is_interactive_logging_enabled, set_logging),
+    ]
+
+
+def _own_attributes(model: Any) -> list[dict[str, Any]]:
+    """Return what each layer of the user's holds beside its weights. An archive has only `get_config`."""
+    import numpy
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, (list, tuple, dict)):  # Keras keeps them as subclasses of its own
+            kind = next(kind for kind in (list, tuple, dict) if isinstance(value, kind))
+            items = {k: plain(v) for k, v in (value.items() if isinstance(value, dict) else enumerate(value))}
+            if any(item is ... for item in items.values()):
+                return ...
+            return items if kind is dict else kind(items.values())
+        return (
+            value
+            if value is None or isinstance(value, (int, float, str, numpy.ndarray, numpy.generic))
+            else ...
+        )
+
+    def of(layer: Any) -> dict[str, Any]:
+        own = {name: plain(v) for name, v in vars(layer).items() if name[0] != "_" and name not in _KERAS_OWN}
+        return {name: value for name, value in own.items() if value is not ...}
+
+    return [of(layer) if is_users(type(layer)) else {} for layer in model._flatten_layers()]
+
+
+def _saved(model: Any) -> tuple[Any, ...]:
     import keras
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = Path(folder, "model.keras")
         model.save(path)
-        return keras.backend.backend(), path.read_bytes(), _custom_objects(model)
+        return keras.backend.backend(), path.read_bytes(), _custom_objects(model), _own_attributes(model)
 
 
 def _custom_objects(model: Any) -> dict[str, Any]:
@@ -127,13 +183,17 @@ def _on_host(keras: Any) -> Iterator[None]:
         yield
 
 
-def _load(backend: str, archive: bytes, custom_objects: dict[str, Any]) -> Any:
+def _load(backend: str, archive: bytes, custom_objects: dict[str, Any], attributes: Any = ()) -> Any:
     keras = _import_keras(backend)
     placement = _on_host(keras) if current().index is None else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as folder, placement:
         path = Path(folder, "model.keras")
         path.write_bytes(archive)
-        return keras.saving.load_model(path, custom_objects=custom_objects, safe_mode=False)
+        model = keras.saving.load_model(path, custom_objects=custom_objects, safe_mode=False)
+    for layer, own in zip(model._flatten_layers(), attributes, strict=False):
+        for name, value in own.items():
+            setattr(layer, name, value)
+    return model
 
 
 @functools.cache
@@ -141,7 +201,7 @@ def _history_class(backend: str) -> Any:
     class History(_import_keras(backend).callbacks.History):  # type: ignore[misc]
         """Rebuilds its model only if asked: most callers want the numbers, and no framework started."""
 
-        saved: tuple[str, bytes, dict[str, Any]] | None = None
+        saved: tuple[Any, ...] | None = None
 
         @property
         def model(self) -> Any:

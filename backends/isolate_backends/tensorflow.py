@@ -18,6 +18,27 @@ _LARGER = "A trial asked TensorFlow for more GPU memory than its cap. The cap st
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     module = "tensorflow"
+    variables = dict.fromkeys(("TF_USE_LEGACY_KERAS", "TF_DETERMINISTIC_OPS"))
+    carries = (
+        *(
+            "tensorflow.*seed",
+            "tensorflow.*enable_op_determinism",
+            "tensorflow.*enable_tensor_float_32_execution",
+        ),
+        *(
+            "tensorflow.*keras.*set_global_policy",
+            "tensorflow.*keras.*set_floatx",
+            "tensorflow.*keras.*register_keras*",
+        ),
+        *("tensorflow.*set_verbosity", "tensorflow.*set_soft_device_placement", "tensorflow.*set_jit"),
+        # A trial's own are set by isolate.
+        *(
+            "tensorflow.*set_memory_growth",
+            "tensorflow.*_device_configuration",
+            "tensorflow.*set_visible_devices",
+        ),
+        "tensorflow.*_parallelism_threads",
+    )
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
         # With a limit, this is the only way to grow up to it rather than take it all at once.
@@ -50,6 +71,9 @@ class TensorFlowBackend(Backend):
             tf.random.set_global_generator(None)
             tf.random.get_global_generator = get_global_generator
 
+    def random_state(self) -> Any:
+        return getattr(_eager_context(), "_seed", None)
+
     def capture(self) -> Any:
         import tensorflow as tf
 
@@ -58,6 +82,8 @@ class TensorFlowBackend(Backend):
             "tf32": tf.config.experimental.tensor_float_32_execution_enabled(),
             "deterministic": getattr(config, "is_op_determinism_enabled", bool)(),
             "eager": tf.config.functions_run_eagerly(),
+            "soft placement": tf.config.get_soft_device_placement(),
+            "jit": tf.config.optimizer.get_jit(),
         }
 
     def restore(self, state: Any) -> None:
@@ -65,6 +91,10 @@ class TensorFlowBackend(Backend):
 
         tf.config.experimental.enable_tensor_float_32_execution(state["tf32"])
         tf.config.run_functions_eagerly(state["eager"])
+        if state["soft placement"] != tf.config.get_soft_device_placement():
+            tf.config.set_soft_device_placement(state["soft placement"])
+        if state["jit"]:
+            tf.config.optimizer.set_jit(state["jit"])
         if state["deterministic"]:
             tf.config.experimental.enable_op_determinism()
 
@@ -109,6 +139,15 @@ class TensorFlowBackend(Backend):
         if returning and isinstance(obj, (tf.Operation, tf.Graph)):  # inside an exception
             return _same, (None,)
         return NotImplemented
+
+    def allocate(self, nbytes: int, on_gpu: bool) -> None:
+        import numpy
+        import tensorflow as tf
+
+        if on_gpu and not tf.config.list_logical_devices("GPU"):
+            raise RuntimeError("TensorFlow finds no GPU: install tensorflow[and-cuda]")
+        with tf.device("GPU:0" if on_gpu else "CPU:0"):
+            tf.identity(tf.constant(numpy.zeros(nbytes // 4, "float32")))
 
     def is_generator(self, obj: Any) -> bool:
         import tensorflow as tf

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
+import functools
 import io
 import os
 import pickle
 import re
+import socket
 from collections.abc import Callable, Collection, Sequence
 from types import FunctionType
 from typing import Any
@@ -17,17 +19,40 @@ from isolate import Backend, Fault, Settings, Usage, device
 
 _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 _SHARE_FROM = 1 << 16
-_FLAGS = ("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "cudnn.allow_tf32")
 _kept_alive: list[Any] = []
+_warn: list[Callable[[str], None]] = [Settings().warn]
 
 
 class TorchBackend(Backend):
     name = "torch"
     module = "torch"
+    hosts_rendezvous = True
+    carries = (
+        *("torch.*seed*", "torch.*set_rng_state*", "torch.set_default_*", "torch.*set_grad_enabled"),
+        *(
+            "torch.use_deterministic_algorithms",
+            "torch.set_float32_matmul_precision",
+            "torch.*set_printoptions",
+        ),
+        *(
+            "torch.*set_detect_anomaly",
+            "torch.serialization.add_safe_globals",
+            "torch.backends.cuda.enable_*_sdp",
+        ),
+        *("torch.multiprocessing.set_sharing_strategy", "torch.set_autocast_*"),
+        # A trial's own are set by isolate.
+        *(
+            "torch.set_num_*threads",
+            "torch.cuda.set_device",
+            "torch.cuda.*set_per_process_*",
+            "torch.cuda.init",
+        ),
+    )
 
     def configure(self, settings: Settings) -> None:
         import torch
 
+        _warn[0] = settings.warn
         if settings.threads and torch.get_num_threads() != settings.threads:
             torch.set_num_threads(settings.threads)
         if settings.rendezvous_fd is not None:
@@ -60,34 +85,24 @@ class TorchBackend(Backend):
         state = torch.default_generator.get_state()
         return lambda: torch.default_generator.set_state(state)
 
-    def capture(self) -> Any:
+    def random_state(self) -> Any:
         import torch
 
-        state = {
-            "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
-        }
-        # These raise once the older and newer precision switches have been mixed.
-        with contextlib.suppress(RuntimeError):
-            state["matmul"] = torch.get_float32_matmul_precision()
-        for flag in _FLAGS:
-            with contextlib.suppress(RuntimeError):
-                state[flag] = getattr(torch.backends.cudnn, flag.partition(".")[2])
+        return bytes(torch.default_generator.get_state().tolist())
+
+    def capture(self) -> Any:
+        state = {}
+        for name, (read, _) in _settings().items():
+            # Some are missing in older releases, or raise once old and new precision switches were mixed.
+            with contextlib.suppress(RuntimeError, AttributeError):
+                state[name] = read()
         return state
 
     def restore(self, state: Any) -> None:
-        import torch
-
-        for key, value in dict(state.items() - self.capture().items()).items():
-            if key == "dtype":
-                torch.set_default_dtype(getattr(torch, value))
-            elif key == "matmul":
-                torch.set_float32_matmul_precision(value)
-            elif key in _FLAGS:
-                setattr(torch.backends.cudnn, key.partition(".")[2], value)
-            else:
-                torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
+        settings, now = _settings(), self.capture()
+        for name, value in state.items():
+            if value != now.get(name):
+                settings[name][1](value)
 
     def preload(self, names: Collection[str]) -> Sequence[str]:
         # The first optimizer imports it, which takes seconds.
@@ -137,6 +152,8 @@ class TorchBackend(Backend):
             return _typed, (obj._untyped_storage, obj.dtype)
         # Reducing storages, not tensors, keeps views and tied weights sharing their memory.
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
+            if not returning and obj.device.type == "cpu" and (shared := _shared_file(obj)):
+                return _shared_storage, (*shared, obj.nbytes(), obj.clone())
             on_host = obj.cpu()
             content: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr() or 1)
             content.owner = on_host
@@ -154,10 +171,83 @@ class TorchBackend(Backend):
             return getattr, (torch, "default_generator")
         return NotImplemented
 
+    def allocate(self, nbytes: int, on_gpu: bool) -> None:
+        import torch
+
+        if on_gpu and not torch.cuda.is_available():
+            raise RuntimeError("PyTorch finds no GPU: install a CUDA build that suits the driver")
+        torch.empty(nbytes, dtype=torch.uint8, device=device())
+
     def is_generator(self, obj: Any) -> bool:
         import torch
 
         return type(obj) is torch.Generator
+
+
+def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """Return how to read and how to write each global setting."""
+    import torch
+
+    def attribute(holder: Any, name: str) -> Any:
+        return functools.partial(getattr, holder, name), functools.partial(setattr, holder, name)
+
+    def default_device() -> str | None:
+        if torch._C._get_default_device() == "cuda":  # from set_default_tensor_type
+            return "cuda"
+        # Not get_default_device(), which starts CUDA to learn the number.
+        modes = torch.overrides._get_current_function_mode_stack()
+        return next(
+            (mode.device.type for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None
+        )
+
+    def enter(context: Any) -> None:
+        _kept_alive.append(context)
+        context.__enter__()
+
+    def autocast(kind: str) -> Any:
+        return (
+            lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)),
+            lambda state: (
+                torch.set_autocast_enabled(kind, state[0]),
+                torch.set_autocast_dtype(kind, state[1]),
+            ),
+        )
+
+    cuda, printing, saving = torch.backends.cuda, torch._tensor_str.PRINT_OPTS, torch.serialization
+    return {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "device": (default_device, torch.set_default_device),
+        "inference": (torch.is_inference_mode_enabled, lambda on: enter(torch.inference_mode(on))),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "printing": (lambda: dict(vars(printing)), vars(printing).update),
+        "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+        "safe globals": (
+            lambda: [
+                each
+                for each in saving.get_safe_globals()
+                if not str(getattr(each, "__module__", "")).startswith("torch")
+            ],
+            lambda state: saving.add_safe_globals(state),
+        ),
+        **{f"autocast {kind}": autocast(kind) for kind in ("cpu", "cuda")},
+        **{
+            name: attribute(torch.backends.cudnn, name)
+            for name in ("benchmark", "deterministic", "enabled", "allow_tf32")
+        },
+        **{
+            kernel: (getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"))
+            for kernel in ("flash", "math", "mem_efficient")
+        },
+    }
+
+
+def _set_determinism(mode: int) -> None:
+    import torch
+
+    torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def _devices_in_use() -> list[int]:
@@ -230,6 +320,29 @@ def _is_small_view(tensor: Any, returning: bool) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
     return bool(returning and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + _SHARE_FROM)
+
+
+def _shared_file(storage: Any) -> tuple[str, str, int] | None:
+    """Return the machine, the path and the inode under which other processes can map a shared storage."""
+    with contextlib.suppress(RuntimeError, OSError):  # it has no descriptor
+        if storage.is_shared() and storage.nbytes():
+            path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
+            return socket.gethostname(), path, os.stat(path).st_ino
+    return None
+
+
+def _shared_storage(host: str, path: str, inode: int, nbytes: int, copy: Any) -> Any:
+    import torch
+
+    if host != socket.gethostname():
+        _warn[0](
+            "A tensor in shared memory reaches other machines as a copy. Fix: return what trials write to it."
+        )
+        return copy
+    with contextlib.suppress(OSError):  # the caller has dropped it, so nobody will look at it again
+        if os.stat(path).st_ino == inode:
+            return torch.UntypedStorage.from_file(path, True, nbytes)
+    return copy
 
 
 def _same(value: Any) -> Any:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from .._host import origins
+from . import patches
 
 _READ_AT_STARTUP_ONLY = ("PYTHONHASHSEED",)  # common in seeding helpers, and without effect
 
@@ -37,7 +38,7 @@ def guard(
 ) -> None:
     """Set the pinned variables for good, and call `on_change` when the trial changes any other."""
     assign(pinned)
-    pid, putenv, unsetenv = os.getpid(), os.putenv, os.unsetenv
+    pid = os.getpid()
 
     def allowed(raw_name: Any, raw_value: Any) -> bool:
         name, value = os.fsdecode(raw_name), None if raw_value is None else os.fsdecode(raw_value)
@@ -47,26 +48,16 @@ def guard(
             return value == pinned[name]
         if value != os.environ.get(name) and name not in _READ_AT_STARTUP_ONLY and os.getpid() == pid:
             frame: FrameType | None = sys._getframe(1)
-            while frame and frame.f_globals.get("__name__") in (__name__, "os", "collections.abc"):
+            while frame and frame.f_globals.get("__name__") in (
+                __name__,
+                patches.__name__,
+                "os",
+                "collections.abc",
+            ):
                 frame = frame.f_back
             author = origins.top(frame.f_globals.get("__name__") or "") if frame else ""
             if author not in frameworks and not inside_installed_import(frame):
                 on_change()
         return True
 
-    class Guarded(os._Environ):  # type: ignore[type-arg]
-        def __setitem__(self, name: Any, value: Any) -> None:
-            if allowed(self.encodekey(name), self.encodevalue(value)):
-                super().__setitem__(name, value)
-
-        def __delitem__(self, name: Any) -> None:
-            if name not in self or allowed(name, None):
-                super().__delitem__(name)
-
-        def clear(self) -> None:  # the inherited one would loop until the pinned variables are gone
-            for name in list(self):
-                del self[name]
-
-    os.environ.__class__ = os.environb.__class__ = Guarded
-    os.putenv = lambda name, value: putenv(name, value) if allowed(name, value) else None
-    os.unsetenv = lambda name: unsetenv(name) if allowed(name, None) else None
+    patches.guard_environment(allowed, pinned)

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import random
-import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from .._backend import Backend, Fault, Settings, Usage
 from .._gpu import faults
 from .imports import ImportHook
+
+Seeds = Callable[[str], int]  # by backend name
+
+
+def derived_seed(sweep: Mapping[str, int], name: str, number: int, rank: int, failures: int) -> int:
+    """Return a generator's seed where there is no `seed=`. Python's stands in for those that the caller lacks."""
+    start = random.Random(f"{sweep.get(name, sweep.get('random'))} {name} {rank} {failures}").getrandbits(31)
+    return (start + number * 0x9E3779B1) % (1 << 31)  # an odd step, so no two trials of a sweep share one
 
 
 def _others_may_draw() -> bool:
@@ -24,75 +29,55 @@ def _others_may_draw() -> bool:
 class Frameworks:
     """Only the `chosen` backends pin and cap. All of them seed, diagnose and bring values home."""
 
-    def __init__(self, backends: list[Backend], chosen: list[Backend], settings: Settings) -> None:
+    def __init__(
+        self, backends: list[Backend], chosen: list[Backend], settings: Settings, seeds: Seeds
+    ) -> None:
         self.backends = backends
         self._chosen = chosen
         self._settings = settings
         self._active: list[Backend] = []
-        self._seed: int | None = None
-        self._numpy: Any = None  # `numpy.random` once it is whole; `sys.modules` lists it sooner
+        self._seeds = seeds
 
     def environment(self) -> dict[str, str | None]:
         return {k: v for backend in self._chosen for k, v in backend.environment(self._settings).items()}
 
-    def install(self, imports: ImportHook, captured: dict[int, Any], seed: int | None) -> None:
-        # Forks share the template's random state, so each needs a seed even when the user gave none.
-        self._seed = int.from_bytes(os.urandom(4), "little") >> 1 if seed is None else seed
-        random.seed(self._seed if seed is not None else None)
-        imports.when_imported("numpy.random", self._seed_numpy)
-        for position, backend in enumerate(self.backends):
-            imports.when_imported(
-                backend.module, functools.partial(self._activate, backend, captured.get(position))
-            )
+    def install(self, imports: ImportHook) -> None:
+        for backend in self.backends:
+            imports.when_imported(backend.module, functools.partial(self._activate, backend))
         imports.around = self._sparing_random
-
-    def _seed_numpy(self) -> None:
-        self._numpy = sys.modules["numpy.random"]
-        self._numpy.seed(self._seed)
 
     @contextlib.contextmanager
     def _sparing_random(self) -> Iterator[None]:
         """Undo what an import draws or seeds, so that it does not matter whether it was preloaded."""
-        assert self._seed is not None
         if _others_may_draw():  # it would undo their draws too
             yield
             return
-        state = random.getstate()
-        numpy_state = self._numpy.get_state(legacy=False) if self._numpy else None
         restorers = [backend.save_random() for backend in self._active]
         try:
             yield
         finally:
+            for backend in self._active[len(restorers) :]:
+                backend.seed(self._seeds(backend.name))
             for restore in restorers:
                 restore()
-            for backend in self._active[len(restorers) :]:
-                backend.seed(self._seed)
-            random.setstate(state)
-            if numpy_state is not None:
-                self._numpy.set_state(numpy_state)
-            elif self._numpy:
-                self._numpy.seed(self._seed)
 
-    def _activate(self, backend: Backend, state: Any) -> None:
-        assert self._seed is not None
+    def _activate(self, backend: Backend) -> None:
         if any(backend is chosen for chosen in self._chosen):
             backend.configure(self._settings)
-        if state is not None:
-            backend.restore(state)
-        backend.seed(self._seed)
+        backend.seed(self._seeds(backend.name))
         self._active.append(backend)
 
-    def begin(self, seed: int | None, first: bool) -> None:
-        if seed is not None:
-            self._seed = seed
-            random.seed(seed)
-            if self._numpy:
-                self._numpy.seed(seed)
+    def seed(self, seeds: Seeds) -> None:
+        self._seeds = seeds
         for backend in self._active:
-            if seed is not None:
-                backend.seed(seed)
-            if not first:
-                backend.begin()
+            backend.seed(seeds(backend.name))
+
+    def random_states(self) -> dict[str, str]:
+        return {backend.name: repr(backend.random_state()) for backend in self._active}
+
+    def begin(self) -> None:
+        for backend in self._active:
+            backend.begin()
 
     def finish(self) -> None:
         for backend in self._active:

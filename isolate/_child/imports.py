@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -18,6 +17,7 @@ from .._errors import PACKAGE_FOLDER
 from .._host import origins
 from .._shipping.parcel import remember_source
 from .._wire.messages import Sources
+from . import patches
 from .environment import inside_installed_import
 
 
@@ -34,6 +34,7 @@ class ImportHook:
         self._tainted = False
         # Entered for each outermost import of an installed package, which preloading may take away.
         self.around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.repeated: Collection[str] = ()  # and for these of the user's, which the caller has run already
         origins.installed_folders()  # it imports, which must not happen from inside this finder
         sys.meta_path.insert(0, self)
 
@@ -57,21 +58,19 @@ class ImportHook:
             return
         self._tainted = True
         if self._speculative:
-            builtins.__import__ = self._checked(builtins.__import__)
-            importlib.import_module = self._checked(importlib.import_module)
+            patches.watch_imports(self._check)
 
-    def _checked(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def checked(name: str, *args: Any, **kwargs: Any) -> Any:
-            if origins.top(name) in self._speculative:
-                filename = sys._getframe(1).f_code.co_filename
-                if not origins.is_installed_path(filename) and not filename.startswith(
-                    (PACKAGE_FOLDER, "<frozen")
-                ):
-                    self._on_stale(origins.top(name))
-            return function(name, *args, **kwargs)
+    def _check(self, name: str, importer: str) -> None:
+        if origins.top(name) in self._speculative:
+            if not origins.is_installed_path(importer) and not importer.startswith(
+                (PACKAGE_FOLDER, "<frozen")
+            ):
+                self._on_stale(origins.top(name))
 
-        return checked
+    def source_of(self, module: str) -> str:
+        """Return the text of one of the user's modules, imported or not."""
+        path = self._sources.modules.get(module, "")
+        return importlib.util.decode_source(bytes(self._texts[path])) if path in self._texts else ""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -86,12 +85,13 @@ class ImportHook:
         if spec and spec.loader and name in self._hooks:
             self._run_hooks_after(spec.loader, name)
         if spec and type(spec.loader) is SourceFileLoader and origins.is_third_party(name):
+            if origins.is_installed_path(spec.loader.path) and not inside_installed_import(sys._getframe()):
+                self._surround(spec.loader)
+        elif spec and name in self.repeated and type(spec.loader) is _SnapshotLoader:
             self._surround(spec.loader)
         return spec
 
     def _surround(self, loader: Any) -> None:
-        if inside_installed_import(sys._getframe()) or not origins.is_installed_path(loader.path):
-            return
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:

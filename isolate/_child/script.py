@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
+import gc
 import io
 import os
+import stat
 import sys
 import threading
 import traceback
 import types
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from .._host import tree
-from .._shipping import parcel, surroundings
+from .._host import origins, tree
 from .._wire.messages import Script
 from .._wire.orders import EXIT_CHILDLESS
-from . import finalizing
-from .imports import ImportHook
 
 
 def enter(script: Script) -> None:
-    finalizing.note_preloaded()
     sys.argv[:] = script.argv
     sys.path[:] = script.path
     if script.folder:
@@ -32,58 +31,52 @@ def enter(script: Script) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.line_buffering:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-    surroundings.restore(script.state)
-
-
-def serve_spawned_children(imports: ImportHook) -> None:
-    """Let multiprocessing's spawn send the script's definitions by value, and not run the script again."""
-
-    def skip_main() -> None:
-        spawn: Any = sys.modules["multiprocessing.spawn"]
-        prepare = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: {
-            key: value for key, value in prepare(name).items() if not key.startswith("init_main_")
-        }
-
-    def send_by_value() -> None:
-        def reducer_override(pickler: Any, obj: Any) -> Any:
-            defined = isinstance(obj, (type, types.FunctionType)) and obj.__module__ == "__main__"
-            # Forked children have the definitions already, so nothing changes until spawn is in use.
-            spawning = any(
-                f"multiprocessing.popen_{how}" in sys.modules for how in ("spawn_posix", "forkserver")
-            )
-            return parcel.reduce_by_value(obj) if defined and spawning else NotImplemented
-
-        sys.modules["multiprocessing.reduction"].ForkingPickler.reducer_override = reducer_override
-
-    imports.when_imported("multiprocessing.spawn", skip_main)
-    imports.when_imported("multiprocessing.reduction", send_by_value)
 
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        try:  # noqa: SIM105 - runs for every trial, and suppress() costs more
+        with contextlib.suppress(Exception):
             stream.flush()
-        except Exception:
-            pass
     tree.libc.fflush(None)
 
 
-def leave() -> NoReturn:
-    """Do what a script's exit does for threads, hooks, children and files.
+def files_open_for_writing() -> set[tuple[int, int]]:
+    """Return each one's descriptor and inode."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own
+            info, mode = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if mode != os.O_RDONLY and stat.S_ISREG(info.st_mode) and info.st_nlink:
+                found.add((fd, info.st_ino))
+    return found
 
-    The interpreter's own shutdown is skipped: with a framework loaded it takes over a second.
+
+def leave(inherited: set[tuple[int, int]]) -> NoReturn:
+    """Wait for threads and run exit hooks, as a script's exit does.
+
+    The rest of the interpreter's shutdown takes up to a second with a framework loaded, so it is
+    skipped unless it has something to finish: a file, or an object of the user's with `__del__`.
     """
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        finalizing.close_files()
     except BaseException:
         traceback.print_exc()
-    finally:
-        flush_output()
-        try:
-            os.waitpid(-1, os.WNOHANG)
-        except ChildProcessError:
-            os._exit(EXIT_CHILDLESS if sys.platform == "linux" else 0)
-        os._exit(0)
+    flush_output()
+    objects = gc.get_objects()  # only those made since the fork: the template froze the rest
+    kinds = set(map(type, objects))
+    streams = [obj for obj in objects if type(obj) in (io.TextIOWrapper, io.BufferedWriter)]
+    del objects
+    authors = {base.__module__ for kind in kinds for base in kind.__mro__ if "__del__" in vars(base)}
+    if files_open_for_writing() - inherited or any(map(origins.is_own, authors)):
+        del streams
+        gc.unfreeze()  # or what a preloaded module holds would never be finalized
+        raise SystemExit
+    for stream in streams:  # pipes and sockets
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        os._exit(EXIT_CHILDLESS if sys.platform == "linux" else 0)
+    os._exit(0)

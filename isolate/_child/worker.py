@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,13 +17,14 @@ from .. import _context
 from .._backend import Settings
 from .._errors import PACKAGE_FOLDER, IsolateError
 from .._host import origins, tree
-from .._shipping import pickling
+from .._shipping import functions, pickling
 from .._shipping.parcel import unpack
 from .._wire import messages
 from .._wire.channel import Channel
 from .._wire.orders import STACK_SIGNAL
-from . import environment, script
-from .frameworks import Frameworks
+from . import bindings, environment, patches, script
+from .carried import Carried
+from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
 
 
@@ -36,12 +38,13 @@ def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None 
     setup, run = channel.receive(), channel.receive()
     if run is None:
         os._exit(0)
+    inherited = script.files_open_for_writing()
     try:
         Worker(channel, setup).serve(run, preloaded or {})
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    script.leave()
+    script.leave(inherited)
 
 
 class Worker:
@@ -55,9 +58,11 @@ class Worker:
         self._warned: set[str] = set()
         self._measure = setup.measure
         self._settings = Settings(**setup.settings)
-        self._frameworks = Frameworks([], [], self._settings)
+        self._frameworks = Frameworks([], [], self._settings, len)
         self._function: Callable[..., Any] | None = None
         self._fixed: dict[str, Any] = {}
+        self._initialized: set[bindings.Key] = set()  # variables that no later call may set back
+        self._seeds_itself = False  # the initializer does
         self.context = _context.Context()
 
     def serve(self, run: Any, preloaded: dict[str, set[str]]) -> None:
@@ -98,31 +103,67 @@ class Worker:
         guessed = {name for root, brought in preloaded.items() if root not in certain for name in brought}
         speculative = set(filter(origins.is_third_party, guessed - certain))
         imports = ImportHook(job.sources, speculative, self._restart)
-        script.serve_spawned_children(imports)
+        patches.serve_spawned_children(imports.when_imported)
 
         backends, chosen = unpack(job.backends)
-        torch_hosts = any(backend.name == "torch" for backend in chosen)
-        if setup.rendezvous and not torch_hosts:
+        hosted = any(backend.hosts_rendezvous for backend in chosen)
+        if setup.rendezvous and not hosted:
             setup.rendezvous.close()  # so that the trial can listen on MASTER_PORT itself
-        rendezvous = setup.rendezvous.detach() if setup.rendezvous and torch_hosts else None
+        rendezvous = setup.rendezvous.detach() if setup.rendezvous and hosted else None
         self._settings = Settings(**setup.settings, rendezvous_fd=rendezvous, warn=self._warn)
-        self._frameworks = Frameworks(backends, chosen, self._settings)
+        self._frameworks = Frameworks(backends, chosen, self._settings, self._seeds(run))
         pinned = {**self._frameworks.environment(), **setup.pinned}
         environment.guard(pinned, job.frameworks, self._warn, imports.environment_changed)
-        self._frameworks.install(imports, job.captured, run.seed)
+        self._frameworks.install(imports)
+        if run.seed is None:  # with it, `_attempt` seeds after loading
+            imports.repeated = job.sources.modules
 
-        self._function, self._fixed, initializer, initargs = unpack(job.code)
+        self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
+        self._carried.begin()
+        self._function, self._fixed, initializer, initargs = unpack(job.code, self._carried.find)
+        if run.state:
+            self._carried.advance(run.state)
+        self._carried.loaded()
+        if run.seed is None:
+            self._frameworks.seed(self._seeds(run))
         if initializer is not None:
-            initializer(*initargs)
+            self._initialize(initializer, initargs, more_code=job.linger or type(run.call) is not bytes)
+        self._cells = dict(functions.cells)
         return imports
+
+    def _initialize(self, initializer: Callable[..., Any], arguments: Any, more_code: bool) -> None:
+        states = self._frameworks.random_states()
+        if more_code:
+            self._initialized = bindings.changed_by(initializer, arguments, self._frameworks.backends)
+        else:
+            initializer(*arguments)
+        self._seeds_itself = not states.items() <= self._frameworks.random_states().items()
+
+    def _seeds(self, run: messages.Run) -> Seeds:
+        if (seed := run.seed) is not None:
+            return lambda name: seed
+        sweep = (run.state or self._setup.job.state).random
+        return lambda name: derived_seed(sweep, name, run.number, self._settings.rank, run.failures)
+
+    def _load(self, run: messages.Run, first: bool) -> tuple[Any, ...]:
+        """Return the call's arguments, keywords and function."""
+        if not first:
+            functions.cells = dict(self._cells)  # those of earlier calls would pile up
+            if run.state:
+                self._carried.advance(run.state)
+        # The caller's filters are in force, and it made these imports before it set them.
+        with bindings.keeping(self._initialized), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return (*unpack(run.call, self._carried.find), self._function)[:3]
 
     def _attempt(self, run: messages.Run, first: bool) -> messages.Returned:
         frameworks, stage, data, raised, concluded = self._frameworks, "loading", None, None, False
         try:
-            function = self._function if run.function is None else unpack(run.function)[0]
-            assert function is not None
-            args, kwargs = unpack(run.call)
-            frameworks.begin(run.seed, first)
+            args, kwargs, function = self._load(run, first)
+            if run.seed is not None or not (first or self._seeds_itself):
+                frameworks.seed(self._seeds(run))
+            if not first:
+                frameworks.begin()
             stage = "running"
             try:
                 value = function(*args, **{**self._fixed, **kwargs})

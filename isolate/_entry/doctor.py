@@ -17,8 +17,9 @@ from typing import Any
 import psutil
 
 from .. import __version__, _context
+from .._backend import Backend, known_backends
 from .._errors import IsolateError, TrialOutOfMemory
-from .._gpu import device, nvml, visibility
+from .._gpu import nvml, visibility
 from .._gpu.bookings import BookingFiles, Entry
 from .._host import resources
 from .._options import parse
@@ -30,6 +31,7 @@ _CAP = 128 * MIB
 _ROOM = GIB  # for a context and twice the cap: only the cap may be what refuses the large allocation
 _PATIENCE = 5.0  # with a card that others have booked
 _DRIVER = "driver"  # the check that needs no framework
+FRAMEWORKS = {name: b for name, b in known_backends().items() if type(b).allocate is not Backend.allocate}
 
 
 def inspect() -> dict[str, Any]:
@@ -156,11 +158,11 @@ def _probe(name: str) -> None:
     """Say which GPUs CUDA shows, then go over the cap, which should raise."""
     on_gpu = bool(_context.current().gpus)
     if name != _DRIVER:
-        FRAMEWORKS[name](_CAP // 8, on_gpu)
+        FRAMEWORKS[name].allocate(_CAP // 8, on_gpu)
     if on_gpu:
         _context.report(gpus=_visible_uuids())
         if name != _DRIVER:
-            FRAMEWORKS[name](2 * _CAP, on_gpu)
+            FRAMEWORKS[name].allocate(2 * _CAP, on_gpu)
 
 
 def _visible_uuids() -> list[str]:
@@ -169,33 +171,3 @@ def _visible_uuids() -> list[str]:
         raise RuntimeError(f"CUDA does not start (error {code})")
     get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the older one cannot name a slice
     return [str(uuid.UUID(bytes=raw.raw)) for index in range(number.value) if not get_uuid(raw, index)]
-
-
-def _with_torch(nbytes: int, on_gpu: bool) -> None:
-    import torch
-
-    if on_gpu and not torch.cuda.is_available():
-        raise RuntimeError("PyTorch finds no GPU: install a CUDA build that suits the driver")
-    torch.empty(nbytes, dtype=torch.uint8, device=device())
-
-
-def _with_tensorflow(nbytes: int, on_gpu: bool) -> None:
-    import numpy
-    import tensorflow as tf
-
-    if on_gpu and not tf.config.list_logical_devices("GPU"):
-        raise RuntimeError("TensorFlow finds no GPU: install tensorflow[and-cuda]")
-    with tf.device("GPU:0" if on_gpu else "CPU:0"):
-        tf.identity(tf.constant(numpy.zeros(nbytes // 4, "float32")))
-
-
-def _with_jax(nbytes: int, on_gpu: bool) -> None:
-    import jax
-    import numpy
-
-    if on_gpu and jax.default_backend() == "cpu":
-        raise RuntimeError("JAX finds no GPU: install it with its CUDA extra")
-    jax.device_put(numpy.zeros(nbytes // 4, "float32")).block_until_ready()
-
-
-FRAMEWORKS = {"torch": _with_torch, "tensorflow": _with_tensorflow, "jax": _with_jax}

@@ -20,6 +20,7 @@ def installed_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in sorted(folders))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_installed_path(path: str) -> bool:
     path = os.path.join(path, "")
     return path.startswith(installed_folders()) or "/site-packages/" in path or "/dist-packages/" in path
@@ -54,6 +55,11 @@ def is_installed(name: str) -> bool:
 def is_users(name: str) -> bool:
     path = location(sys.modules.get(name))
     return bool(path and not is_installed_path(path)) and not is_ours(name)
+
+
+def is_own(name: object) -> bool:
+    """Tell whether a module is the script or one of the user's."""
+    return isinstance(name, str) and (name == "__main__" or is_users(name))
 
 
 def is_third_party(name: str) -> bool:

@@ -49,6 +49,7 @@ class TemplateHandle:
         self.importing: str | None = None
         self.own_variables: dict[str, str] = {}  # set by its imports
         self.usable = True
+        self.has_served = False  # if so, its exit says nothing about the next: it may only have been idle
         self.workers: dict[int, Any] = {}  # by pid
         self.pending: dict[int, Any] = {}  # by request, until forked
         self.heard_at = time.monotonic()
@@ -87,11 +88,11 @@ class TemplateHandle:
         changed = {name for name, _ in env.items() ^ self.template_key.env.items()}
         return all(name in env and env[name] == self.own_variables.get(name) for name in changed)
 
-    def preload(self, learned: LearnedImports, modules: list[str], visibility: dict[str, str | None]) -> None:
-        if new := [name for name in modules if name not in self.asked]:
+    def preload(self, learned: LearnedImports, order: orders.Preload) -> None:
+        if new := [name for name in order.modules if name not in self.asked]:
             self.asked.update(new)
             self.packages |= learned.packages & {package(name) for name in new}
-            self.order(orders.Preload(new, visibility))
+            self.order(order._replace(modules=new))
 
     def order(self, message: object) -> None:
         if not self.pending and not self.importing:
@@ -126,12 +127,6 @@ class TemplateHandle:
 _lock = threading.Lock()
 _idle: list[TemplateHandle] = []
 _everyone: set[TemplateHandle] = set()
-unfit: set[tuple[str, str | None, bool]] = set()  # modules that spoil a template; see `unfit_key`
-
-
-def unfit_key(module: str, template_key: TemplateKey) -> tuple[str, str | None, bool]:
-    # Keras starts CUDA at import on one of its backends only, and nothing does where there is no GPU.
-    return module.partition(":")[0], template_key.env.get("KERAS_BACKEND"), template_key.gpus > 0
 
 
 def borrow(template_key: TemplateKey, learned: LearnedImports, modules: set[str]) -> TemplateHandle:

@@ -20,6 +20,7 @@ from . import template_handle
 from .learned_imports import learned_for, package
 from .protocol import Notice
 from .template_handle import TemplateHandle, TemplateKey
+from .unfit_modules import UnfitModules, unfit_for
 from .worker_handle import WorkerHandle
 
 _SILENCE_LIMIT = 180.0  # seconds for one import, on a slow network disk
@@ -35,6 +36,7 @@ class TemplatePool:
         self._leased: list[TemplateHandle] = []
         self._requests = itertools.count()
         self._failures = 0  # templates that died in a row without forking anything
+        self._careful = False
         self._clean = not job.preload or sys.platform != "linux"
         self._latest: dict[TemplateHandle, WorkerHandle] = {}
 
@@ -42,7 +44,7 @@ class TemplatePool:
         try:
             modules = self._modules(worker)
             template = self._choose(worker, modules)
-            template.preload(learned_for(worker.setup.imports), modules, worker.visibility)
+            self._preload(template, worker, modules)
             request = next(self._requests)
             template.order(orders.Fork(request, worker.open(), self._clean))
         except OSError as error:
@@ -57,11 +59,21 @@ class TemplatePool:
         modules = list(learned_for(worker.setup.imports).modules)
         if worker.setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
             modules = [name for name in modules if package(name) in self._job.frameworks or is_ours(name)]
-        return [
-            name
-            for name in modules
-            if template_handle.unfit_key(name, worker.template_key) not in template_handle.unfit
-        ]
+        return self._unfit(worker.template_key).without(modules)
+
+    def _unfit(self, key: TemplateKey) -> UnfitModules:
+        return unfit_for(key, self._job.import_variables)
+
+    def _preload(self, template: TemplateHandle, worker: WorkerHandle, modules: list[str]) -> None:
+        # What spoilt one template is likely to come again through other modules.
+        doubtful = set(modules) - self._unfit(template.template_key).fit if self._careful else ()
+        order = orders.Preload(modules, frozenset(doubtful), self._job.frameworks, worker.visibility)
+        template.preload(learned_for(worker.setup.imports), order)
+
+    def _leave_to_workers(self, template: TemplateHandle) -> None:
+        if template.importing:
+            self._unfit(template.template_key).add(template.importing)
+            self._careful, template.importing = True, None
 
     def _choose(self, worker: WorkerHandle, modules: list[str]) -> TemplateHandle:
         template_key: TemplateKey = worker.template_key
@@ -105,31 +117,30 @@ class TemplatePool:
                 if error:
                     worker.not_started(error)
                 else:
-                    self._failures = 0
+                    self._failures, template.has_served = 0, True
                     template.workers[pid] = worker
                     worker.forked(pid)
             case orders.Reaped(pid, code, stuck):
                 if worker := template.workers.pop(pid, None):
                     worker.gone(code, stuck=stuck)
             case orders.Importing(module, variables):
+                self._unfit(template.template_key).fit.update(filter(None, [template.importing]))
                 template.importing = module
                 template.own_variables.update(variables)
-            case orders.Spoilt(module, loaded):
-                template_handle.unfit.add(template_handle.unfit_key(module, template.template_key))
-                template.importing = None
+            case orders.Unfit(_, loaded, _, _, is_rehearsal):
+                self._leave_to_workers(template)
+                if text := self._unfit(template.template_key).notice(message):
+                    self._emit(Notice(text))
                 for worker in template.pending.values():  # its framework may still be fit
                     frameworks = [name for name in self._job.frameworks if name in loaded]
                     learned_for(worker.setup.imports).learn((name, True) for name in frameworks)
-                self._failures -= 1
+                if not is_rehearsal:
+                    template.has_served, template.usable = True, False
             case orders.TemplateDied(code, adopted):
-                if template.importing and (code not in (-signal.SIGKILL, -signal.SIGTERM) or self._failures):
-                    template_handle.unfit.add(
-                        template_handle.unfit_key(template.importing, template.template_key)
-                    )
+                if code not in (-signal.SIGKILL, -signal.SIGTERM) or self._failures:
+                    self._leave_to_workers(template)
                 for pid in template.workers.keys() - set(adopted):
-                    template.workers.pop(pid).gone(
-                        None, blameless=True
-                    )  # how it ended died with the template
+                    template.workers.pop(pid).gone(None, blameless=True)  # only the template knew how
                 # The keeper cannot tell workers from what a dead worker left behind.
                 if strays := set(adopted) - template.workers.keys():
                     tree.end(lambda: tree.family(strays), grace=0, limit=0.5)
@@ -147,7 +158,7 @@ class TemplatePool:
     def _replace(self, template: TemplateHandle) -> None:
         template.usable, template.importing = False, None
         waiting, template.pending = list(template.pending.values()), {}
-        self._failures += bool(waiting)
+        self._failures += bool(waiting) and not template.has_served
         if self._failures >= _MAX_FAILURES and not self._clean:
             self._clean, self._failures = True, 0
             self._emit(Notice("The template process keeps dying, so trials start as clean interpreters."))
@@ -164,12 +175,9 @@ class TemplatePool:
                 self._lose_keeper(template)
             awaited = template in self._leased and (template.pending or template.importing)
             if awaited and now - template.heard_at > _SILENCE_LIMIT:
-                doing = ""
-                if template.importing:
-                    template_handle.unfit.add(
-                        template_handle.unfit_key(template.importing, template.template_key)
-                    )
-                    doing = f" while importing {template.importing}, which is now left to each trial"
+                module = template.importing
+                doing = f" while importing {module}, which is now left to each trial" if module else ""
+                self._leave_to_workers(template)
                 self._emit(Notice(f"The template process hung for {duration(_SILENCE_LIMIT)}{doing}."))
                 self._bury(template)
 
@@ -199,5 +207,5 @@ class TemplatePool:
             keep_warm = template.usable and not template.workers and not template.pending
             if keep_warm and (worker := self._latest.get(template)):
                 # What the last trials taught is loaded now, while nobody waits for it.
-                template.preload(learned_for(worker.setup.imports), self._modules(worker), worker.visibility)
+                self._preload(template, worker, self._modules(worker))
             self._drop(template, keep_warm)

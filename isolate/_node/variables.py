@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from .._wire.messages import SCRIPT_VARIABLE, Job
 
 THREADS = (
@@ -16,22 +14,14 @@ THREADS = (
 # Left over from a launcher above the caller, they would make a trial join someone else's group.
 _DISTRIBUTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 _DISTRIBUTED_TOO = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME")
-# These change what a trial computes. The rest describe the caller's machine, or may be secrets.
-_PORTABLE = (
-    *THREADS,
-    SCRIPT_VARIABLE,
-    "KERAS_BACKEND",
-    "TF_USE_LEGACY_KERAS",
-    "TF_DETERMINISTIC_OPS",
-    "JAX_ENABLE_X64",
-    "CUBLAS_WORKSPACE_CONFIG",
-    "PYTHONHASHSEED",
-)
 
 
-def portable(environment: Mapping[str, str]) -> dict[str, str]:
+def portable(job: Job) -> dict[str, str]:
     """Return those of the caller's variables that follow its trials to another machine."""
-    return {name: environment[name] for name in _PORTABLE if name in environment}
+    names = {*THREADS, SCRIPT_VARIABLE, "PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG", *job.script.variables}
+    return {
+        name: job.environment[name] for name in names & job.environment.keys() if not name.startswith("CUDA_")
+    }
 
 
 def for_sweep(job: Job, default_threads: int) -> tuple[dict[str, str], int | None]:
@@ -41,7 +31,9 @@ def for_sweep(job: Job, default_threads: int) -> tuple[dict[str, str], int | Non
         for name, value in job.environment.items()
         if name not in (*_DISTRIBUTED, *_DISTRIBUTED_TOO) and not name.startswith("TORCHELASTIC_")
     }
-    env = {name: value for name, value in {**inherited, **job.env}.items() if value is not None}
+    env = {k: v for k, v in {**job.import_variables, **inherited, **job.env}.items() if v is not None}
+    if not env.get("PYTHONHASHSEED", "").isdigit():  # or a set's order would depend on the template
+        env["PYTHONHASHSEED"] = "1"
     if job.threads:
         return env | dict.fromkeys(THREADS, str(job.threads)), job.threads
     if omp := env.get("OMP_NUM_THREADS"):  # the other libraries follow it unless their own is set

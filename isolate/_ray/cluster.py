@@ -31,9 +31,7 @@ class RayCluster:
     def __init__(self, job: Job, options: Options) -> None:
         _connect()
         path = [folder for folder in job.script.path if not origins.is_installed_path(folder)]
-        job = job._replace(
-            script=job.script._replace(path=path), environment=variables.portable(job.environment)
-        )
+        job = job._replace(script=job.script._replace(path=path), environment=variables.portable(job))
         self._arrivals: queue.SimpleQueue[tuple[Connection | None, list[Event]]] = queue.SimpleQueue()
         self._membership = Membership(
             options,

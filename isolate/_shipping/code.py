@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -36,24 +38,69 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-@functools.lru_cache(maxsize=1024)
-def global_names(code: CodeType) -> frozenset[str]:
+def names(code: CodeType) -> frozenset[str]:
+    """Return the globals, attributes and modules that the code mentions."""
+    return frozenset(name for part in nested(code) for name in part.co_names)
+
+
+def variables(code: CodeType) -> frozenset[str]:
+    return names(code).union(code.co_freevars, code.co_varnames)
+
+
+def closure(fn: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def has(code: CodeType, *operations: str) -> bool:
+    """Tell whether the code has one of these instructions, far more quickly than `dis` can list them."""
+    wanted = [dis.opmap[name] for name in operations if name in dis.opmap]
+    return any(number in part.co_code[::2] for part in nested(code) for number in wanted)
+
+
+def operands(code: CodeType, *operations: str) -> frozenset[str]:
+    return _operands(code, operations) if has(code, *operations) else frozenset()
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(code: CodeType, operations: tuple[str, ...]) -> frozenset[str]:
     steps = (step for part in nested(code) for step in dis.get_instructions(part))
-    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return frozenset(step.argval for step in steps if step.opname in operations)
+
+
+def global_names(code: CodeType) -> frozenset[str]:
+    return operands(code, "LOAD_GLOBAL", "LOAD_NAME")
+
+
+def imports(code: CodeType) -> list[str]:
+    """Return the modules that the code may import; relative ones with their dots."""
+    parts = [part for part in nested(code) if has(part, "IMPORT_NAME")]
+    found = [statement for part in parts for statement in _import_statements(part)]
+    return [
+        "." * level + ".".join(filter(None, (module, member)))
+        for _, level, module, members in found
+        for member in ("", *members)
+    ]
 
 
 def leading_imports(code: CodeType) -> list[str]:
     """Return what the function imports before it does anything else."""
-    modules: list[str] = []
+    first = itertools.takewhile(lambda found: found[0] and not found[1], _import_statements(code))
+    return [name for _, _, module, members in first for name in (module, *(f"{module}:{m}" for m in members))]
+
+
+@functools.lru_cache(maxsize=4096)
+def _import_statements(code: CodeType) -> list[tuple[bool, int, str, tuple[str, ...]]]:
+    """Return each import's level, module and members, after whether only imports come before it."""
+    found, leading = [], True
     constants: list[Any] = [None, None]
     for step in dis.get_instructions(code):
-        if not step.opname.startswith(_IMPORT_STEPS + _PREAMBLE):
-            break
+        leading &= step.opname.startswith(_IMPORT_STEPS + _PREAMBLE)
         if step.opname.startswith("LOAD_"):
             constants.append(step.argval)
         elif step.opname == "IMPORT_NAME":
-            level, members = constants[-2:]
-            if level:
-                break
-            modules += [step.argval, *(f"{step.argval}:{member}" for member in members or ())]
-    return modules
+            found.append((leading, constants[-2], step.argval, constants[-1] or ()))
+    return found

@@ -9,77 +9,102 @@ import linecache
 import pickle
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from .._backend import Backend
 from .._errors import SerializationError
 from .._host import origins
-from .._wire.pieces import Packed, Parcel, Pieces
+from .._wire.messages import Path
+from .._wire.pieces import HUGE, LARGE, Packed, Parcel, Pieces
 from . import pickling
 
-SHARE_FROM = 8 << 20  # smaller arguments are cheaper to copy than to hold a descriptor for
 _by_value_lock = threading.RLock()
+
+
+class Pickled(NamedTuple):
+    """Values in the caller's memory, with what the pickler noted about them."""
+
+    stream: memoryview
+    length: int  # of the values' own pickle; the definitions' tokens and sources follow it
+    buffers: list[memoryview]
+    notes: pickling.Pickler
+
+    def packed(self, share_from: int = HUGE) -> Packed:
+        return Packed(Pieces.of([self.stream], share_from), Pieces.of(self.buffers, share_from))
 
 
 def pack(variables: Mapping[str, Any], backends: Sequence[Backend]) -> Parcel:
     """Pack the values, which `unpack` returns as a tuple. Their names serve only in errors."""
-    values = tuple(variables.values())
-    if pickling.is_plain(values, 4) and len(data := pickle.dumps(values, 5)) < SHARE_FROM:
-        return data
-    return pack_and_inspect(variables, backends, SHARE_FROM)[0]
+    return pack_plain(tuple(variables.values())) or serialize(variables, backends).packed()
 
 
-def pack_and_inspect(
-    variables: Mapping[str, Any], backends: Sequence[Backend], share_from: int
-) -> tuple[Packed, pickling.Pickler]:
-    """Pack the values, and also return the pickler with what it noted about them."""
-    stream, buffers, pickler = _serialize(variables, backends)
-    return Packed(Pieces.of([stream], share_from), Pieces.of(buffers, share_from)), pickler
+def pack_plain(values: tuple[Any, ...]) -> bytes | None:
+    return data if pickling.is_plain(values, 4) and len(data := pickle.dumps(values, 5)) < LARGE else None
 
 
 def check(variables: Mapping[str, Any], backends: Sequence[Backend]) -> int:
     """Raise SerializationError if the values cannot be packed; else return their size, storing nothing."""
-    stream, buffers, _ = _serialize(variables, backends)
-    return sum(buffer.nbytes for buffer in (stream, *buffers))
+    pickled = serialize(variables, backends)
+    return sum(buffer.nbytes for buffer in (pickled.stream, *pickled.buffers))
 
 
-def _serialize(
-    variables: Mapping[str, Any], backends: Sequence[Backend]
-) -> tuple[memoryview, list[memoryview], pickling.Pickler]:
-    values = tuple(variables.values())
+def serialize(
+    variables: Mapping[str, Any],
+    backends: Sequence[Backend],
+    homes: Mapping[int, Path] | None = None,
+    whole: Collection[str] = (),
+) -> Pickled:
+    """Like `dump`, with an error that names the variable at fault."""
     try:
-        stream, buffers, pickler = _dump(values, backends)
-        unreachable: list[ModuleType] = []
-        while more := _unreachable_modules(pickler.referenced, unreachable):
-            unreachable += more
-            with _by_value(unreachable):
-                stream, buffers, pickler = _dump(values, backends)
+        return dump(tuple(variables.values()), backends, homes, whole)
+    except MemoryError:
+        raise
     except Exception as error:
         from .unpicklable import describe_fault
 
         raise SerializationError(describe_fault(variables, backends, error)) from error
-    return stream, buffers, pickler
+
+
+def dump(
+    values: tuple[Any, ...],
+    backends: Sequence[Backend],
+    homes: Mapping[int, Path] | None = None,
+    whole: Collection[str] = (),
+) -> Pickled:
+    """Pickle the values. An object in `homes` travels with its module, and is only referred to."""
+    pickled = _dump(values, backends, homes, whole)
+    unreachable: list[ModuleType] = []
+    while more := _unreachable_modules(pickled.notes.referenced, unreachable):
+        unreachable += more
+        with _by_value(unreachable):
+            pickled = _dump(values, backends, homes, whole)
+    return pickled
 
 
 def _dump(
-    values: tuple[Any, ...], backends: Sequence[Backend]
-) -> tuple[memoryview, list[memoryview], pickling.Pickler]:
+    values: tuple[Any, ...],
+    backends: Sequence[Backend],
+    homes: Mapping[int, Path] | None,
+    whole: Collection[str],
+) -> Pickled:
     file = io.BytesIO()
     buffers: list[memoryview] = []
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if small := buffer.raw().nbytes < pickling.LARGE:
+        if small := buffer.raw().nbytes < LARGE:
             return small
         buffers.append(buffer.raw())
         return False
 
-    pickler = pickling.Pickler(file, backends, buffer_callback=keep_in_band)
+    kind = pickling.Referring if homes else pickling.Pickler
+    pickler = kind(file, backends, buffer_callback=keep_in_band, whole=whole)
+    pickler.homes = homes or {}
     pickler.dump(values)
-    definitions = list(pickler.definitions)
+    length, definitions = file.tell(), list(pickler.definitions)
     files = {f.__code__.co_filename for _, f in definitions if isinstance(f, FunctionType)}
     for name in files:
         linecache.checkcache(name)
@@ -87,14 +112,25 @@ def _dump(
         name: "".join(linecache.getlines(name)) for name in files if not origins.is_installed_path(name)
     }
     pickler.dump((definitions, sources))  # the same memo, so these are references into the first pickle
-    return file.getbuffer(), buffers, pickler
+    return Pickled(file.getbuffer(), length, buffers, pickler)
 
 
-def unpack(parcel: Parcel) -> tuple[Any, ...]:
-    """In a worker: rebuild the values, and make their definitions findable as in the caller."""
+def unpack(parcel: Parcel, find: Callable[[Path], Any] | None = None) -> tuple[Any, ...]:
+    """In a worker: rebuild the values. `find` returns the objects that travelled with their modules."""
     if isinstance(parcel, bytes):
         return tuple(pickle.loads(parcel))
-    unpickler = pickle.Unpickler(io.BytesIO(parcel.stream.open()[0]), buffers=parcel.buffers.open())
+    return load(parcel.stream.open()[0], parcel.buffers.open(), find)
+
+
+def load(stream: Any, buffers: Sequence[Any], find: Callable[[Path], Any] | None) -> tuple[Any, ...]:
+    """Rebuild what `dump` wrote, and make its definitions findable as in the caller."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, path: Path) -> Any:
+            assert find
+            return find(path)
+
+    unpickler = Unpickler(io.BytesIO(stream), buffers=buffers)
     values = tuple(unpickler.load())
     definitions, sources = unpickler.load()
     main = vars(sys.modules["__main__"])
@@ -109,7 +145,7 @@ def unpack(parcel: Parcel) -> tuple[Any, ...]:
 
 def reduce_by_value(definition: Any) -> tuple[Any, ...]:
     """Let any pickler send a class or function of `__main__` to a process that has not run the script."""
-    return _unpack_one, (pack_and_inspect({definition.__name__: definition}, (), sys.maxsize)[0],)
+    return _unpack_one, (serialize({definition.__name__: definition}, ()).packed(sys.maxsize),)
 
 
 def _unpack_one(parcel: Parcel) -> Any:
@@ -131,17 +167,17 @@ def _unreachable_modules(referenced: list[Any], known: list[ModuleType]) -> list
     """Find modules that a worker must not or cannot import: still running, or loaded by path."""
     names = {module_of(obj) for obj in referenced} - {"__main__"}
     modules = [sys.modules[name] for name in names if origins.is_users(name)]
-    return [module for module in modules if module not in known and not _importable(module)]
+    return [module for module in modules if module not in known and not is_importable(module)]
 
 
-def _importable(module: ModuleType) -> bool:
+def is_importable(module: ModuleType) -> bool:
     spec = getattr(module, "__spec__", None)
     if spec is None or getattr(spec, "_initializing", False):
         return False
     return _found_again(origins.top(module.__name__), tuple(sys.path))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _found_again(package: str, path: tuple[str, ...]) -> bool:
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec") and (found := finder.find_spec(package, None)):

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import marshal
-import mmap
 import os
 import pickle
-import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 
 from .._backend import Backend
 from .._public import public
+from .._wire.pieces import LARGE as LARGE
+from . import classes, functions
+from .arrays import reduce_array
 
-LARGE = 1 << 16  # buffers from this size travel outside the pickle
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _CACHED = type(functools.lru_cache(len))
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 # Classes and functions that were sent by value, by token. They go back by reference: a copy
 # would overwrite the caller's methods with ones whose globals are frozen.
@@ -36,7 +37,7 @@ received_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary
 def is_plain(value: Any, depth: int = 3) -> bool:
     """Tell whether a value is a small nest of built-in types, for which plain pickle is much quicker."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return True
     if kind is dict:
         value = [*value, *value.values()] if len(value) <= 32 else None
@@ -44,20 +45,21 @@ def is_plain(value: Any, depth: int = 3) -> bool:
         return False
     if value is None or not depth or len(value) > 64:
         return False
-    return all(type(item) in _SCALARS or is_plain(item, depth - 1) for item in value)
+    return all(type(item) in SCALARS or is_plain(item, depth - 1) for item in value)
 
 
 def dumps(value: Any, backends: Sequence[Backend] = ()) -> bytes:
     """Pickle a value on its way back to the caller."""
-    if is_plain(value):
-        return pickle.dumps(value, 5)
     file = io.BytesIO()
     Pickler(file, backends, returning=True).dump(value)
     return file.getvalue()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles towards a worker or, if `returning`, towards the caller. Notes what it meets."""
+    """Pickles towards a worker or, if `returning`, towards the caller. Notes what it meets.
+
+    `whole` names the user's modules whose state travels too.
+    """
 
     def __init__(
         self,
@@ -66,52 +68,60 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         *,
         returning: bool = False,
         buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+        whole: Collection[str] = (),
     ) -> None:
         super().__init__(file, 5, buffer_callback)
         self.returning = returning
-        self.backends = [b for b in backends if not b.module or b.module in sys.modules]
+        self.backends = [b for b in backends if _pickles(type(b)) and (b.module or "sys") in sys.modules]
         self.definitions: list[tuple[str, Any]] = []  # sent by value
         self.referenced: list[Any] = []  # modules, classes and functions sent by name
         self.generators: list[Any] = []
         self.loggers: list[Any] = []
-        self._main = _MainGlobals()
-        if not returning:
-            self.globals_ref[id(vars(sys.modules["__main__"]))] = self._main
+        self.remarks: list[str] = []  # what will not be the same in a trial
+        self._sharing = functions.Sharing(whole, returning)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
-        if kind is types.BuiltinFunctionType or issubclass(kind, types.ModuleType):
+        if kind is types.BuiltinFunctionType or kind is types.ModuleType:
             self.referenced.append(obj)
             return NotImplemented
+        if issubclass(kind, types.ModuleType):  # a lazy one, which cloudpickle does not know for a module
+            self.referenced.append(obj)
+            name = next((name for name, module in list(sys.modules.items()) if module is obj), obj.__name__)
+            return importlib.import_module, (name,)
         if kind is types.CodeType:  # cloudpickle drops the file name, and with it every traceback's source
             return marshal.loads, (marshal.dumps(obj),)
-        if obj is self._main:
-            return _main_globals, ()
         for backend in self.backends:
             if (reduced := backend.reduce(obj, self.returning)) is not NotImplemented:
                 return reduced
             if backend.is_generator(obj):
                 self.generators.append(obj)
-        return self._reduce_instance(obj, kind)
+        reduced = self._reduce_instance(obj, kind)
+        return classes.with_own_attributes(obj) if reduced is NotImplemented else reduced
 
     def _reduce_definition(self, obj: Any) -> Any:
         if self.returning and (token := received_tokens.get(obj)):
             return _find_sent, (token, obj.__module__, obj.__qualname__)
-        reduced = super().reducer_override(obj)
-        if reduced is NotImplemented:
+        is_function = type(obj) is types.FunctionType
+        if functions.is_the_scripts(obj):  # `wraps` may have given it the name of what it replaces
+            reduced = self._dynamic_function_reduce(obj)
+        elif (reduced := super().reducer_override(obj)) is NotImplemented:
             self.referenced.append(obj)
-        elif type(obj) is types.FunctionType and (wrapper := self._reduce_wrapper(obj)) is not NotImplemented:
-            return wrapper
-        elif not self.returning:
+            return reduced
+        if is_function and (other := self._reduce_wrapper(obj)) is not NotImplemented:
+            return other
+        if not self.returning:
             token = _sent_tokens.setdefault(obj, os.urandom(8).hex())
             _sent[token] = obj
             self.definitions.append((token, obj))
-        return reduced
+        return self._sharing.adjust(obj, reduced) if is_function else classes.with_fields(obj, reduced)
 
     def _reduce_wrapper(self, fn: Any) -> Any:
-        """Have a library's decorator applied again, where a copy would drag its internals along."""
+        """Have a library's function found or made again, where a copy would drag its internals along."""
+        if not self.returning and (displaced := functions.reduce_displaced(fn)) is not NotImplemented:
+            return displaced
         if not hasattr(fn, "__wrapped__"):
             return NotImplemented
         if fn.__globals__ is vars(functools) and hasattr(fn, "registry"):
@@ -137,39 +147,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is functools.cached_property:
             return kind, (obj.func,), {"attrname": obj.attrname}
-        if kind is random.Random:
-            if obj is random.random.__self__:  # type: ignore[attr-defined]
-                return getattr, (random, "_inst")
-            self.generators.append(obj)
         if kind.__module__ == "logging" and kind.__name__ == "Logger":
             self.loggers.append(obj)
-        if str(kind.__module__).startswith("numpy"):  # not a string for some Cython types
-            return self._reduce_numpy(obj, kind)
-        return NotImplemented
-
-    def _reduce_numpy(self, obj: Any, kind: type) -> Any:
-        numpy = sys.modules["numpy"]
-        if kind.__name__ in ("Generator", "RandomState"):
-            if obj is numpy.random.mtrand._rand:
-                return getattr, (numpy.random.mtrand, "_rand")
-            self.generators.append(obj)
-        elif kind is numpy.memmap and not self.returning:
-            if isinstance(obj.base, mmap.mmap) and obj.mode != "c" and os.path.exists(obj.filename or ""):
-                mode, order = "r" if obj.mode == "r" else "r+", "C" if obj.flags.c_contiguous else "F"
-                return kind, (obj.filename, obj.dtype, mode, obj.offset, obj.shape, order)
-            return numpy.asarray, (numpy.asarray(obj),)
-        elif kind is numpy.ndarray and obj.nbytes >= LARGE and not obj.flags.forc:
-            # NumPy keeps only contiguous arrays out of band.
-            return numpy.ascontiguousarray(obj).__reduce_ex__(5)
+        if kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap"):
+            return reduce_array(obj, self.returning, self.remarks)
         return NotImplemented
 
 
-class _MainGlobals:
-    """Stands for the worker's `__main__`, so that shipped functions share globals as in a script."""
+class Referring(Pickler):
+    """Sends the objects in `homes`, which holds paths by id, as their paths."""
+
+    homes: Mapping[int, Any]
+
+    def persistent_id(self, obj: Any) -> Any:
+        return self.homes.get(id(obj))
 
 
-def _main_globals() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+def _pickles(kind: type[Backend]) -> bool:
+    return kind.reduce is not Backend.reduce or kind.is_generator is not Backend.is_generator
 
 
 @public

@@ -33,7 +33,7 @@ def snapshot(search_path: list[str]) -> Sources:
     found = {path: memoryview(text) for path, text in texts.items() if text is not None}
     tops = (path for name, path in loaded.items() if "." not in name and path.endswith("__init__.py"))
     homes = tuple({os.path.dirname(os.path.dirname(path)) for path in tops})
-    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0), homes)
+    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0), loaded, homes)
 
 
 def _python_files(roots: list[str]) -> Iterator[str]:

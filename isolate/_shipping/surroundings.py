@@ -1,65 +1,123 @@
-"""Interpreter settings that a script's first lines usually make, carried to its trials."""
+"""The interpreter's own settings, carried to trials: warning filters, logging and the recursion limit."""
 
 from __future__ import annotations
 
 import fcntl
+import functools
 import logging
 import os
 import pickle
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from .._host import origins
+
+_Filter = tuple[str, Any, tuple[str, str], Any, int]
 
 
 def capture(loggers: Iterable[logging.Logger]) -> bytes:
-    """Describe the recursion limit, the warning filters, the root logger and the given ones."""
-    chain: dict[str, logging.Logger] = {logging.root.name: logging.root}
+    """`loggers` are those that the function holds. Of the others, handlers that a library adds are its own."""
+    held: set[logging.Logger] = {logging.root}
     for logger in loggers:
         link: logging.Logger | None = logger
         while link:
-            chain[link.name], link = link, link.parent
+            held.add(link)
+            link = link.parent
+    named = [
+        logger
+        for logger in list(logging.root.manager.loggerDict.values())
+        if isinstance(logger, logging.Logger)
+    ]
     described = [
-        (name, logger.level, logger.propagate, [found for h in logger.handlers if (found := _describe(h))])
-        for name, logger in chain.items()
+        (
+            _package(logger),
+            logger.name,
+            logger.level,
+            logger.propagate,
+            logger.disabled,
+            _handlers(logger, held),
+        )
+        for logger in (logging.root, *named)
+        if logger is logging.root
+        or logger.level
+        or logger.handlers
+        or logger.disabled
+        or not logger.propagate
     ]
-    # Other categories would have to be imported, and their libraries set their own filters again.
-    filters = [
-        (action, _pattern(message), category, _pattern(module), line)
-        for action, message, category, module, line in warnings.filters
-        if category.__module__ == "builtins" and action == "ignore"
-    ]
-    return pickle.dumps((sys.getrecursionlimit(), filters[:20], described))
+    filters = [_describe(entry) for entry in warnings.filters]
+    return pickle.dumps((sys.getrecursionlimit(), logging.root.manager.disable, filters, described))
 
 
-def restore(state: bytes) -> None:
-    limit, filters, loggers = pickle.loads(state)
+def restore_interpreter(state: bytes, loaded: bool) -> None:
+    """Until the function is `loaded`, imports that the caller made long ago must not meet an "error" filter."""
+    limit, disabled, filters, described = pickle.loads(state)
     sys.setrecursionlimit(limit)
-    for action, message, category, module, line in filters:
-        if not message and not module:
-            warnings.simplefilter(action, category, line, append=True)
-        elif category is not DeprecationWarning:  # hidden by default anyway
-            warnings.filterwarnings(action, message, category, module, line, append=True)
-    for name, level, propagate, handlers in loggers:
-        logger = logging.getLogger(name)
-        if logger.level != level:  # setting it writes to every logger, and a framework has hundreds
-            logger.setLevel(level)
-        logger.propagate = propagate
-        for target, handler_level, layout in [] if logger.handlers else handlers:
-            stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)
-            if not stream and not os.path.isdir(os.path.dirname(target)):  # on another machine
-                stream = sys.stderr
-            handler = logging.StreamHandler(stream) if stream else logging.FileHandler(target, delay=True)
-            handler.setLevel(handler_level)
-            handler.setFormatter(layout)
-            logger.addHandler(handler)
+    if logging.root.manager.disable != disabled:
+        logging.disable(disabled)
+    filters = [entry for entry in filters if loaded or entry[0] == "ignore"]
+    # The rest are from packages that the caller has not imported. In a loop they would come first too.
+    own = [entry for entry in warnings.filters if _describe(entry) not in filters]
+    carried = [(action, text, _category(*kind), module, line) for action, text, kind, module, line in filters]
+    kept = [entry for entry in own if entry[2].__module__ != "builtins" or entry[1]] if loaded else []
+    warnings.resetwarnings()
+    warnings.filters.extend([*kept, *carried] if loaded else [*carried, *own])  # type: ignore[attr-defined]
+    _restore_logger(*described[0][1:])
 
 
-def _pattern(pattern: Any) -> str:
-    return str(getattr(pattern, "pattern", pattern or ""))
+def loggers(state: bytes) -> list[tuple[str, Callable[[], None]]]:
+    """Return how to restore each logger, after the package whose import would set it up in its own way."""
+    return [
+        (package, functools.partial(_restore_logger, *rest)) for package, *rest in pickle.loads(state)[3][1:]
+    ]
 
 
-def _describe(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:
+def _restore_logger(name: str, level: int, propagate: bool, disabled: bool, handlers: list[Any]) -> None:
+    logger = logging.getLogger(name)
+    logger.propagate, logger.disabled = propagate, disabled
+    if logger.level != level:  # setting it writes to every logger, and a framework has hundreds
+        logger.setLevel(level)
+    for target, handler_level, layout in [] if logger.handlers else handlers:
+        stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)
+        if not stream and not os.path.isdir(os.path.dirname(target)):  # on another machine
+            stream = sys.stderr
+        handler = logging.StreamHandler(stream) if stream else logging.FileHandler(target, delay=True)
+        handler.setLevel(handler_level)
+        handler.setFormatter(layout)
+        logger.addHandler(handler)
+
+
+def _describe(entry: Any) -> _Filter:
+    action, text, category, module, line = entry
+    return action, text, (category.__module__, category.__qualname__), module, line
+
+
+class _ByName(type):
+    """Matches a category of warning without importing it."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any(
+            (c.__module__, c.__qualname__) == (cls.__module__, cls.__qualname__) for c in other.__mro__
+        )
+
+
+def _category(module: str, name: str) -> Any:
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found or _ByName(name, (Warning,), {"__module__": module, "__qualname__": name})
+
+
+def _package(logger: logging.Logger) -> str:
+    name = origins.top(logger.name)
+    return name if origins.is_installed(name) else ""
+
+
+def _handlers(logger: logging.Logger, held: set[logging.Logger]) -> list[Any]:
+    wanted = logger in held or not _package(logger)
+    return [found for handler in logger.handlers if wanted and (found := _describe_handler(handler))]
+
+
+def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:
     layout = handler.formatter if type(handler.formatter) is logging.Formatter else None
     if layout and "converter" in vars(layout):
         layout = None

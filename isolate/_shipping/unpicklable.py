@@ -8,10 +8,11 @@ import io
 import itertools
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from .._backend import Backend
+from .._host import origins
 from .._text import brief, one_line, shorten
 from .code import global_names
 from .pickling import Pickler, is_plain
@@ -42,26 +43,51 @@ def describe_fault(variables: Mapping[str, Any], backends: Sequence[Backend], er
             "which cannot run in a trial's process. Use plain Python, such as subprocess.run."
         )
     culprit, path = list(trail.values())[-1], one_line(path)
+    for library in [obj for obj in trail.values() if _is_a_librarys(obj)][:1]:
+        # Its wrapper travels by value, with globals that the user has never seen.
+        return (
+            f"{library.__code__.co_name}() of {library.__globals__['__name__']} cannot be sent to a trial's process.\n"
+            f"  Path: {shorten(path, 500)}\n  Reason: {reason}\n  Fix: Apply that decorator or wrapper inside the "
+            "function, or move what it wraps to a module that the script imports."
+        )
     name = shorten(path.rpartition(" -> ")[2], 100)
     return (
         f"{name} (of type {type(culprit).__name__}) cannot be sent to a trial's process.\n"
-        f"  Path: {shorten(path, 500)}\n  Reason: {reason}\n  Fix: {_fix(culprit, error)}"
+        f"  Path: {shorten(path, 500)}\n  Reason: {reason}\n  Fix: {_fix(culprit, error, path)}"
     )
 
 
-def _fix(culprit: Any, error: Exception) -> str:
+def _is_a_librarys(obj: Any) -> bool:
+    return isinstance(obj, FunctionType) and origins.is_installed_path(obj.__code__.co_filename)
+
+
+def _fix(culprit: Any, error: Exception, path: str) -> str:
+    """`path` says how the value would travel, and so where else it could be made."""
+    if path.startswith(("point ", "arguments", "keywords")):
+        instead = "pass a name or the settings for it, and have the function create it"
+    elif path.startswith("initargs"):
+        instead = "pass the settings for it, and have the initializer create it"
+    elif path.startswith("initializer"):
+        instead = "create it inside the initializer"
+    else:
+        instead = "create it inside the function"
+    kind = type(culprit)
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
-        return "It is nested too deeply. Flatten it, or create it inside the function."
+        return f"It is nested too deeply. Flatten it, or {instead}."
     if isinstance(culprit, io.IOBase):
         return "Pass the file's path and open it inside the function, or return the data and write it here."
+    if str(kind.__module__).startswith("multiprocessing."):
+        return "Only this process's children can share it. Get one from multiprocessing.Manager(), or return values."
     if isinstance(culprit, Iterator):
-        return "Make a list of it, or create it inside the function."
-    if type(culprit).__module__ == "_thread" and "lock" in type(culprit).__name__.lower():
-        return (
-            "Create it inside the function, or leave it out: each trial is a process, "
-            "so a thread lock cannot guard one from another."
-        )
-    return "Create it inside the function, or in initializer=, so that each process has its own."
+        return f"Make a list of it, or {instead}."
+    if isinstance(culprit, ModuleType):
+        return "Import it inside the function, so that each process has its own."
+    if kind.__module__ == "_thread" and "lock" in kind.__name__.lower():
+        return f"Leave it out, or {instead}: each trial is a process, so a thread lock cannot guard one from another."
+    if isinstance(culprit, (type, FunctionType)):
+        return "Define it in a module that the script imports. Trials then import it, and nothing is copied."
+    shared = ", or in initializer=" if instead.endswith("the function") else ""
+    return f"{instead.capitalize()}{shared}, so that each process has its own."
 
 
 def _problem(obj: Any, backends: Sequence[Backend], skipped: Collection[int]) -> Exception | None:

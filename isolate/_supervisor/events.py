@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from .._errors import TrialError
 from .._node.protocol import GpuReading
 from .._results.results import AttemptRecord
-from .._wire.messages import StaticImports
+from .._wire.messages import State, StaticImports
 from .._wire.pieces import Parcel
 
 
@@ -16,7 +16,7 @@ class Task(NamedTuple):
     call: Parcel
     seed: int | None
     imports: StaticImports
-    function: Parcel | None = None
+    function: State | None = None
 
 
 class Failure(NamedTuple):

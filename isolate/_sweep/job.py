@@ -1,22 +1,25 @@
-"""MemoryPolicy a function and the caller's surroundings, as they are now, for the workers."""
+"""Packing a function and the caller's state, as they are now, for the workers."""
 
 from __future__ import annotations
 
 import os
+import pickle
+import socket
 import sys
+import threading
 from collections.abc import Iterable, Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from .._backend import Backend, known_backends
+from .._backend import Backend, known_backends, known_libraries
 from .._errors import warn
 from .._host import origins
 from .._options import Options
-from .._shipping import code, sources, surroundings
-from .._shipping.parcel import SHARE_FROM, module_of, pack, pack_and_inspect
-from .._shipping.pickling import LARGE, Pickler
-from .._wire.messages import SCRIPT_VARIABLE, Job, Script, StaticImports
-from .._wire.pieces import Parcel
+from .._shipping import code, lost_writes, parcel, program, seeding, sources, surroundings
+from .._shipping.reach import Reach, called_from, met_by
+from .._shipping.state import Capture
+from .._wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
+from .._wire.pieces import HUGE, LARGE, Parcel, Pieces
 from .keys import digest
 from .rerun import refuse_rerun
 
@@ -24,7 +27,12 @@ from .rerun import refuse_rerun
 class PackedCall(NamedTuple):
     call: Parcel
     imports: StaticImports
-    function: Parcel | None  # if not the job's
+    function: State | None
+
+
+class _Captured(NamedTuple):
+    state: State
+    capture: Capture
 
 
 class JobBuilder:
@@ -35,114 +43,180 @@ class JobBuilder:
         known = known_backends()
         if isinstance(options.backend, Backend):
             known[options.backend.name] = options.backend
-        self.backends = list(known.values())
+        self._frameworks = list(known.values())
+        self.backends = [*self._frameworks, *(row for row in known_libraries() if row.name not in known)]
         if options.backend == "auto":
-            self._chosen = self.backends
+            self._chosen = self._frameworks
         elif isinstance(options.backend, str):
             self._chosen = [known[options.backend]]
         else:
             self._chosen = [options.backend] if options.backend else []
-        self._warned = False
         self.reached: list[FunctionType] = []  # the user's code that the job's function can reach
+        self._said: set[str] = set()
+        self._thread = threading.get_ident()
+        self._environment = dict(os.environ)
 
     def job(self, fn: Any, entry: Any, constants: dict[str, Any]) -> Job:
         """Pack what every trial shares. `entry` is the user's function, if `fn` only wraps it."""
         refuse_rerun()
         o = self._options
-        shared = {
-            f"{code.name_of(entry)}()": fn,
-            "fixed": {**o.fixed, **constants},
-            "initializer": o.initializer,
-        }
-        parcel, pickler = pack_and_inspect({**shared, "initargs": o.initargs}, self.backends, LARGE)
-        self._imports, self.reached = self._inspect(entry, pickler)
+        self._entry, self._fixed = entry, {**o.fixed, **constants}
+        shared = {f"{code.name_of(entry)}()": fn, "fixed": self._fixed}
+        shared |= {"initializer": o.initializer, "initargs": o.initargs}
+        pickled, reach = parcel.serialize(shared, self.backends), Reach()
+        self._roots, self._loggers = met_by(pickled.notes), pickled.notes.loggers
+        reach.add(self._roots)
+        self.reached = list(reach.functions)
+        self._turns = seeding.turns(self._imported())
+        self._first = self._latest = self._capture(self._roots, reach, LARGE)
+        self._remark(pickled.notes, entry, self._first.capture)
+        self._imports = self._static_imports(entry, reach)
+        self._specs = {name: sys.modules[name].__spec__ for name in self._first.state.modules}
         main = vars(sys.modules["__main__"])
-        path = [
-            os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or _folder())
-        ]
+        path = [os.path.abspath(each) for each in sys.path if isinstance(each, str) and (each or _folder())]
         attributes: dict[str, Any] = {
             name: main[name] for name in ("__file__", "__package__", "__doc__") if name in main
         }
-        script = Script(list(sys.argv), path, _folder(), attributes, surroundings.capture(pickler.loggers))
-        environment = dict(os.environ)
+        environment = dict(self._environment)
         if isinstance(main.get("__file__"), str) and _folder():
             environment[SCRIPT_VARIABLE] = os.path.realpath(main["__file__"])
-        active = [(i, b) for i, b in enumerate(self.backends) if not b.module or b.module in sys.modules]
-        job = Job(
-            script,
+        variables = {name: value for backend in self.backends for name, value in backend.variables.items()}
+        # The rest of the environment describes the caller's machine, or may be secret.
+        travelling = {*variables, *self._first.capture.set_up.variables} if o.cluster else set()
+        return Job(
+            Script(list(sys.argv), path, _folder(), attributes, frozenset(travelling)),
             sources.snapshot(path),
-            backends=pack({"backends": self.backends, "backend": self._chosen}, ()),
-            frameworks=tuple(backend.module for backend in self.backends),
-            captured={position: backend.capture() for position, backend in active},
-            code=parcel,
+            backends=parcel.pack({"backends": self.backends, "backend": self._chosen}, ()),
+            frameworks=tuple(backend.module for backend in self._frameworks),
+            import_variables=variables,
+            state=self._first.state,
+            code=self._with_state(shared, pickled, self._first).packed(LARGE),
             environment=environment,
             env=o.env,
             threads=o.threads,
             preload=o.preload,
             linger=o.reuse or o.ranks > 0,
         )
-        return job
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fn: Any = None) -> PackedCall:
         """Pack one call as it is now, with its own function if it has one. Any thread may call this."""
-        call = pack({"arguments": args, "keywords": kwargs}, self.backends)
-        if fn is None:
-            return PackedCall(call, self._imports, None)
-        parcel, pickler = pack_and_inspect({f"{code.name_of(fn)}()": fn}, self.backends, SHARE_FROM)
-        return PackedCall(call, self._inspect(fn, pickler)[0], parcel)
+        values = {"arguments": args, "keywords": kwargs}
+        if fn is None and not self._first.capture.homes and (plain := parcel.pack_plain((args, kwargs))):
+            return PackedCall(plain, self._imports, None)
+        # In one pickle, so that an argument which the function also captures is one object.
+        values = values if fn is None else {**values, f"{code.name_of(fn)}()": fn}
+        pickled = parcel.serialize(values, self.backends)
+        met, captured, imports = met_by(pickled.notes), self._first, self._imports
+        if fn is not None or self._is_beyond(met, captured):
+            roots, reach = [*self._roots, *met], Reach()
+            reach.add(roots)
+            captured = self._state_for(roots, reach, is_submitted=fn is not None)
+            imports = self._static_imports(fn, reach) if fn is not None else imports
+        self._remark(pickled.notes, fn, captured.capture, in_call=fn is None)
+        state = None if captured is self._first else captured.state
+        return PackedCall(self._with_state(values, pickled, captured).packed(), imports, state)
 
-    def _inspect(self, fn: Any, pickler: Pickler) -> tuple[StaticImports, list[FunctionType]]:
-        if pickler.generators and not self._warned:
-            self._warned = True
-            warn(
-                f"The function captures a random generator ({type(pickler.generators[0]).__name__}). Every trial "
-                "gets a copy in the same state, so they all draw the same numbers. Create it inside the function."
+    def _is_beyond(self, met: list[Any], captured: _Captured) -> bool:
+        """Tell whether a point brings code of the user's that the state was not captured for."""
+        if not any(origins.is_own(parcel.module_of(obj)) for obj in met):
+            return False
+        homes = {parcel.module_of(obj) for obj in met} - captured.state.whole - {"__main__"}
+        known = {fn.__code__ for fn in captured.capture.called}
+        new = [fn for fn in called_from(met) if fn.__code__ not in known]
+        return bool(new) or any(map(origins.is_users, homes))
+
+    def _state_for(self, roots: list[Any], reach: Reach, is_submitted: bool) -> _Captured:
+        # joblib submits later calls from our own thread, which lacks the settings of the user's.
+        on_behalf = threading.get_ident() != self._thread and not program.frames()
+        if (on_behalf or not is_submitted) and not self._is_beyond(roots, self._latest):
+            return self._latest
+        if not is_submitted:  # so that points which take turns share one state
+            self._roots = roots
+        captured = self._capture(roots, reach, HUGE, like=self._latest if on_behalf else None)
+        for name in captured.state.whole & self._specs.keys():
+            if sys.modules[name].__spec__ is not self._specs[name]:
+                self._say(
+                    [
+                        f"{name} was reloaded, but this Pool runs it as it was at its start. Fix: make a new Pool."
+                    ]
+                )
+        self._latest = captured
+        return captured
+
+    def _capture(
+        self, roots: list[Any], reach: Reach, share_from: int, like: _Captured | None = None
+    ) -> _Captured:
+        backends = self._imported()
+        capture = Capture(roots, reach, backends, like.capture if like else None)
+        now = dict(os.environ) if not self._options.cluster else self._environment
+        state = State(
+            modules={name: pickle.dumps(entries, 5) for name, entries in capture.modules.items()},
+            others=pickle.dumps((capture.assigned, capture.by_name, capture.libraries), 5),
+            pieces=Pieces.of(capture.pieces, share_from),
+            whole=frozenset(reach.modules),
+            edited=frozenset(capture.edited),
+            imports=tuple(capture.set_up.imports),
+            texts=tuple(text.source for text in program.texts()),
+            surroundings=surroundings.capture(self._loggers),
+            random=seeding.for_sweep(backends, self._turns),
+            variables={name: now.get(name) for name, _ in now.items() ^ self._environment.items()},
+            host=socket.gethostname(),
+        )
+        capture.pieces.clear()
+        return _Captured(state, capture)
+
+    def _with_state(
+        self, values: Mapping[str, Any], pickled: parcel.Pickled, captured: _Captured
+    ) -> parcel.Pickled:
+        """Pickle the values again if they share anything with the modules whose state travels."""
+        homes, whole = captured.capture.homes, captured.state.whole
+        functions = (obj for _, obj in pickled.notes.definitions if isinstance(obj, FunctionType))
+        shares = homes and not homes.keys().isdisjoint(pickled.notes.memo.copy())
+        if shares or any(fn.__globals__.get("__name__") in whole for fn in functions):
+            return parcel.serialize(values, self.backends, homes, whole)
+        return pickled
+
+    def _imported(self) -> list[Backend]:
+        return [backend for backend in self.backends if not backend.module or backend.module in sys.modules]
+
+    def _remark(self, notes: Any, fn: Any, capture: Capture, in_call: bool = False) -> None:
+        self._say(notes.remarks)
+        if notes.generators and not in_call:
+            self._say(
+                [
+                    f"The function captures a random generator ({type(notes.generators[0]).__name__}). Every trial "
+                    "gets a copy in the same state, so they all draw the same numbers. Create it inside the function."
+                ]
             )
-        installed, reached = _reach([*pickler.referenced, *(obj for _, obj in pickler.definitions)])
+        if capture.is_new:
+            capture.is_new = False
+            self._say(capture.remarks)
+            set_up = {id(each) for each in called_from([self._options.initializer])}
+            functions = [each for each in capture.called if id(each) not in set_up]
+            self._say(lost_writes.find(functions, fn or self._entry, self._fixed))
+
+    def _say(self, remarks: Iterable[str]) -> None:
+        for text in remarks:
+            if text not in self._said:
+                self._said.add(text)
+                warn(text)
+
+    def _static_imports(self, fn: Any, reach: Reach) -> StaticImports:
         order = {name: position for position, name in enumerate(list(sys.modules))}
-        modules = sorted(installed, key=lambda name: (order.get(origins.top(name), 0), name))
+        modules = sorted(reach.installed, key=lambda name: (order.get(origins.top(name), 0), name))
         if isinstance(self._options.backend, str) and self._options.backend != "auto":
             modules += [backend.module for backend in self._chosen if backend.module]
         entry = code.underlying(fn)
         # An initializer runs first, and may set variables that these imports read.
         if entry and self._options.initializer is None:
             modules += code.leading_imports(entry.__code__)
-        names = {name for part in reached for inner in code.nested(part.__code__) for name in inner.co_names}
+        names = {name for part in reach.functions for name in code.names(part.__code__)}
         names.update(piece for name in modules for piece in name.replace(":", ".").split("."))
         packages = {origins.top(name.partition(":")[0]) for name in modules}
         for backend in self.backends:
             modules += backend.preload(names) if backend.module in packages else ()
         key = digest(entry.__code__ if entry else code.name_of(fn))
-        return StaticImports(key, tuple(dict.fromkeys(["isolate_backends", *modules]))), reached
-
-
-def _reach(objects: Iterable[Any]) -> tuple[set[str], list[FunctionType]]:
-    """Return the installed modules that loading these objects imports, and the user's code that comes along."""
-    installed: set[str] = set()
-    reached: list[FunctionType] = []
-    stack = list(objects)
-    seen: set[int] = set()
-    while stack and len(seen) < 20_000:
-        if id(obj := stack.pop()) in seen:
-            continue
-        seen.add(id(obj))
-        name = module_of(obj)
-        if origins.is_installed(name):
-            installed.update([name] if name in sys.modules else [])
-        elif name == "__main__" or origins.is_users(name):
-            if isinstance(obj, FunctionType):
-                reached.append(obj)
-            elif isinstance(obj, (type, ModuleType)):
-                stack += [
-                    v for v in vars(obj).values() if issubclass(type(v), (type, FunctionType, ModuleType))
-                ]
-            if name != "__main__" and not isinstance(obj, ModuleType) and _found_by_name(obj, name):
-                stack.append(sys.modules[name])
-    return installed, reached
-
-
-def _found_by_name(obj: Any, module: str) -> bool:
-    return vars(sys.modules[module]).get(getattr(obj, "__qualname__", "").partition(".")[0]) is obj
+        return StaticImports(key, tuple(dict.fromkeys(["isolate_backends", *modules])))
 
 
 def _folder() -> str | None:

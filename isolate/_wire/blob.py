@@ -8,11 +8,12 @@ import pickle
 import tempfile
 import threading
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 _ALIGNMENT = 64
-_CHUNK = 1 << 24
+_CHUNK = 1 << 20
 _carried = threading.local()
 
 
@@ -67,40 +68,45 @@ def memory_file() -> Descriptor:
         return Descriptor(os.dup(file.fileno()))
 
 
-_stored: weakref.WeakValueDictionary[tuple[int, ...], Descriptor] = weakref.WeakValueDictionary()
+_stored: weakref.WeakValueDictionary[tuple[tuple[int, int], ...], Descriptor] = weakref.WeakValueDictionary()
 
 
 def store(buffers: Sequence[memoryview]) -> Descriptor:
     """Write the buffers to one memory file, or return a live one that holds the same bytes."""
-    sizes = tuple(buffer.nbytes for buffer in buffers)
-    if (file := _stored.get(sizes)) and _holds(file, buffers):
-        return file
-    file = _stored[sizes] = memory_file()
-    offsets = _offsets(sizes)
-    os.ftruncate(file.fd, offsets[-1] + 1)
-    for offset, buffer in zip(offsets, buffers, strict=False):
+    key = tuple((buffer.nbytes, zlib.crc32(buffer)) for buffer in buffers)
+    starts = offsets([buffer.nbytes for buffer in buffers])
+    if file := _stored.get(key):
+        whole = mapped(file)
+        if all(same_bytes(whole[at:][: b.nbytes], b) for at, b in zip(starts, buffers, strict=False)):
+            return file
+    file = _stored[key] = memory_file()
+    os.ftruncate(file.fd, starts[-1] + 1)
+    for offset, buffer in zip(starts, buffers, strict=False):
         written = 0
         while written < buffer.nbytes:
             written += os.pwrite(file.fd, buffer[written : written + _CHUNK], offset + written)
     return file
 
 
+def mapped(file: Descriptor) -> memoryview:
+    """Map the file copy-on-write: shared until written, and then private."""
+    return memoryview(mmap.mmap(file.fd, 0, access=mmap.ACCESS_COPY))
+
+
 def load(file: Descriptor, sizes: Sequence[int]) -> list[memoryview]:
-    """Map the buffers copy-on-write: shared until written, and then private."""
-    whole = memoryview(mmap.mmap(file.fd, 0, access=mmap.ACCESS_COPY))
-    return [whole[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
+    whole = mapped(file)
+    return [whole[offset : offset + size] for offset, size in zip(offsets(sizes), sizes, strict=False)]
 
 
-def _holds(file: Descriptor, buffers: Sequence[memoryview]) -> bool:
-    return all(
-        os.pread(file.fd, min(_CHUNK, buffer.nbytes - at), offset + at) == bytes(buffer[at : at + _CHUNK])
-        for offset, buffer in zip(_offsets([b.nbytes for b in buffers]), buffers, strict=False)
-        for at in range(0, buffer.nbytes, _CHUNK)
+def same_bytes(one: memoryview | bytearray, other: memoryview | bytearray) -> bool:
+    # In chunks of bytes: memoryviews compare item by item, which is many times slower.
+    return len(one) == len(other) and all(
+        bytes(one[at : at + _CHUNK]) == bytes(other[at : at + _CHUNK]) for at in range(0, len(one), _CHUNK)
     )
 
 
-def _offsets(sizes: Sequence[int]) -> list[int]:
-    offsets = [0]
+def offsets(sizes: Sequence[int]) -> list[int]:
+    starts = [0]
     for size in sizes:
-        offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
-    return offsets
+        starts.append(starts[-1] + size + -size % _ALIGNMENT)
+    return starts

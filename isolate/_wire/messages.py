@@ -19,13 +19,34 @@ class Script(NamedTuple):
     path: list[str]
     folder: str | None
     main: dict[str, Any]  # __file__ and its like
-    state: bytes  # logging, warning filters and the recursion limit
+    variables: frozenset[str]  # of the environment: those that follow trials to another machine
 
 
 class Sources(NamedTuple):
     paths: tuple[str, ...]
     texts: Pieces
+    modules: dict[str, str]  # the paths of those that the caller has imported
     homes: tuple[str, ...]  # folders of packages that an editable install finds without sys.path
+
+
+Path = tuple[Any, ...]  # a module's name, then the steps from there to a value
+Entry = tuple[Path, str, Any]  # a value of the caller's: where it is, how it is written, and that
+
+
+class State(NamedTuple):
+    """What the caller has changed since it started, which a new process would not have."""
+
+    modules: dict[str, bytes]  # pickled entries of the user's own modules
+    others: bytes  # those assigned on other modules, looked up by name, and captured by backends
+    pieces: Pieces  # the pickles and buffers that all those entries refer to
+    whole: frozenset[str]  # the user's modules that the function uses
+    edited: frozenset[str]  # those whose files have changed since the caller imported them
+    imports: tuple[str, ...]  # made only for their effect
+    texts: tuple[str, ...]  # the script, or the notebook's cells
+    surroundings: bytes  # logging, warning filters and the recursion limit
+    random: dict[str, int]  # stands for each global generator's state, by backend name
+    variables: dict[str, str | None]  # changed since the sweep began
+    host: str
 
 
 class Job(NamedTuple):
@@ -33,9 +54,10 @@ class Job(NamedTuple):
 
     script: Script
     sources: Sources
-    backends: Parcel  # every known backend, and the positions of those that configure their framework
+    backends: Parcel  # every backend, and those that configure their framework
     frameworks: tuple[str, ...]  # the backends' modules
-    captured: dict[int, Any]  # the caller's framework settings, by backend position
+    import_variables: dict[str, str | None]  # those that the backends' modules read, with defaults
+    state: State
     code: Parcel  # the function, the fixed keywords, the initializer and its arguments
     environment: dict[str, str]  # the caller's, whole
     env: Mapping[str, str | None]  # the `env` option
@@ -65,8 +87,8 @@ class Run(NamedTuple):
     number: int
     attempt: int
     seed: int | None
-    call: Parcel  # positional arguments, keywords
-    function: Parcel | None  # if not the job's
+    call: Parcel  # positional arguments, keywords, and the function if it is not the job's
+    state: State | None  # if not the job's
     failures: int  # earlier attempts that used up one of `retries`
 
 

@@ -24,8 +24,14 @@ def command(flags: Iterable[str], role: str, numbers: Iterable[int], path: Itera
     return [sys.executable, *flags, "-c", code, *path]
 
 
+def is_within(module: str, package: str) -> bool:
+    return module == package or module.startswith((f"{package}.", f"{package}:"))
+
+
 class Preload(NamedTuple):
     modules: list[str]
+    doubtful: frozenset[str]  # those to try in a fork first
+    frameworks: tuple[str, ...]
     visibility: dict[str, str | None]  # so that an import sees as many GPUs as it would in a worker
 
 
@@ -52,9 +58,14 @@ class Importing(NamedTuple):
     variables: dict[str, str]  # set by the imports so far
 
 
-class Spoilt(NamedTuple):
+class Unfit(NamedTuple):
+    """A module cannot be preloaded. Unless that showed in a rehearsal, the template now exits."""
+
     module: str
-    loaded: list[str]
+    loaded: list[str]  # the packages that came with it
+    reason: str  # completes "importing it ..."; empty if the import raised
+    seconds: float
+    is_rehearsal: bool
 
 
 class TemplateDied(NamedTuple):

@@ -1,0 +1,48 @@
+"""Which modules a template can import and still fork. What is found out lasts as long as the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._host.origins import top
+from .._text import duration
+from .._wire.orders import Unfit, is_within
+from .learned_imports import package
+from .template_handle import TemplateKey
+
+_SLOW = 0.2  # seconds
+
+
+class UnfitModules:
+    def __init__(self) -> None:
+        self.fit: set[str] = set()
+        self._unfit: set[str] = set()
+        self._said: set[str] = set()
+
+    def without(self, modules: Iterable[str]) -> list[str]:
+        """Return the other modules, each after its package: if that is unfit, all of it is."""
+        names = dict.fromkeys(name for module in modules for name in (package(module), module))
+        return [name for name in names if not any(is_within(name, bad) for bad in self._unfit)]
+
+    def add(self, module: str) -> None:
+        self._unfit.add(module)
+        self.fit.discard(module)
+
+    def notice(self, unfit: Unfit) -> str | None:
+        """Return what to tell the user, once for each package."""
+        name = unfit.module.replace(":", ".")
+        if not unfit.reason or unfit.seconds < _SLOW or top(name) in self._said:
+            return None
+        self._said.add(top(name))
+        return (
+            f"{name} cannot be preloaded, because importing it {unfit.reason}. Each trial imports it anew, which "
+            f"takes up to {duration(unfit.seconds)}. With reuse=True that happens once for each slot."
+        )
+
+
+_known: dict[tuple[object, ...], UnfitModules] = {}
+
+
+def unfit_for(key: TemplateKey, variables: Iterable[str]) -> UnfitModules:
+    """The answer depends on the variables that libraries read, and nothing starts CUDA where there is no GPU."""
+    return _known.setdefault((key.gpus > 0, key.installed, *map(key.env.get, variables)), UnfitModules())

@@ -1,0 +1,72 @@
+"""The user's subclasses of a library's classes, which the library's own pickling knows nothing of."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+from .._host import origins
+from .._public import public
+
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
+
+
+def with_own_attributes(obj: Any) -> Any:
+    """Reduce an instance as its library does, and add the attributes that this may leave out."""
+    kind = type(obj)
+    if not origins.is_own(kind.__module__) or issubclass(kind, enum.Enum):
+        return NotImplemented
+    authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
+    if not authors or any(origins.is_own(base.__module__) for base in authors):
+        return NotImplemented
+    attributes = getattr(obj, "__dict__", {})
+    own = {name: value for name, value in attributes.items() if name[:1] != "_" and _is_data(value)}
+    if not own or isinstance(reduced := obj.__reduce_ex__(5), str) or len(reduced) > 5:
+        return NotImplemented
+    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    if state is attributes:
+        return reduced
+    return make, arguments, (state, own), items, pairs, _restore
+
+
+def _is_data(value: Any, depth: int = 4) -> bool:
+    """Tell numbers, text and arrays from the handles and caches that a library leaves out on purpose."""
+    if type(value) in (list, tuple, set, dict):
+        items = value.values() if type(value) is dict else value
+        return depth > 0 and all(_is_data(item, depth - 1) for item in items)
+    return value is None or isinstance(value, (int, float, str, bytes)) or hasattr(type(value), "__array__")
+
+
+@public
+def _restore(obj: Any, both: tuple[Any, dict[str, Any]]) -> None:
+    state, own = both
+    if state is not None and hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    elif state is not None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(obj).update(attributes or {})
+        for name, value in slots.items():
+            setattr(obj, name, value)
+    vars(obj).update(own)
+
+
+def with_fields(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Show a dataclass's fields to the base class that registers it.
+
+    cloudpickle makes the class empty and fills it afterwards, when `__init_subclass__` has run.
+    """
+    fields = vars(cls).get("__dataclass_fields__")
+    if fields and any("__init_subclass__" in vars(base) for base in cls.__mro__[1:-1]):
+        own = [fields[name] for name in vars(cls).get("__annotations__", ()) if name in fields]
+        own = [field for field in own if field in dataclasses.fields(cls)]
+        namespace = reduced[1][3]
+        namespace["__annotations__"] = dict.fromkeys((field.name for field in own), "object")
+        for field in own:
+            # The real default may refer to the class itself, and comes with the rest.
+            default: Any = {} if field.default is field.default_factory else {"default_factory": tuple}
+            if default or field.metadata:
+                namespace[field.name] = dataclasses.field(
+                    **default, kw_only=bool(field.kw_only), metadata=dict(field.metadata)
+                )
+    return reduced

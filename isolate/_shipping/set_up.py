@@ -1,0 +1,265 @@
+"""What the calling program did to other modules before the sweep, as read from its text."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .._host import origins
+from . import code, program
+from .parcel import module_of
+from .pickling import SCALARS
+from .places import MISSING, attributes
+from .program import FUNCTIONS, Text
+from .reach import called_from
+
+_VERBS = (
+    r"set(?:_\w+|[A-Z]\w+|up|locale|defaulttimeout)?|(?:un)?register\w*|parse_?(?:config|flag|args|command)\w*|parse"
+    r"|init|initiali[sz]e\w*|(?:en|dis)able(?:_\w+)?|configure\w*|use(?:_\w+)?|bind(?:_\w+)?|install\w*"
+    r"|\w*seed(?:_all|_everything)?|autolog|add_safe_globals|(?:monkey_)?patch_\w+|monkey_patch|activate"
+)
+_SETS_UP = re.compile(_VERBS)
+_FILLS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
+_WORTH_PARSING = re.compile(
+    rf"^\s*(?:@|\w+ = )?(?:[\w.]*\.)?(?:{_VERBS})\(|^(?!self)\w+\.[\w.]+(?:\[.*\])? = ", re.M
+)
+# These reach a trial in other ways, or belong to its own process.
+_LEFT = ("sys", "os.environ", "isolate")
+
+Step = tuple[str, Any]  # "attribute" or "item", and its name or key
+
+
+class Assignment(NamedTuple):
+    module: str
+    steps: tuple[Step, ...]
+    in_place: bool  # the container was filled, not replaced
+    place: str
+
+
+class Call(NamedTuple):
+    name: str  # in full, such as "gin.parse_config"
+    place: str
+    spelling: str
+
+
+class SetUp:
+    """`trial` holds the functions that a trial calls itself, and `whole` the modules that it imports."""
+
+    def __init__(self, trial: Sequence[FunctionType], whole: Iterable[str]) -> None:
+        self.assignments: dict[tuple[str, tuple[Step, ...]], Assignment] = {}
+        self.variables: set[str] = set()  # of the environment
+        self.calls: list[Call] = []
+        self.imports: list[str] = []  # made only for their effect
+        self._imported: list[str] = []
+        self._called: list[Any] = []
+        self._read_program()
+        self.imports = _unused_imports(tuple(program.texts()))
+        self.imports = [name for name in self.imports if name in sys.modules and origins.is_third_party(name)]
+        for name in sorted(set(filter(origins.is_users, self._imported)) - {*whole, *self.imports}):
+            text = program.text_of(origins.location(sys.modules[name]) or "")
+            if _WORTH_PARSING.search(text.source):
+                self._read(text, text.tree.body, vars(sys.modules[name]))
+        repeated = {id(fn.__code__) for fn in trial}
+        for fn in called_from(self._called):
+            if id(fn.__code__) not in repeated and _may_set_up(fn):
+                text, node = program.definition(fn.__code__)
+                if isinstance(node, ast.FunctionDef):
+                    self._read(text, node.body, _scope_of(fn))
+
+    def _read_program(self) -> None:
+        main, frames = vars(sys.modules["__main__"]), program.frames()
+        running = {
+            program.text_of(f.f_code.co_filename).name for f in frames if f.f_code.co_name == "<module>"
+        }
+        for text in program.texts():
+            if text.name not in running:
+                self._read(text, text.tree.body, main)
+        for frame in reversed(frames):
+            text, node = program.definition(frame.f_code)
+            if isinstance(node, (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)):
+                self._read(text, node.body, program.variables(frame), frame.f_lineno)
+
+    def _read(
+        self, text: Text, body: list[ast.stmt], known: Mapping[str, Any], last: int | None = None
+    ) -> None:
+        """Go through the statements that have run, up to the line `last`."""
+        aliases: dict[str, tuple[str, list[str]]] = {}
+        bound: dict[str, Any] = {}
+        scope: Mapping[str, Any] = ChainMap(bound, known)  # type: ignore[arg-type]
+        stack = body[::-1]
+        while stack and (node := stack.pop()).lineno <= (last or node.lineno):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                for name, module, members in _bindings(node):
+                    value = sys.modules.get(".".join([module, *members]), MISSING)
+                    value = attributes(sys.modules.get(module)).get(members[0], value) if members else value
+                    self._imported.append(module)
+                    if known.get(name, MISSING) is MISSING or known[name] is value:
+                        aliases[name], bound[name] = (module, members), value
+            for part in _of_interest(node):
+                self._note(part, node, text, scope, aliases)
+            stack += [] if isinstance(node, FUNCTIONS) else _blocks(node, scope, last)[::-1]
+
+    def _note(
+        self, node: Any, statement: ast.stmt, text: Text, scope: Mapping[str, Any], aliases: Any
+    ) -> None:
+        place = text.place(node)
+        if not isinstance(node, ast.Call):
+            if isinstance(node.ctx, ast.Store):
+                return self._assign(node, False, place, scope, aliases)
+            node = ast.Call(node, [], [], lineno=node.lineno)  # a decorator
+        self._called.append(program.value_of(node.func, scope))
+        if isinstance(node.func, ast.Attribute):
+            self._called.append(program.value_of(node.func.value, scope))
+            if node.func.attr in _FILLS:
+                self._assign(node.func.value, True, place, scope, aliases)
+        spelling = ast.unparse(node.func) if program.chain(node.func) else ""
+        match node.args:
+            case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
+                return self._assign(ast.Attribute(holder, name), False, place, scope, aliases)
+        if (full := _full_name(node.func, scope, aliases)) and _sets_up(full, node, statement, scope):
+            self.calls.append(Call(full, place, spelling))
+
+    def _assign(
+        self, target: Any, in_place: bool, place: str, scope: Mapping[str, Any], aliases: Any
+    ) -> None:
+        if not (found := _locate(target, scope, aliases)) or found[0] == "__main__":
+            return
+        module, steps = found
+        dotted = ".".join([module, *(str(name) for _, name in steps)]) + "."
+        if dotted.startswith("os.environ.") and steps[1:]:
+            self.variables.add(str(steps[1][1]))
+        if MISSING in (keys := [key for _, key in steps]):  # any key may have been set, so take them all
+            steps, in_place = steps[: keys.index(MISSING)], True
+        if steps and not dotted.startswith(tuple(f"{name}." for name in _LEFT)):
+            self.assignments[module, tuple(steps)] = Assignment(module, tuple(steps), in_place, place)
+
+
+def _scope_of(fn: FunctionType) -> Mapping[str, Any]:
+    own = dict.fromkeys((*fn.__code__.co_varnames, *fn.__code__.co_cellvars), MISSING)
+    return ChainMap(code.closure(fn), own, fn.__globals__)
+
+
+def _full_name(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> str | None:
+    """Return the dotted name of something in an installed package."""
+    if (found := _locate(node, scope, aliases)) and origins.is_installed(found[0]):
+        return ".".join([found[0], *(str(name) for _, name in found[1])])
+    return None
+
+
+def _locate(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> tuple[str, list[Step]] | None:
+    """Return the module that an expression starts from, and the steps from there."""
+    if not (parts := program.chain(node)):
+        return None
+    root = scope.get(parts[0], MISSING)
+    if (
+        issubclass(type(root), ModuleType)
+        and sys.modules.get(name := attributes(root).get("__name__")) is root
+    ):
+        module, members = name, []
+    elif parts[0] in aliases:
+        module, members = aliases[parts[0]]
+    elif issubclass(type(root), (type, FunctionType)) and "<" not in root.__qualname__:
+        module, members = module_of(root), root.__qualname__.split(".")
+    elif (
+        origins.is_installed(home := module_of(type(root)))
+        and attributes(sys.modules.get(home)).get(parts[0]) is root
+    ):
+        module, members = home, [parts[0]]  # a library's one object, imported in another cell
+    else:
+        return None
+    steps: list[Step] = [("attribute", member) for member in members]
+    for step in parts[1]:
+        key = step.attr if isinstance(step, ast.Attribute) else program.value_of(step.slice, scope)
+        literal = isinstance(step, ast.Attribute) or isinstance(step.slice, ast.Constant)
+        steps.append(
+            ("attribute" if isinstance(step, ast.Attribute) else "item", key if literal else MISSING)
+        )
+    while steps[1:] and f"{module}.{steps[0][1]}" in sys.modules:
+        module = f"{module}.{steps.pop(0)[1]}"
+    return (module, steps) if module in sys.modules else None
+
+
+def _sets_up(name: str, call: ast.Call, statement: ast.stmt, scope: Mapping[str, Any]) -> bool:
+    *holders, verb = name.split(".")
+    updates_settings = verb == "update" and holders[-1].lower() in ("config", "settings", "options")
+    if not (updates_settings or _SETS_UP.fullmatch(verb)):
+        return False
+    subject = program.value_of(call.args[0], scope) if call.args[1:] else None
+    if subject is not MISSING and type(subject) not in SCALARS and not callable(subject):
+        return False  # it changes that object, which travels if the trial uses it
+    for_effect = getattr(statement, "value", None) is call and isinstance(statement, ast.Expr)
+    return (
+        for_effect
+        or verb in ("init", "autolog")
+        or (isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and "register" in verb)
+    )
+
+
+def _may_set_up(fn: FunctionType) -> bool:
+    """Spare the parsing of files that cannot hold anything of interest."""
+    names = code.names(fn.__code__)
+    if any(map(_SETS_UP.fullmatch, names)) or "config" in names:
+        return True
+    stores = code.has(fn.__code__, "STORE_ATTR", "STORE_SUBSCR") or not names.isdisjoint(_FILLS)
+    foreign = (fn.__globals__.get(name) for name in names)
+    return stores and (
+        code.has(fn.__code__, "IMPORT_NAME") or any(isinstance(v, (type, ModuleType)) for v in foreign)
+    )
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _of_interest(statement: ast.stmt) -> list[ast.AST]:
+    """Return a statement's calls, its assignments to attributes and items, and its bare decorators."""
+    bare = [part for part in getattr(statement, "decorator_list", ()) if program.chain(part)]
+    return bare + [
+        node
+        for node in program.evaluated(statement)
+        if isinstance(node, ast.Call)
+        or (isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store))
+    ]
+
+
+def _blocks(node: ast.stmt, scope: Mapping[str, Any], last: int | None) -> list[ast.stmt]:
+    if isinstance(node, ast.If) and not node.lineno <= (last or 0) <= (node.end_lineno or 0):
+        if (taken := program.truth(node.test, scope)) is not None:
+            return node.body if taken else node.orelse
+    inner = [
+        c.body if isinstance(c, (ast.ExceptHandler, ast.match_case)) else [c]
+        for c in ast.iter_child_nodes(node)
+    ]
+    return [child for block in inner for child in block if isinstance(child, ast.stmt)]
+
+
+def _bindings(node: ast.Import | ast.ImportFrom) -> list[tuple[str, str, list[str]]]:
+    """Return each variable that an import sets, with the module and the member that it then holds."""
+    if isinstance(node, ast.ImportFrom):
+        return [] if node.level else [(a.asname or a.name, node.module or "", [a.name]) for a in node.names]
+    return [
+        (a.asname, a.name, []) if a.asname else (origins.top(a.name), origins.top(a.name), [])
+        for a in node.names
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def _unused_imports(texts: tuple[Text, ...]) -> list[str]:
+    """Return what the program imports and never mentions again."""
+    nodes = [node for text in texts for node in program.nodes(text.tree)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    members = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    found = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                first, *rest = [alias.asname] if alias.asname else alias.name.split(".")
+                found += [] if first in used and members.issuperset(rest) else [alias.name]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            found += [f"{node.module}.{a.name}" for a in node.names if (a.asname or a.name) not in used]
+            if used.isdisjoint(alias.asname or alias.name for alias in node.names):
+                found.append(node.module or "")
+    return list(dict.fromkeys(found))
