@@ -5,8 +5,11 @@ import textwrap
 
 import pytest
 
-from gpusim import Machine
-from support import PRELUDE, Script
+pytest.register_assert_rewrite("loops")
+
+from gpusim import Machine  # noqa: E402
+from loops import Program  # noqa: E402
+from support import PRELUDE, Script  # noqa: E402
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -44,3 +47,9 @@ def script(tmp_path):
     yield start
     for running in started:
         running.kill()
+
+
+@pytest.fixture
+def program(script, tmp_path):
+    """A user's program that runs both as a loop and as a sweep. See `loops.Program`."""
+    return Program(script, tmp_path)

@@ -126,6 +126,39 @@ def test_exit_finishes_files_that_classes_and_functions_hold(script, tmp_path):
     assert (tmp_path / "finalized").read_text() == "whole"
 
 
+def test_a_thread_that_outlives_its_trial_never_finds_its_objects_cleared(script, tmp_path):
+    script("""
+        import threading
+        STATE = {"epoch": 3}
+        def watch(started):
+            started.set()
+            while STATE == {"epoch": 3}:
+                pass
+            Path("cleared").touch()
+        def trial(keeps_a_file):
+            global log
+            sys.setswitchinterval(1e-5)
+            log, started = keeps_a_file and open("log", "w"), threading.Event()
+            keeps_a_file and log.write("kept")
+            threading.Thread(target=watch, args=[started], daemon=True).start()
+            started.wait()
+        isolate.map(trial, [False, True], devices="cpu")
+    """).finish()
+    assert not (tmp_path / "cleared").exists() and (tmp_path / "log").read_text() == "kept"
+
+
+def test_exit_finishes_an_archive_that_an_installed_package_holds(script, tmp_path):
+    script("""
+        import psutil, zipfile
+        def trial(_):
+            psutil.archive = zipfile.ZipFile("archive", "w")
+            psutil.archive.writestr("member", "kept")
+        isolate.map(trial, [0], devices="cpu")
+    """).finish()
+    with zipfile.ZipFile(tmp_path / "archive") as archive:
+        assert archive.read("member") == b"kept"
+
+
 def test_a_trials_own_children_work_with_every_start_method(script):
     assert script("""
         import multiprocessing

@@ -1,7 +1,9 @@
 """The template: what it preloads, and that preloading never changes a result."""
 
 import mmap
+import re
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -194,18 +196,68 @@ def test_unseeded_generators_of_preloaded_modules_do_not_repeat(run, install):
     assert all(was_preloaded) and len(set(free)) == 3 and len(set(seeded)) == 1
 
 
-def test_idle_template_exits_and_is_replaced(run, install):
-    env = install(impatient="from isolate._child import template; template.IDLE_LIMIT = 0.2")
-    code = """
+def test_templates_that_exit_for_being_idle_are_replaced_and_are_no_crashes(script, install):
+    env = install(impatient="from isolate._child import template; template.IDLE_LIMIT /= 1000")
+    running = script(
+        """
         import psutil
         def trial(_):
             import impatient
             return impatient.IMPORTER
-        (first,) = run(trial, [0])
-        wait_for(lambda: not psutil.pid_exists(first))
-        tell(run(trial, [0]) != [first])
+        pools = [isolate.Pool(devices="cpu", n_jobs=1) for _ in range(3)]
+        templates = {pool.submit(trial, 0).result() for pool in pools}
+        for pool in pools:
+            pool.shutdown()
+        wait_for(lambda: not any(map(psutil.pid_exists, templates)))
+        importer, pid = isolate.map(lambda n: [trial(n), os.getpid()], [0], devices="cpu")[0]
+        tell([len(templates), importer in templates])
+        """,
+        env=env,
+    )
+    assert running.finish() == [[3, False]]
+    assert "keeps dying" not in running.stderr
+
+
+def test_what_an_import_leaves_outside_its_process_is_each_trials_own(run, install):
+    env = install(
+        scratch="import atexit, shutil, tempfile; DIR = tempfile.mkdtemp(); atexit.register(shutil.rmtree, DIR)",
+        helper="import subprocess; P = subprocess.Popen(['cat'], stdin=-1, stdout=-1, bufsize=0)",
+        database="import sqlite3; DB = sqlite3.connect('db'); DB.execute('create table if not exists t (a)')",
+        cached="os.makedirs('cache', exist_ok=True)",
+    )
+    code = """
+        def trial(_):
+            import scratch, helper, database, cached
+            helper.P.stdin.write(b"x")
+            echo = helper.P.stdout.read(1).decode()
+            return os.path.isdir(scratch.DIR), echo, [preloaded(m) for m in (scratch, helper, database, cached)]
+        tell([run(trial, range(2)), os.listdir("temporary")])
     """
-    assert run(code, env=env) == [True]
+    (temporary := Path(env["PYTHONPATH"]).parent / "temporary").mkdir()
+    told = run(code, env=env | {"TMPDIR": str(temporary)})
+    assert told == [[[[True, "x", [False, False, False, True]]] * 2, []]]
+
+
+def test_one_bad_module_costs_one_template_and_is_named_once(script, install, tmp_path):
+    env = install(
+        good="open('templates', 'a').write('x')",
+        bad="import threading, time; time.sleep(0.3)\nthreading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+        **{f"user{n}": "import bad" for n in range(4)},
+        last="",
+    )
+    running = script(
+        """
+        def trial(_):
+            import good, bad, user0, user1, user2, user3, last
+            return [module.IMPORTER != os.getpid() for module in (good, bad, user3, last)]
+        tell([isolate.map(trial, [0], devices="cpu")[0] for _ in range(2)])
+        """,
+        env=env,
+    )
+    assert running.finish() == [[[True, False, False, True]] * 2]
+    assert (tmp_path / "templates").read_text() == "xx"
+    (notice,) = [line for line in running.stderr.splitlines() if "cannot be preloaded" in line]
+    assert re.search(r"bad cannot .* starts a thread .* takes up to \d\.\d s", notice)
 
 
 def kernel_has_huge_pages():

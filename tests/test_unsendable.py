@@ -108,8 +108,17 @@ CASES = {
         "thread lock",
     ),
     "fixed": ("isolate.map(lambda x, g: 0, [1], fixed={'g': lock})", "fixed['g']", "thread lock"),
-    "last point": ("isolate.map(body, {'x': [1, 2, lock]})", "point 2['x']", "thread lock"),
-    "initargs": ("isolate.map(body, [1], initializer=body, initargs=(lock,))", "initargs[0]", "thread lock"),
+    "last point": ("isolate.map(body, {'x': [1, 2, lock]})", "point 2['x']", "have the function create it"),
+    "shared with children": (
+        "import multiprocessing\nqueue = multiprocessing.SimpleQueue()\nisolate.map(lambda x: queue, [1])",
+        "<lambda>() -> global queue._rlock",
+        "Manager()",
+    ),
+    "initargs": (
+        "isolate.map(body, [1], initializer=body, initargs=(lock,))",
+        "initargs[0]",
+        "have the initializer create it",
+    ),
     "imap, at the call": ("isolate.imap(lambda x: lock, [1])", "<lambda>() -> global lock", "thread lock"),
     "launch": ("isolate.launch(body, lock, ranks=1)", "arguments[0]", "thread lock"),
 }
@@ -126,6 +135,27 @@ def test_the_error_has_the_variable_the_path_and_the_fix(script, tmp_path, name)
     assert where == f"  Path: {path}"
     assert fix in advice
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_lazy_module_is_sent_by_name(script):
+    assert script("""
+        import types, json.decoder
+        class Lazy(types.ModuleType): pass
+        json.decoder.__class__, decoder = Lazy, json.decoder
+        tell(isolate.map(lambda _: decoder.__name__, [0], devices="cpu"))
+    """).finish() == [["json.decoder"]]
+
+
+def test_a_librarys_wrapper_is_not_blamed_on_the_user(script, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "timing.py").write_text(
+        "import threading\nLOCK = threading.Lock()\ndef timed(fn):\n    return lambda x: LOCK and fn(x)"
+    )
+    code = (
+        "import timing\ntry: isolate.map(timing.timed(abs), [1])\nexcept Exception as error: tell(str(error))"
+    )
+    [message] = script(code, env={"PYTHONPATH": str(tmp_path / "site-packages")}).finish()
+    assert "of timing cannot be sent" in message and "Fix: Apply that decorator" in message
 
 
 def test_the_reason_belongs_to_the_variable_that_is_named(script):

@@ -139,33 +139,32 @@ class ModuleState:
             if content and (type(own).__name__ != content[0] or (how != "parts" and self._is_assigned(path))):
                 self._say_lost(path, content[1])
             return
-        if path[0] in state.edited and not self._is_assigned(path):
-            return self._note(path, own) if own is not MISSING else None
-        known = self._objects.get(path, MISSING)
-        if known is not MISSING and (known is not own or how == "pickled"):  # others hold it already
-            value = self._choose(own, known, path)
-        elif (how == "pickled" and (self._is_as_imported(own, entry) or self._draws_afresh(own, entry))) or (
-            _equal(own, value := self.entries.load(entry, self.find)) and how != "same"
-        ):
-            value = own
-        else:
-            value = self._choose(own, value, path)
-            value = (
-                value
-                if how == "same" or (id(own) in self._homes and known is not own)
-                else refill(own, value)
-            )
-        if value is not own:
+        is_edited = path[0] in state.edited and not self._is_assigned(path)
+        if (value := own if is_edited else self._value_for(own, entry)) is not own:
             if callable(own):
                 functions.replaced.setdefault((path[0], places.spelling(path[1:])), own)
             places.put(path, value)
-        if how != "same":
+        if how in ("plain", "pickled") and value is not MISSING:
             self._note(path, value)
         if how == "pickled" and content[2] == (True, True) and not self._draws_afresh(own, entry):
             self._warn(
                 f"{places.spelling(path)} holds a random generator. Every trial starts with it in the same state, "
                 "so they all draw the same numbers. Fix: create it inside the function."
             )
+
+    def _value_for(self, own: Any, entry: Entry) -> Any:
+        path, how, _ = entry
+        known = self._objects.get(path, MISSING)
+        if known is not MISSING and (known is not own or how == "pickled"):  # others hold it already
+            return self._choose(own, known, path)
+        if how == "pickled" and (self._is_as_imported(own, entry) or self._draws_afresh(own, entry)):
+            return own
+        theirs = self.entries.load(entry, self.find)
+        if how != "same" and _equal(own, theirs):
+            return own
+        is_anothers = how == "same" or (id(own) in self._homes and known is not own)
+        theirs = self._choose(own, theirs, path)
+        return theirs if is_anothers else refill(own, theirs)
 
     def _note(self, path: Path, value: Any) -> None:
         for part_path, part in places.with_identity(path, value):
@@ -259,7 +258,7 @@ def refill(own: Any, theirs: Any) -> Any:
         own.clear()
         own.update(theirs)
     elif places.fields(own) is places.attributes(own) and type(own).__base__ is object:
-        object.__setattr__(own, "__dict__", places.attributes(theirs))  # shared, as its parts may point back
+        refill(places.attributes(own), places.attributes(theirs))
     else:
         return theirs
     return own

@@ -66,7 +66,8 @@ class Provenance:
 
     def is_unseeded(self, path: Path) -> bool:
         """Tell whether the statement that makes this value leaves its generator to seed itself."""
-        for node in program.nodes(program.parse(self._source_of(path[0]))):
+        statements = program.nodes(program.parse(self._source_of(path[0])))
+        for node in (single for statement in statements for single in _unpacked(statement)):
             if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value and path[-1] in _targets(node):
                 text = ast.unparse(node.value)
                 return not re.search(r"(?i)seed|random_state|(rng|random\w*|generator)\([^)]", text)
@@ -88,7 +89,7 @@ class Provenance:
 
     def _follow(self, body: Iterable[ast.AST], derived: set[str], within: bool, function: str) -> None:
         """Add the names that these statements derive from the process. `within`: whether they run depends on it."""
-        for node in body:
+        for node in (single for statement in body for single in _unpacked(statement)):
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 inner = set(derived)
                 self._follow(node.body, inner, False, node.name)
@@ -126,6 +127,14 @@ class Provenance:
             asks = words[-1] != "cuda" and not (words[-1] == "device" and node.args)
             return asks and any(map(PROCESS.search, words[-2:]))
         return False
+
+
+def _unpacked(node: Any) -> list[Any]:
+    """Read `a, b = 1, 2` as two statements."""
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return [ast.Assign([target], value) for target, value in zip(targets, values, strict=True)]
+    return [node]
 
 
 def _functions(tree: ast.AST) -> list[Any]:

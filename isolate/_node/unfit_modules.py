@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._host.origins import top
 from .._text import duration
 from .._wire.orders import Unfit, is_within
 from .learned_imports import package
@@ -17,7 +16,7 @@ class UnfitModules:
     def __init__(self) -> None:
         self.fit: set[str] = set()
         self._unfit: set[str] = set()
-        self._said: set[str] = set()
+        self._said: set[str] = set()  # reasons
 
     def without(self, modules: Iterable[str]) -> list[str]:
         """Return the other modules, each after its package: if that is unfit, all of it is."""
@@ -29,11 +28,11 @@ class UnfitModules:
         self.fit.discard(module)
 
     def notice(self, unfit: Unfit) -> str | None:
-        """Return what to tell the user, once for each package."""
+        """Return what to tell the user, once for each reason: many modules may import the one at fault."""
         name = unfit.module.replace(":", ".")
-        if not unfit.reason or unfit.seconds < _SLOW or top(name) in self._said:
+        if not unfit.reason or unfit.seconds < _SLOW or unfit.reason in self._said:
             return None
-        self._said.add(top(name))
+        self._said.add(unfit.reason)
         return (
             f"{name} cannot be preloaded, because importing it {unfit.reason}. Each trial imports it anew, which "
             f"takes up to {duration(unfit.seconds)}. With reuse=True that happens once for each slot."

@@ -30,7 +30,7 @@ def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[
             return main, set()
     texts = [text for part in scripts for inner in code.nested(part) for text in inner.co_consts]
     texts = [text for text in texts if isinstance(text, str) and "~" in text]  # a model's formula
-    for cls in classes:
+    for cls in [cls for cls in classes if cls.__module__ == "__main__"]:
         texts += [text for text in vars(cls).get("__annotations__", {}).values() if isinstance(text, str)]
     found = {word for text in texts for word in re.findall(r"\w+", text)}
     found = {word for word in found if isinstance(main.get(word), (type, FunctionType, type(sys)))}

@@ -22,6 +22,7 @@ _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "STORE_
 def find(functions: Sequence[FunctionType], entry: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
     """Yield a warning for each variable. `functions` are those that `entry` may call."""
     said: set[str] = set()
+    functions = _without_other_methods(functions, code.underlying(entry))
     for fn in functions:
         if not code.has(fn.__code__, *_STORES) and code.names(fn.__code__).isdisjoint(writes.METHODS):
             continue
@@ -45,6 +46,20 @@ def find(functions: Sequence[FunctionType], entry: Any, fixed: Mapping[str, Any]
                     "its own copy, so neither the caller nor later trials see the change. Fix: return the value "
                     "(with Optuna, use trial.set_user_attr), and give each trial's files their own names."
                 )
+
+
+def _without_other_methods(
+    functions: Sequence[FunctionType], first: FunctionType | None
+) -> list[FunctionType]:
+    """Leave out those methods of an objective's class that only the caller uses, such as a callback."""
+    owner = first.__qualname__.rpartition(".")[0] if first else ""
+    siblings = [
+        fn for fn in functions if owner and fn is not first and fn.__qualname__ == f"{owner}.{fn.__name__}"
+    ]
+    if owner.endswith(">"):  # a function, not a class
+        return list(functions)
+    names = {name for fn in functions for name in code.names(fn.__code__)}
+    return [fn for fn in functions if fn not in siblings or fn.__name__ in names]
 
 
 def _passed(entry: Any, fn: FunctionType, fixed: Mapping[str, Any]) -> dict[str, Any]:

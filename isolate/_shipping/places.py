@@ -87,7 +87,7 @@ def fields(value: Any) -> MutableMapping[Any, Any] | None:
         return value if len(value) <= _MOST_FIELDS and all(type(key) in SCALARS for key in value) else None
     is_bag = kind.__name__.endswith("Namespace") and kind.__module__ in _BAGS
     if is_bag or (origins.is_own(kind.__module__) and not issubclass(kind, (type, enum.Enum))):
-        return attributes(value) or None
+        return attributes(value) if kind.__dictoffset__ else None
     return None
 
 

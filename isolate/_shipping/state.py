@@ -19,6 +19,7 @@ from .._host import origins
 from .._text import one_line, shorten
 from .._wire.messages import Entry, Path
 from . import by_name, code, edits, parcel, pickling, places
+from .functions import is_the_scripts
 from .pickling import SCALARS
 from .reach import Reach, called_from, imported_by, met_by
 from .set_up import Assignment, SetUp
@@ -28,6 +29,8 @@ _NAMED = (type, FunctionType, BuiltinFunctionType)
 
 def name_for(value: Any) -> tuple[str, str] | None:
     """Return the module and the name by which any process finds a module, a class or a function."""
+    if is_the_scripts(value):  # whatever name `wraps` has given it
+        return None
     if issubclass(type(value), ModuleType):
         name = places.attributes(value).get("__name__")
         return (name, "") if sys.modules.get(name) is value and name != "__main__" else None
