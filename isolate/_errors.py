@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -38,16 +39,18 @@ class SerializationError(IsolateError):
 class TrialError(IsolateError):
     """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
 
-    @property
-    def raised_by_function(self) -> bool:
-        """Whether the function itself raised, as against its loading, its value or its process failing."""
-        return bool(re.match(r"(\(rank \d+\) )?(raised|ran out of GPU memory)", self.summary))
-
     def __init__(self, text: str = "", index: int = 0, params: Any = None, summary: str = "") -> None:
         super().__init__(text)
         self.index = index
         self.params = params
+        self.raised_by_function = False
+        """Whether the function itself raised, as against its set-up, its value or its process failing."""
         self.summary = summary or text.partition("\n")[0]
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        vars(self).update(state or {})
+        if "raised_by_function" not in (state or {}):  # version 0.1.0 stored only its summary
+            self.raised_by_function = bool(re.match(r"(\(rank \d+\) )?(raised|ran out of GPU)", self.summary))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.summary!r})"
@@ -86,7 +89,8 @@ def warn(text: str) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         level, frame = level + 1, frame.f_back
-    warnings.warn(text, IsolateWarning, stacklevel=level)
+    with contextlib.suppress(OSError, ValueError):  # a closed stream must not end a sweep
+        warnings.warn(text, IsolateWarning, stacklevel=level)
 
 
 def require(extra: str, purpose: str) -> Any:

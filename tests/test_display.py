@@ -15,6 +15,7 @@ import pytest
 
 from isolate import Trial, TrialFailed
 from isolate._display import Display
+from isolate._display.screen import Screen
 from isolate._display.tally import Tally
 from isolate._display.view import view_of
 from isolate._node.protocol import GpuReading
@@ -240,11 +241,61 @@ def test_failures_and_retries_do_not_flood_but_a_new_cause_is_shown(capsys, cloc
     assert lines[-2:] == ["isolate: Trial 1000 much later", "isolate: 980 more failures not shown."]
 
 
+def test_a_trial_is_starting_until_its_initializer_is_done(terminal, tmp_path):
+    run = terminal.start("""
+        def until(name): wait_for(Path(name).exists)
+        isolate.map(until, ["end"], initializer=until, initargs=("begin",))
+    """)
+    terminal.wait(r"(?s)0 of 1 done, 1 starting, .*trial 0 .* s  starting  'end'")
+    (tmp_path / "begin").touch()
+    terminal.wait(r"(?s)0 of 1 done, 1 running, .*trial 0 .* s  'end'")
+    (tmp_path / "end").touch()
+    run.finish()
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_sweep_outlives_its_terminal(terminal, tmp_path, unbuffered):
+    run = terminal.start(
+        """
+        def f(x):
+            wait_for(Path("closed").exists)
+            print("epoch", x)
+            time.sleep(0.3)  # so that the view is drawn again
+            return x
+        Path("values").write_text(str(list(isolate.map(f, range(3), n_jobs=1))))
+        """,
+        env={"PYTHONUNBUFFERED": unbuffered},
+    )
+    terminal.wait("1 running")
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), terminal.master)
+    (tmp_path / "closed").touch()
+    run.process.wait(60)
+    assert (tmp_path / "values").read_text() == "[0, 1, 2]"
+
+
+def test_a_screen_that_fails_gives_way_to_plain_lines(capsys, monkeypatch):
+    class Broken(Screen):
+        delay = 0
+
+        def draw(self, view):
+            raise KeyError("font")
+
+    monkeypatch.setattr("isolate._display.display.find_screen", Broken)
+    display = Display(Options(), 1)
+    display.refresh(Status())
+    display.finished(Trial(0, {}))
+    display.close(Status())
+    failed, last = capsys.readouterr().err.splitlines()
+    assert "The live view failed (KeyError('font'))" in failed and last.startswith("isolate: 1 of 1 done")
+
+
 def test_a_closed_stream_does_not_end_the_sweep(script, tmp_path):
     script("""
         sys.stdout.close()
         sys.stderr.close()
         results = isolate.map(lambda x: print(x) or 1 / x, [0, 1], on_error="keep", progress=True)
+        isolate.map(lambda _: os.environ.update(CUDA_VISIBLE_DEVICES="7"), [0])  # it warns
         Path("value").write_text(str(results[1]))
     """).finish()
     assert (tmp_path / "value").read_text() == "1.0"

@@ -158,7 +158,7 @@ def test_a_launcher_that_kills_its_trial_is_not_taken_for_lack_of_ram(script):
         import subprocess
 
         def trial(_):
-            if subprocess.run([sys.executable, __file__]).returncode:
+            if subprocess.run([sys.executable, __file__], capture_output=True).returncode:
                 strike("SIGKILL")
 
         tell(str(isolate.map(trial, [0], on_error="keep")[0]))
@@ -284,3 +284,111 @@ def test_a_reused_process_is_dropped_after_a_device_side_assert(script, machine)
         on=machine([16384]),
     ).finish()
     assert pids[0] == pids[1] == pids[2] != pids[3] == pids[4]
+
+
+@pytest.mark.parametrize("handler", ["isolate.report(alive=True)", "interrupt()"])
+def test_a_signal_handler_may_cut_into_a_report(script, handler):
+    [outcome] = script(f"""
+        import signal
+
+        def trial(_):
+            calls, armed = [], []
+            def interrupt():
+                if armed: raise armed.pop()
+            signal.signal(signal.SIGALRM, lambda *_: (calls.append(0), {handler}))
+            signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+            while len(calls) < 200:
+                try:
+                    armed.append(TimeoutError())
+                    isolate.report(text="x" * MIB)
+                    armed.clear()
+                except TimeoutError:
+                    pass
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            isolate.report(text="last")
+            return "fine"
+
+        [t] = isolate.map(trial, [0], trial_timeout=100).trials
+        tell([t.value, t.metrics])
+    """).finish()
+    assert outcome == ["fine", {"text": "last"} | ({"alive": True} if "report" in handler else {})]
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_bad_message_costs_only_its_trial(script, reuse):
+    [outcomes] = script(f"""
+        import gc
+        from isolate._wire.channel import Channel
+        from isolate._wire.messages import Report
+
+        class Undecodable:
+            def __reduce__(self): return int, ("x",)
+
+        def trial(kind):
+            [channel] = [c for c in gc.get_objects() if type(c) is Channel and c.socket.fileno() >= 0]
+            if kind == "stray": os.write(channel.socket.fileno(), b"meant for a log file")
+            if kind == "undecodable": channel.send(Undecodable())
+            if kind == "unexpected": channel.send([])
+            if kind == "malformed": channel.send(Report(5))
+            return kind
+
+        kinds = ["stray", "undecodable", "unexpected", "malformed", "fine"]
+        results = isolate.map(trial, kinds, n_jobs=2, reuse={reuse}, on_error="keep")
+        tell([t.value or t.error.summary.partition(" (")[0] for t in results.trials])
+    """).finish()
+    assert outcomes == ["sent a message that could not be read"] * 4 + ["fine"]
+
+
+@pytest.mark.parametrize("limit", ["descriptors", "descriptors and ranks", "processes"])
+def test_a_limit_of_the_system_means_fewer_trials_at_once(script, limit):
+    run = script(f"""
+        import errno, resource
+        from isolate._node.worker_handle import WorkerHandle
+
+        if "{limit}" == "processes":  # RLIMIT_NPROC counts other programs too, and does not bind root
+            workers, open_worker = [], WorkerHandle.open
+            def limited(worker):
+                if sum(not other.finished for other in workers) >= 3:
+                    raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+                workers.append(worker)
+                return open_worker(worker)
+            WorkerHandle.open = limited
+        else:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80))
+
+        def trial(x):
+            meet(2)
+            print(x)
+            return x
+
+        options = dict(ranks=2) if "ranks" in "{limit}" else {{}}
+        results = isolate.map(trial, range(40), n_jobs=24, log_dir="logs", resume="r.db", **options)
+        tell([results, sorted({{t.attempts for t in results.trials}})])
+    """)
+    assert run.finish() == [[list(range(40)), [1]]]
+    assert [line[:35] for line in run.stderr.splitlines()] == ["isolate: Fewer trials run at once: "]
+
+
+def test_a_recorder_that_fails_does_not_end_the_sweep(script):
+    run = script("""
+        from unittest import mock
+        with mock.patch("isolate._record.logs.Logs.record", side_effect=KeyError("bug")):
+            tell(isolate.map(abs, [-1, -2], log_dir="logs"))
+    """)
+    assert run.finish() == [[1, 2]] and run.stderr.count("its record may be incomplete") == 1
+
+
+def test_only_the_functions_own_exception_counts_as_raised_by_it(script):
+    [facts, raised] = script("""
+        import pickle
+
+        def run_out(*_): raise RuntimeError("CUDA error: out of memory")
+
+        errors = [isolate.map(run_out, [0], on_error="keep", initializer=i)[0] for i in (None, run_out)]
+        errors += pickle.loads(pickle.dumps(errors))
+        tell([[type(error).__name__, error.raised_by_function] for error in errors])
+        with isolate.Pool(initializer=run_out) as pool:
+            tell(type(pool.submit(abs, 1).exception()).__name__)
+    """).finish()
+    assert facts == [["TrialOutOfMemory", True], ["TrialOutOfMemory", False]] * 2
+    assert raised == "TrialOutOfMemory"

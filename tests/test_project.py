@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib.util
 import re
+import string
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,17 @@ from isolate._options import Options
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    "_public",
+    "_text",
+    "_errors",
+    "_context",
+    "_backend",
+    "_options",
     "_host",
     "_results",
     "_wire",
     "_shipping",
+    "_gpu",
     "_child",
     "_node",
     "_ray",
@@ -27,31 +35,150 @@ LAYERS = [
     "_optuna",
     "_entry",
 ]
+FRONT = ["__init__", "__main__", "_parts"]  # above every layer
+OLD_PATHS = ("_sweep/keys.py", "isolate._parts")  # keys keep the spelling that they had in version 0.1.0
+FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
+PURE = {"__future__", "collections", "dataclasses", "enum", "itertools", "math", "typing"}
+SOURCES = {
+    str(path.relative_to(ROOT / "isolate")): path.read_text() for path in (ROOT / "isolate").rglob("*.py")
+}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def imports(path, package):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(source, package):
+    """Yield the full name of everything that the source imports, wherever and however it does."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
-            yield importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            given = [*node.args[:1], *(keyword.value for keyword in node.keywords if keyword.arg == "name")]
+            names = [name.value for name in given if isinstance(name, ast.Constant)]
+            yield from (importlib.util.resolve_name(name, package) for name in names)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down_and_at_no_framework(layer):
-    forbidden = (*(f"isolate.{above}" for above in LAYERS[LAYERS.index(layer) + 1 :]), "tensorflow", "keras")
-    for path in (ROOT / "isolate" / layer).rglob("*.py"):
-        package = ".".join(path.relative_to(ROOT).parts[:-1])
-        if path.stem != "doctor":  # its trials exist to import the frameworks
-            assert not [
-                name for name in imports(path, package) if name.startswith((*forbidden, "torch", "jax"))
-            ], path
+def imports_of(file, source):
+    return imports(source, ".".join(("isolate", *Path(file).parts[:-1])))
+
+
+def upward_imports(file, source):
+    layer = Path(file).parts[0].removesuffix(".py")
+    allowed = [*LAYERS[: LAYERS.index(layer) + 1], "__version__"] if layer not in FRONT else None
+    return [
+        name
+        for name in imports_of(file, source)
+        if allowed and name.partition(".")[0] == "isolate" and f"{name}.".split(".")[1] not in allowed
+        if not (file == OLD_PATHS[0] and name.startswith(OLD_PATHS[1]))
+    ]
+
+
+def frameworks_named(source):
+    """Return the frameworks that are a word of any import, identifier or string. Docstrings may name them."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {
+        node.value for node in nodes if isinstance(node, ast.Expr) and type(node.value) is ast.Constant
+    }
+    texts = [
+        v for node in nodes if node not in docstrings for _, v in ast.iter_fields(node) if type(v) is str
+    ]
+    words = re.findall(r"[A-Za-z][A-Za-z\d]*", " ".join(texts)) + re.findall(r"[A-Z][a-z]+", " ".join(texts))
+    return FRAMEWORKS & {word.lower().rstrip(string.digits) for word in words}
+
+
+def impurities(file, source):
+    """Return the ways in which the source could reach state that it was not given."""
+    records = ("_errors.DeviceError", "_options.Options", "_text.", "_node.protocol.", "_scheduler.")
+    found = [
+        name
+        for name in imports_of(file, source)
+        if name.partition(".")[0] not in PURE and not name.startswith(tuple(f"isolate.{r}" for r in records))
+    ]
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Global) or getattr(node, "id", "") in ("open", "print", "globals", "input"):
+            found.append(ast.unparse(node))
+    mutable = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.Call)
+    assignments = [node for node in tree.body if isinstance(node, (ast.Assign, ast.AnnAssign))]
+    return found + [ast.unparse(node) for node in assignments if isinstance(node.value, mutable)]
+
+
+def test_imports_point_down():
+    assert {file: found for file, text in SOURCES.items() if (found := upward_imports(file, text))} == {}
+
+
+def test_the_core_names_no_framework():
+    assert {file: found for file, text in SOURCES.items() if (found := frameworks_named(text))} == {}
+
+
+def test_the_scheduler_reads_no_global():
+    sources = {file: text for file, text in SOURCES.items() if file.startswith("_scheduler/")}
+    assert sources and not [found for file, text in sources.items() for found in impurities(file, text)]
+
+
+def test_an_attempt_reads_no_clock_and_does_no_io():
+    for file in ("_supervisor/attempt.py", "_supervisor/deadlines.py", "_supervisor/evidence.py"):
+        outside = {name.partition(".")[0] for name in imports_of(file, SOURCES[file])}
+        assert outside <= PURE | {"isolate", "signal"}
+        assert not [name for name in imports_of(file, SOURCES[file]) if name.startswith("isolate._host")]
+
+
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("_gpu/x.py", "from .._node.protocol import Notice"),
+        ("_gpu/x.py", "from .. import _text, _node"),
+        ("_gpu/x.py", "from .. import Pool"),
+        ("_gpu/x.py", "import isolate"),
+        ("_gpu/x.py", "import isolate._node.local as local"),
+        ("_gpu/x.py", "from .._parts import OLD_SPELLING"),
+        ("_gpu/deeper/x.py", "from ... import _node"),
+        ("_text.py", "from . import _errors"),
+        ("_text.py", "def f():\n    from ._gpu import device"),
+        ("_text.py", "if TYPE_CHECKING:\n    from ._options import Options"),
+        ("_text.py", "importlib.import_module('._gpu', __package__)"),
+        ("_text.py", "import_module(name='isolate._gpu')"),
+        ("_text.py", "__import__('isolate._gpu')"),
+    ],
+)
+def test_every_form_of_upward_import_is_seen(file, source):
+    assert len(upward_imports(file, source)) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch.nn",
+        "from jax import jit",
+        "def _with_keras(): ...",
+        "x.TorchBackend",
+        "f'{x} TensorFlow'",
+    ],
+)
+def test_every_way_to_name_a_framework_is_seen(source):
+    assert frameworks_named(source)
+    assert not frameworks_named(f'"""{source}"""\nmathjax = 1  # {source}')
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from .. import _context",
+        "import time",
+        "from os import environ",
+        "_seen = {}",
+        "def f():\n    global x",
+    ],
+)
+def test_every_way_to_a_global_is_seen(source):
+    assert impurities("_scheduler/x.py", source)
 
 
 def test_backends_use_only_the_public_interface():
     for path in (ROOT / "backends" / "isolate_backends").glob("*.py"):
-        assert not [name for name in imports(path, "isolate_backends") if name.startswith("isolate.")], path
+        names = imports(path.read_text(), "isolate_backends")
+        assert not [name for name in names if name.startswith("isolate._")], path
 
 
 def test_every_option_is_documented():

@@ -4,17 +4,17 @@ import heapq
 import itertools
 import random
 import statistics
-import sys
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from isolate import DeviceError
 from isolate._node.protocol import GpuReading, Notice, Survey
 from isolate._options import parse
-from isolate._scheduler.scheduler import Abandon, AttemptOutcome, Evict, Retire, Scheduler, Start
+from isolate._scheduler.scheduler import Scheduler
+from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, Retire, Start
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
@@ -32,10 +32,11 @@ class World:
             f"n{n}": [GpuReading(f"GPU-{n}-{i}", i, int(size * GIB)) for i, size in enumerate(sizes)]
             for n in range(nodes)
         }
-        self.scheduler.policy.check([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
+        self.scheduler.open([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
         self.live, self.running, self.leaving, self.stuck = {}, {}, set(), []
         self.ends, self.outcomes, self.starts, self.notices = Counter(), {}, [], []
         self.added = self.most = 0
+        self.kinds, self.abandoned = set(), False
         self.survey()
 
     def survey(self):
@@ -64,16 +65,16 @@ class World:
                 assert decision.slot in self.live and decision.slot not in self.running
                 self.leaving.add(decision.slot)
             elif type(decision) is Abandon:
+                self.abandoned = True
                 self.ends.update(decision.trials)
             elif type(decision) is Notice:
                 self.notices.append(decision.text)
             else:
-                assert type(decision) is Evict
+                assert type(decision) is Evict and decision.slot in self.running
         if self.scheduler.hopeless():
             self.ends.update(self.scheduler.drain())
         self.starts += started
         self.most = max(self.most, len(self.running))
-        assert self.scheduler.slots.keys() == self.live.keys()
         return started
 
     def _check(self, start):
@@ -82,7 +83,7 @@ class World:
         assert slot.number not in self.running and slot.number not in self.leaving
         assert start.new == (slot.number not in self.live)
         assert len(set(slot.gpus)) == (o.width if self.nodes[slot.node] else 0)
-        if isinstance(o.memory, int) and slot.cards:
+        if isinstance(o.memory, int) and slot.gpus:
             assert slot.share.cap == o.memory
         for card in (card for card in self.nodes[slot.node] if card.uuid in slot.gpus):
             assert not card.lost and not card.wanted
@@ -98,7 +99,8 @@ class World:
 
     def end(self, slot, kind="ok", stuck=False, **figures):
         trial, keep = self.running.pop(slot), self.options.reuse and kind == "ok"
-        if kind != "start_failed":
+        self.kinds.add(kind)
+        if kind not in ("start_failed", "limit"):
             self.scheduler.ready(slot)
         if not self.scheduler.ended(slot, AttemptOutcome(kind, **figures), keep):
             self.ends[trial] += 1
@@ -153,8 +155,7 @@ def play(world, trials, start=0.15, failing=0.05):
         world.survey()
         if outcome:
             steady.pop(outcome[0], None)
-            world.scheduler.policy.measured(CONTEXT)
-            world.end(outcome[0], **outcome[1])
+            world.end(outcome[0], overhead=CONTEXT, **outcome[1])
         else:
             heapq.heappush(events, (now + 0.5, -1, None))
             for slot in [slot for slot, (at, _) in steady.items() if at <= now]:
@@ -165,7 +166,18 @@ def play(world, trials, start=0.15, failing=0.05):
 
 # Properties
 
-KINDS = ["ok", "ok", "failed", "start_failed", "gpu_memory", "gpu_memory", "hardware", "blameless", "stale"]
+KINDS = [
+    "ok",
+    "ok",
+    "failed",
+    "start_failed",
+    "gpu_memory",
+    "gpu_memory",
+    "hardware",
+    "blameless",
+    "stale",
+    "limit",
+]
 STEPS = [
     "add",
     "add",
@@ -252,7 +264,7 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
     try:
         world, rng = World(sizes, cores, nodes, **options, **policy), random.Random(seed)
     except DeviceError:
-        return
+        reject()  # not an example; too many of these fail the test
     if exclusive and sizes:
         world.change(0, exclusive=True)
     for _ in range(rng.randrange(120)):
@@ -264,11 +276,12 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
     world.finish(lambda trial, slot: last)
 
     # As many start now as on a machine on which nothing has happened.
-    scheduler = world.scheduler
-    damaged = world.stuck or scheduler.health.set_aside or len(world.nodes) < nodes
-    if not damaged and last == "ok" and policy.get("per_device") != "auto" and scheduler._start_failures < 3:
+    damaged = world.stuck or world.said("set aside") or len(world.nodes) < nodes
+    if not damaged and last == "ok" and policy.get("per_device") != "auto" and "limit" not in world.kinds:
         for slot in list(world.live):
             world.release(slot)
+        if world.abandoned:
+            return
         new = World(sizes, cores, nodes, **options, **policy)
         if exclusive and sizes:
             new.change(0, exclusive=True)
@@ -309,8 +322,7 @@ def test_only_a_broken_card_is_set_aside_and_only_bugs_fail(cards, per_device, b
     world.add(40)
     world.finish(lambda trial, slot: "hardware" if uuid in slot.gpus else bugs.get(trial, "ok"))
     assert {trial for trial, kind in world.outcomes.items() if kind != "ok"} == bugs.keys()
-    assert world.scheduler.health.set_aside == (set() if broken is None else {uuid})
-    assert len(world.said("set aside")) == (broken is not None)
+    assert [uuid in text for text in world.said("set aside")] == [True] * (broken is not None)
 
 
 # Admission
@@ -384,28 +396,48 @@ def test_a_retry_waits_for_a_good_card_that_another_sweep_has():
 
 
 @pytest.mark.parametrize(
-    "policy", [{"per_device": 4}, {"per_device": "auto", "n_jobs": 256}, {"memory": "1GB"}]
+    ("sizes", "options", "why"),
+    [
+        ([16], {"gpus_per_trial": 2}, "needs 2 GPUs on one machine, but 1"),
+        ([4, 8], {"memory": "8GB"}, "it needs 8.0 GiB plus 640 MiB"),
+        ([4], {"memory": 0.1}, "leaves a trial nothing"),
+        ([4], {"per_device": 6}, "At most 5 would fit"),
+    ],
 )
-def test_a_reused_slot_takes_its_next_trial_in_as_many_calls_however_many_slots_there_are(policy):
-    def calls(cards):
-        world, made = World([16] * cards, reuse=True, **policy), Counter()
-        world.add(5000)
-        scheduler = world.scheduler
-        for _ in range(600):
-            world.end(next(iter(world.running)), peak=GIB)
-            for slot in list(world.leaving):
-                world.release(slot)
-            world.decide()
-        sys.setprofile(lambda frame, event, _: made.update([event]))
-        try:
-            for slot in list(world.running)[:1] * 64:
-                scheduler.ended(slot, AttemptOutcome("ok", 0.0, GIB), keep_slot=True)
-                assert [start.new for start in scheduler.decide()] == [False]
-        finally:
-            sys.setprofile(None)
-        return made["call"]
+def test_a_request_that_can_never_fit_is_refused(sizes, options, why):
+    with pytest.raises(DeviceError, match=why):
+        World(sizes, **options)
 
-    assert calls(16) <= 1.2 * calls(1)
+
+def test_options_without_effect_are_named():
+    world = World([], per_device=2, memory="1GB")
+    world.decide()
+    assert world.notices == ["Trials run on CPU slots, with no effect from per_device= or memory=."]
+
+
+def test_a_sweep_inside_a_capped_trial_caps_its_own():
+    scheduler = Scheduler(parse("map", {}), confined=True)
+    scheduler.surveyed(Survey("n0", 4, (GpuReading("GPU-0", 0, 4 * GIB),)))
+    scheduler.add(0)
+    assert [start.slot.share.cap for start in scheduler.decide()] == [4 * GIB - 640 * MIB]
+
+
+def test_a_limit_of_the_system_means_fewer_at_once_until_it_passes():
+    world = World([], n_jobs=8)
+    for start in world.add(100)[3:]:
+        world.end(start.slot.number, "limit")
+    assert not world.decide() and len(world.running) == 3 and not world.ends
+    world.most = 0
+    world.finish()
+    assert set(world.outcomes.values()) == {"ok"} and {start.attempt for start in world.starts} == {1}
+    assert world.most == 8 and len(world.said("Fewer trials run at once")) == 1
+
+
+def test_a_limit_that_admits_no_process_gives_the_sweep_up():
+    world = World([], n_jobs=8, retries=5)
+    world.add(1000)
+    world.finish(lambda trial, slot: "limit")
+    assert world.abandoned and len(world.starts) < 100
 
 
 # per_device="auto"

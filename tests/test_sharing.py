@@ -1,11 +1,16 @@
 """Sweeps beside other people's jobs and beside each other, on the simulated driver."""
 
+import fcntl
+import json
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from client import ENV
 from gpusim import Card
+from isolate._gpu.bookings import Booking, BookingFiles, Entry
 from support import wait_for
 
 HEAD = """
@@ -219,3 +224,59 @@ def test_without_a_folder_for_bookings_the_sweep_warns_and_runs(start, machine, 
         machine([16384]), "tell(len(isolate.map(where, [0])))", ISOLATE_STATE_DIR=str(tmp_path / "file")
     )
     assert run.finish() == [1] and "Set ISOLATE_STATE_DIR" in run.stderr
+
+
+RELEASED = Path(__file__).parent / "data" / "bookings-v0.1.0.json"
+ENTRY = Entry("", [Booking(["GPU-0"], 1 << 30, [41, 42], False)], {"GPU-0": 5}, ["GPU-1"], 1.5, 2.5)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The folder of bookings, in which a sweep called 1-0123abcd is alive."""
+    (folder := tmp_path / "bookings").mkdir()
+    monkeypatch.setenv("ISOLATE_STATE_DIR", str(folder))
+    with open(folder / "1-0123abcd.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+
+
+def test_bookings_pass_both_ways_between_this_version_and_the_released_one(folder):
+    shutil.copy(RELEASED, folder / "1-0123abcd.json")
+    ours, other = BookingFiles(), BookingFiles()
+    ours.publish(ENTRY)
+    assert other.others() == {"1-0123abcd": ENTRY, ours.name: ENTRY}
+    assert (folder / f"{ours.name}.json").read_text() == RELEASED.read_text()
+    named = json.loads((folder / f"{ours.name}.bookings").read_text())
+    assert named["version"] == 1 and named["bookings"][0]["size"] == 1 << 30
+    (folder / "1-0123abcd.bookings").write_text(json.dumps(named | {"scope": "x", "added_later": 0}))
+    assert other.others()["1-0123abcd"] == ENTRY._replace(scope="x")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "why"),
+    [
+        ("bookings", '{"version": 2}', "format 2"),
+        ("bookings", '{"version": 1}', "KeyError"),
+        ("bookings", "", "JSONDecodeError"),
+        ("json", '["", [[[], "much", [], false]], {}, [], 0, 0]', "much"),
+    ],
+)
+def test_bookings_that_cannot_be_read_are_named_once(folder, suffix, content, why):
+    (folder / f"1-0123abcd.{suffix}").write_text(content)
+    said = []
+    files = BookingFiles(said.append)
+    assert files.others() == files.others() == {}
+    assert len(said) == 1 and why in said[0] and "1-0123abcd" in said[0]
+
+
+def test_a_sweep_warns_of_bookings_that_it_cannot_read_or_write(start, machine, folder):
+    (folder / "1-0123abcd.bookings").write_text("{")
+    code = """
+        import errno
+        def full(*_): raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        Path.write_text = full
+        tell(len(isolate.map(where, range(3))))
+    """
+    run = start(machine([16384]), code)
+    assert run.finish() == [3]
+    assert run.stderr.count("cannot be read") == run.stderr.count("No space left on device") == 1

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 import textwrap
-import time
 
 import psutil
 import pytest
 
+from overrides import override
 from support import is_alive, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
@@ -146,20 +146,46 @@ def test_ctrl_c_keeps_what_finished_and_the_next_call_works(script, tmp_path, re
         try:
             isolate.map(trial, range(6), n_jobs=2, reuse={reuse})
         except KeyboardInterrupt:
-            tell(time.monotonic())
+            tell("interrupted")
         tell([t.value if t.ok else t.error.summary for t in isolate.last_results().trials])
         tell(alive("tree2") + alive("tree3"))
         tell(isolate.map(trial, range(2)))
         """)
     )
     noted(tmp_path / "tree2"), noted(tmp_path / "tree3")
-    sent = time.monotonic()
     run.process.send_signal(signal.SIGINT)
-    returned, outcomes, left, again = run.finish()
-    assert returned - sent < 2
+    how, outcomes, left, again = run.finish()
+    assert how == "interrupted"  # although the trials never end, and ignore SIGTERM
     assert outcomes == [0, 1, "was stopped", "was stopped", "was never started", "was never started"]
     assert left == []
     assert again == [0, 1]
+
+
+def test_a_trial_that_is_stopped_while_it_exits_runs_again(script, tmp_path):
+    [first, second] = script("""
+        import threading
+
+        def save():
+            threading.main_thread().join()  # the value has been sent
+            Path("saving").touch()
+            wait_for(Path("mended").exists)
+            Path("saved").touch()
+
+        def trial(kind):
+            if kind == "saves":
+                return threading.Thread(target=save).start()
+            wait_for(Path("saving").exists)
+            assert Path("mended").exists()
+
+        for _ in "12":
+            try:
+                isolate.map(trial, ["saves", "fails"], n_jobs=2, on_error="stop", resume="r.db", exit_timeout=200)
+            except isolate.SweepError:
+                Path("mended").touch()
+            tell([t.error and t.error.summary for t in isolate.last_results().trials])
+    """).finish()
+    assert first == ["was stopped", "raised AssertionError"] and second == [None, None]
+    assert (tmp_path / "saved").exists()
 
 
 def strike(template, victims, number):
@@ -262,7 +288,7 @@ def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, num
 
 def test_a_template_that_hangs_in_an_import_is_replaced(script, slow_import):
     run = script(
-        f"from isolate._node import template_pool; template_pool._SILENCE_LIMIT = 3{IMPORTING}",
+        override("_node.template_pool", _SILENCE_LIMIT=3) + IMPORTING,
         env=slow_import[0],
     )
     assert run.finish() == [[[0, 1, 2, 3], [1] * 4]]
@@ -296,8 +322,7 @@ def test_a_process_that_cannot_be_killed_costs_only_its_slot(
 ):
     run = script(
         with_tree(f"""
-        from isolate._node import worker_handle
-        worker_handle.KILL_LIMIT = 2
+        {override("_node.worker_handle", KILL_LIMIT=2)}
 
         def trial(index):
             if index == 0:

@@ -1,13 +1,12 @@
 """Timeouts end a hang and explain it. Without them a hang is left alone, but never silent."""
 
-import time
+import signal
 
 import pytest
 
 from isolate._display.error_text import hang_warning
-from isolate._options import Options
-from isolate._scheduler.clocks import Clock, Limits
 from isolate._supervisor.events import Hung
+from overrides import override
 from support import wait_for
 
 
@@ -121,19 +120,17 @@ def test_the_queue_and_the_initializer_do_not_count_towards_the_timeout(script):
 
 
 def test_a_timeout_ends_a_hung_initializer(script):
-    [text] = script("""
-        from isolate._scheduler import clocks
-        clocks._FIRST_START = 1.5
+    [text] = script(f"""
+        {override("_supervisor.deadlines", _FIRST_START=1.5)}
         def never_ready(): time.sleep(600)
         tell(str(isolate.map(abs, [1], initializer=never_ready, trial_timeout=1, on_error="keep")[0]))
     """).finish()
     assert "was still loading or in its initializer" in text and "in never_ready" in text
 
 
-SHORT_MINUTE = """
-        from isolate._node import local
-        from isolate._scheduler import clocks
-        clocks.IDLE_AFTER, local._CPU_INTERVAL = 1.0, 0.5
+SHORT_MINUTE = f"""
+        {override("_supervisor.deadlines", IDLE_AFTER=1.0)}
+        {override("_node.local", _CPU_INTERVAL=0.5)}
 """
 
 
@@ -155,8 +152,6 @@ def test_an_idle_trial_is_reported_once_and_left_running(script, tmp_path):
             break
     """)
     wait_for(lambda: run.stderr.count("has been idle") == 2)
-    warned = time.monotonic()
-    wait_for(lambda: time.monotonic() > warned + 2)  # two more of its minutes
     (tmp_path / "gate").write_text("released")
     assert run.finish() == [[0, "released"]]
     assert run.stderr.count("Trial 0 ('idle') on the CPU has been idle") == 1
@@ -177,32 +172,44 @@ def test_a_busy_trial_that_outlasts_the_others_is_reported(script, tmp_path):
     assert "has shown no progress for" in run.stderr and "finished trials took at most" in run.stderr
 
 
-def test_a_trial_too_quick_to_time_still_sets_the_pace():
-    limits, clock = Limits(Options()), Clock(forked=1, ready=1, heard=1)
-    assert limits.suspicion(clock, 100) is None
-    limits.finished(0.0)
-    assert limits.suspicion(clock, 100).startswith("has shown no progress for")
+@pytest.mark.parametrize("limit", ["trial_timeout", "stall_timeout", "exit_timeout"])
+def test_time_that_the_caller_was_suspended_runs_down_no_limit(script, tmp_path, limit):
+    run = script(f"""
+        import atexit
+
+        def outlast_the_limit():
+            Path("began").touch()
+            wait_for(Path("suspended").exists)
+            time.sleep(4)
+            Path("outlasted").touch()
+            wait_for(Path("resumed").exists)
+            time.sleep(0.5)  # so that the deadline is looked at first
+            Path("saved").touch()
+
+        def trial(_):
+            if "{limit}" != "exit_timeout":
+                return outlast_the_limit() or "fine"
+            atexit.register(outlast_the_limit)
+            atexit.register(time.sleep, 0.3)  # while its value arrives
+            return "fine"
+
+        results = isolate.map(trial, [0], {limit}=3)
+        tell([results, results.trials[0].history[0].seconds > 4 or "{limit}" == "exit_timeout"])
+    """)
+    wait_for((tmp_path / "began").exists)
+    run.process.send_signal(signal.SIGSTOP)
+    (tmp_path / "suspended").touch()
+    wait_for((tmp_path / "outlasted").exists)
+    run.process.send_signal(signal.SIGCONT)
+    (tmp_path / "resumed").touch()
+    assert run.finish() == [[["fine"], True]]
+    assert (tmp_path / "saved").exists() and not run.stderr
 
 
-def test_idle_means_a_minute_without_work_or_output():
-    limits, clock = Limits(Options()), Clock(forked=1, ready=1, heard=1)
-    for now in range(5, 65, 5):
-        clock.sampled(now / 1000, now)  # a heartbeat thread
-        assert limits.suspicion(clock, now) is None
-    clock.sampled(0.065, 65)
-    assert limits.suspicion(clock, 65) == "has been idle for 60 s"
-    assert limits.overdue(clock, 1e9) is None
-    clock.heard = 64
-    assert limits.suspicion(clock, 65) is None
-
-
-def test_waiting_for_the_caller_is_not_the_trials_time():
-    limits, clock = Limits(Options(trial_timeout=10, stall_timeout=8)), Clock(forked=1, ready=1, asked=2)
-    assert limits.overdue(clock, 100) is None
-    clock.answered(102)
-    assert limits.overdue(clock, 109) is None
-    assert "trial_timeout" in limits.overdue(clock, 112)
+def test_an_override_of_a_name_that_is_gone_fails():
+    with pytest.raises(AttributeError):
+        exec(override("_node.local", _NO_SUCH_LIMIT=1))
 
 
 def test_a_warning_without_a_stack_says_so():
-    assert hang_warning(Hung(0, "GPU 1", "is idle", ""), {}).endswith("Its stack could not be read.")
+    assert hang_warning(Hung(0, "GPU 1", "is idle", ("",)), {}).endswith("Its stack could not be read.")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._errors import TrialCancelled
@@ -13,7 +14,7 @@ from .._supervisor.events import Printed, Status
 from .._text import count, keywords, one_line, printable
 from .limits import FailureLimit, OutputLimit
 from .lines import Lines
-from .screen import find_screen
+from .screen import Screen, find_screen
 from .tally import Tally
 from .view import summary, view_of
 
@@ -72,7 +73,7 @@ class Display:
         progress = self._options.progress
         if progress is True or (progress and self.live_by_default):
             self._drawn = True
-            self._screen.draw(view_of(self._tally, self.total, status, self.params, self._screen.rows()))
+            self._show(lambda s: s.draw(view_of(self._tally, self.total, status, self.params, s.rows())))
         self._draw_at = now + self._screen.pause
 
     def close(self, status: Status) -> None:
@@ -82,12 +83,23 @@ class Display:
         if self._unshown:
             self.notice(f"{count(self._unshown, 'more failure')} not shown.")
         wanted = self._drawn or self._options.progress is True
-        self._screen.close(summary(self._tally, self.total) if wanted else None)
+        self._show(lambda screen: screen.close(summary(self._tally, self.total) if wanted else None))
 
     def _write(self, stream: int, text: str) -> None:
         if not self._drawn and not self._screen.delay:
             self.refresh(Status())  # a notebook's view stays where it first appears: above the output
-        self._screen.write(stream, text)
+        self._show(lambda screen: screen.write(stream, text))
+
+    def _show(self, action: Callable[[Screen], None]) -> None:
+        """No screen may end a sweep: one that fails gives way to plain lines."""
+        try:
+            action(self._screen)
+        except Exception as error:
+            if type(failed := self._screen) is not Screen:
+                self._screen = Screen()
+                with contextlib.suppress(Exception):
+                    failed.close(None)
+                self.notice(f"The live view failed ({error!r}). The sweep goes on without it.")
 
     def _flush(self, trial: int) -> None:
         for line in self._lines.end(trial):

@@ -42,6 +42,7 @@ def error_for(outcome: Outcome, params: Any, log: str | None) -> TrialError:
     lines += details(failure)
     lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
     error = failure.kind("\n".join(lines), outcome.trial, params, summary(failure))
+    error.raised_by_function = failure.raised_by_function
     if isinstance(error, TrialCrashed) and failure.code is not None:
         error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
     error.__cause__ = _rebuilt(failure.exception, error) if failure.exception else None
@@ -72,7 +73,7 @@ def details(failure: Failure) -> list[str]:
     lines = [failure.advice] if failure.advice else []
     if failure.traceback:
         lines.append(indent(printable(failure.traceback)))
-    if failure.stacks:
+    if any(failure.stacks):
         lines += _stack_report(failure.stacks, guess=failure.kind is not TrialCrashed)
     if failure.output.strip():
         lines += ["Last output:", indent(failure.output)]
@@ -85,23 +86,24 @@ def hang_warning(hung: Hung, params: Any) -> str:
     return "\n".join([f"{first} {advice}", *_stack_report(hung.stacks, guess=True)])
 
 
-def _stack_report(stacks: str, guess: bool) -> list[str]:
+def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
     """Add source lines to faulthandler's text, drop our own frames, and guess from the innermost ones."""
     shown: list[str] = []
-    ranks: list[list[list[str]]] = [[]]  # the innermost frames of each thread of each rank
-    for line in printable(stacks).splitlines():
-        if not (frame := _FRAME.fullmatch(line)):
-            if line.startswith("Rank "):
-                ranks.append([])
-            elif line.startswith(("Thread ", "Current thread ", "Stack (")):
-                ranks[-1].append([])
-            shown += [] if line.startswith("Extension modules:") else [line]
-        elif not frame[1].startswith(PACKAGE_FOLDER) and (frame[1], frame[3]) != ("<string>", "<module>"):
-            source = linecache.getline(frame[1], int(frame[2])).strip()
-            shown += [line, f"    {source}"] if source else [line]
-            if ranks[-1] and len(thread := ranks[-1][-1]) < 5:
-                # Every wait in threading.py acquires a lock, which says nothing about the user's locks.
-                thread.append(line if thread or frame[1].endswith("/threading.py") else f"{line}\n{source}")
+    ranks: list[list[list[str]]] = [[] for _ in by_rank]  # the innermost frames of each rank's threads
+    for rank, (stacks, threads) in enumerate(zip(by_rank, ranks, strict=True)):
+        shown += [f"Rank {rank}:"] if len(by_rank) > 1 and any(by_rank) else []
+        for line in printable(stacks).splitlines():
+            if not (frame := _FRAME.fullmatch(line)):
+                if line.startswith(("Thread ", "Current thread ", "Stack (")):
+                    threads.append([])
+                shown += [] if line.startswith("Extension modules:") else [line]
+            elif not frame[1].startswith(PACKAGE_FOLDER) and (frame[1], frame[3]) != ("<string>", "<module>"):
+                source = linecache.getline(frame[1], int(frame[2])).strip()
+                shown += [line, f"    {source}"] if source else [line]
+                if threads and len(thread := threads[-1]) < 5:
+                    # Every wait in threading.py acquires a lock, which says nothing about the user's locks.
+                    bare = thread or frame[1].endswith("/threading.py")
+                    thread.append(line if bare else f"{line}\n{source}")
     if not any(ranks):
         return [line for line in shown if line] or ["Its stack could not be read."]
     cause = next(filter(None, map(_guess, ranks)), None) if guess else None

@@ -33,10 +33,10 @@ class Tally:
         else:
             self.failed += 1
         # Results that resume= found took no time in this sweep.
-        if trial.history and (span := trial.history[-1]).began >= self.opened:
+        if trial.history and (last := trial.history[-1]).began >= self.opened:
             self._timed += 1
-            self._seconds += span.seconds
-            self._first_began = min(self._first_began, span.began)
+            self._seconds += last.seconds
+            self._first_began = min(self._first_began, last.began)
 
     def running(self, status: Status) -> list[Running]:
         """Return the running trials. The status is a moment old, and may list some that have ended."""
@@ -48,6 +48,6 @@ class Tally:
             return None
         # Running trials count in part, or the estimate would jump each time a wave of them ends.
         mean = self._seconds / self._timed
-        parts = [min(max(now - run.since, 0) / mean, 0.9) for run in running]
+        parts = [min(max(now - run.since, 0) / mean, 0.9) for run in running if not run.starting]
         pace = (now - self._first_began) / (self._timed + sum(parts))
         return max((total - self.ended - sum(parts)) * pace, (1 - min(parts, default=1)) * mean)

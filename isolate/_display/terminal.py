@@ -65,7 +65,8 @@ def _lines(view: View, width: int, plain: bool) -> list[Text]:
     numbers = max((len(trial.name) for device in view.devices for trial in device.trials), default=0)
     spare = min(width - len(view.headline) - 2, 19)
     lines = [Text.assemble(bar(view.fill, spare, "green"), (view.headline, "bold"))]
-    lines[0].highlight_regex(r"\d+ failed", "red")
+    if view.failures:
+        lines[0].highlight_words([view.failures], "red")
     for device in view.devices:
         lines.append(Text.assemble(f"{device.name:{names}}  ", bar(device.fill, 12, "cyan"), device.note))
         for trial in device.trials:

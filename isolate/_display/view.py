@@ -28,7 +28,7 @@ class DeviceRow(NamedTuple):
 class View(NamedTuple):
     headline: str
     fill: float | None  # the share of the trials that have ended
-    failures: bool
+    failures: str  # the part of the headline that counts them, if any
     devices: list[DeviceRow]
 
 
@@ -40,7 +40,7 @@ def summary(tally: Tally, total: int | None) -> str:
 def view_of(tally: Tally, total: int | None, status: Status, params: Mapping[int, Any], rows: int) -> View:
     """Describe the sweep in a headline and at most `rows` further rows."""
     now, running = time.time(), tally.running(status)
-    parts = [*_counts(tally, total), f"{len(running)} running"]
+    parts = [*_counts(tally, total), _activity(running)]
     if status.waiting and not running:
         parts.append("waiting for room on a GPU")
     elif (left := tally.seconds_left(total, running, now)) is not None:
@@ -58,16 +58,23 @@ def view_of(tally: Tally, total: int | None, status: Status, params: Mapping[int
             TrialRow(
                 f"trial {run.trial}",
                 duration(max(now - run.since, 0)),
-                keywords(run.metrics),
+                "starting" if run.starting else keywords(run.metrics),
                 keywords(params.get(run.trial, {})),
             )
             for run in shown
         ]
-        more = f"{len(runs) - len(shown)} {'more ' if shown else ''}running" if runs[each:] else ""
+        more = _activity(runs[each:], "more " if shown else "") if runs[each:] else ""
         devices.append(device._replace(note=", ".join(filter(None, (device.note, more))), trials=trials))
     if hidden:
         devices.append(DeviceRow(f"and {len(hidden)} more", None, "", []))
-    return View(", ".join(parts), min(tally.ended / total, 1) if total else None, tally.failed > 0, devices)
+    fill = min(tally.ended / total, 1) if total else None
+    return View(", ".join(parts), fill, "".join(_counts(tally, total)[1:]), devices)
+
+
+def _activity(runs: list[Running], more: str = "") -> str:
+    starting = sum(run.starting for run in runs)
+    counts = ((len(runs) - starting, "running"), (starting, "starting"))
+    return ", ".join(f"{number} {more}{doing}" for number, doing in counts if number) or "0 running"
 
 
 def _counts(tally: Tally, total: int | None) -> list[str]:
@@ -76,17 +83,17 @@ def _counts(tally: Tally, total: int | None) -> list[str]:
 
 
 def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, list[Running]]]:
-    several = len({node for node, _ in status.cards} | {run.node for run in running}) > 1
+    several = len({node for node, _ in status.gpus} | {run.node for run in running}) > 1
 
     def name(node: str, device: str) -> str:
         return f"{one_line(node)} {device}" if several else device
 
     groups = []
-    for node, card in status.cards:
-        fill = None if card.lost or not card.total else min(card.used / card.total, 1)
-        note = "lost" if card.lost else f"{card.used / GIB:.1f} of {card.total / GIB:.1f} GiB"
-        runs = [run for run in running if run.node == node and card.uuid in run.gpus]
-        groups.append((DeviceRow(name(node, f"GPU {card.index}"), fill, note, []), runs))
+    for node, gpu in status.gpus:
+        fill = None if gpu.lost or not gpu.total else min(gpu.used / gpu.total, 1)
+        note = "lost" if gpu.lost else f"{gpu.used / GIB:.1f} of {gpu.total / GIB:.1f} GiB"
+        runs = [run for run in running if run.node == node and gpu.uuid in run.gpus]
+        groups.append((DeviceRow(name(node, f"GPU {gpu.index}"), fill, note, []), runs))
     for node in sorted({run.node for run in running if not run.gpus}):
         runs = [run for run in running if run.node == node and not run.gpus]
         groups.append((DeviceRow(name(node, "CPU"), None, "", []), runs))

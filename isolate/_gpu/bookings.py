@@ -1,7 +1,10 @@
 """GPU memory that one user's sweeps on this machine have promised to their trials.
 
-Each sweep keeps one JSON file and holds a lock beside it. The kernel drops the lock when the
-sweep dies, so a file without a held lock is void.
+Each sweep keeps its entry in NAME.bookings and holds NAME.lock. The kernel drops the lock when the
+sweep dies, so an entry without a held lock is void. docs/packing.md gives the format.
+
+Version 0.1.0 knows only NAME.json, the same fields by position, and passes over anything else in
+silence. So that file is read where it stands alone, and still written for such sweeps to see.
 """
 
 from __future__ import annotations
@@ -10,16 +13,20 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import stat
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._wire.blob import Descriptor
 
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
+UNSEEN = "Other sweeps cannot see this one's bookings ({}). Set ISOLATE_STATE_DIR."
+FORMAT = 1  # adding a field needs no new number: readers pass over those they do not know
+_FILE = re.compile(r"(\d+-\w{8})\.(bookings|json)")
 _TURN_WAIT = 0.2
 _TURN_PATIENCE = 5.0  # a sweep that keeps its turn this long is suspended
 _locks: weakref.WeakSet[Descriptor] = weakref.WeakSet()
@@ -35,16 +42,20 @@ class Booking(NamedTuple):
 class Entry(NamedTuple):
     scope: str  # the trial that the sweep runs in, if any
     bookings: list[Booking]
-    foreign: dict[str, int]  # each card's last reading, for drivers that do not say who uses what
+    foreign: dict[str, int]  # each GPU's last reading, for drivers that do not say who uses what
     waiting: list[str]
     since: float  # when it began to wait, on the machine's monotonic clock
     written: float
 
 
-class BookingFiles:
-    """Raises OSError if the shared folder cannot be used."""
+def _raise(text: str) -> None:
+    raise OSError(text)
 
-    def __init__(self) -> None:
+
+class BookingFiles:
+    """Raises OSError if the shared folder cannot be used. Later trouble goes to `warn`, once for each file."""
+
+    def __init__(self, warn: Callable[[str], None] = _raise) -> None:
         # Not TMPDIR: two jobs of one user must meet in one place, and schedulers set it per job.
         chosen = os.environ.get("ISOLATE_STATE_DIR")
         self._folder = Path(chosen).resolve() if chosen else Path(f"/tmp/isolate-{os.getuid()}")
@@ -54,37 +65,66 @@ class BookingFiles:
             raise PermissionError(f"{self._folder} is not a folder of yours")
         self.name = f"{os.getpid()}-{os.urandom(4).hex()}"
         self._denied_since: float | None = None
+        self._warn = warn
+        self._troubled: set[str] = set()
         self._held = self._open(f"{self.name}.lock")
         fcntl.flock(self._held.fd, fcntl.LOCK_EX)
         self.publish(Entry("", [], {}, [], 0, 0))  # only a sweep with an entry is cleared away once dead
 
     def publish(self, entry: Entry) -> None:
+        bookings = [booking._asdict() for booking in entry.bookings]
+        named = {"version": FORMAT, **entry._asdict(), "bookings": bookings}
         draft = self._folder / f"{self.name}.new"
-        with contextlib.suppress(OSError):  # on a full disk the sweep goes on, unseen by others
-            draft.write_text(json.dumps(entry))
-            draft.replace(self._folder / f"{self.name}.json")
+        try:
+            for suffix, content in (("bookings", named), ("json", _by_position(entry))):
+                draft.write_text(json.dumps(content))
+                draft.replace(self._folder / f"{self.name}.{suffix}")
+        except OSError as error:  # the sweep goes on, and tries again at the next change
+            self._trouble(self.name, UNSEEN.format(f"{self._folder}: {error.strerror}"))
 
     def others(self) -> dict[str, Entry]:
         """Return the entries of the other live sweeps, by name."""
+        try:
+            names = {match[1] for file in os.listdir(self._folder) if (match := _FILE.fullmatch(file))}
+        except OSError as error:
+            self._trouble("", f"Other sweeps' bookings cannot be read ({error}). Set ISOLATE_STATE_DIR.")
+            return {}
         entries = {}
-        for file in self._folder.glob("*-????????.json"):
-            if file.stem == self.name or not file.stem.partition("-")[0].isdigit():
-                continue
-            with contextlib.suppress(OSError, ValueError, TypeError):
-                with contextlib.closing(self._open(f"{file.stem}.lock")) as lock:
-                    if _take(lock, fcntl.LOCK_SH):
-                        self._remove(file.stem)
-                        continue
-                entry = Entry(*json.loads(file.read_text()))
-                entries[file.stem] = entry._replace(bookings=[Booking(*each) for each in entry.bookings])
+        for name in names - {self.name}:
+            try:
+                if entry := self._read(name):
+                    entries[name] = entry
+            except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+                self._trouble(
+                    name,
+                    f"The bookings of another sweep, {self._folder / name}.*, cannot be read ({error!r}). "
+                    "Only the GPU memory that it already holds is seen, so trials may run out.",
+                )
         return entries
+
+    def _read(self, name: str) -> Entry | None:
+        with contextlib.closing(self._open(f"{name}.lock")) as lock:
+            if _take(lock, fcntl.LOCK_SH):
+                self._remove(name)
+                return None
+        with contextlib.suppress(FileNotFoundError):
+            return _parse(json.loads((self._folder / f"{name}.bookings").read_text()))
+        with contextlib.suppress(FileNotFoundError):  # it has just ended
+            return _parse(_with_names(json.loads((self._folder / f"{name}.json").read_text())))
+        return None
+
+    def _trouble(self, name: str, text: str) -> None:
+        if name not in self._troubled:
+            self._troubled.add(name)
+            self._warn(text)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
         """Make looking and booking one step. Yields False if it is still another sweep's turn."""
         try:
             lock = self._open("turn")
-        except OSError:
+        except OSError as error:
+            self._trouble(self.name, UNSEEN.format(error))
             yield True
             return
         with contextlib.closing(lock):
@@ -102,7 +142,7 @@ class BookingFiles:
         self._held.close()
 
     def _remove(self, name: str) -> None:
-        for suffix in ("json", "new", "lock"):
+        for suffix in ("json", "bookings", "new", "lock"):
             with contextlib.suppress(OSError):
                 (self._folder / f"{name}.{suffix}").unlink()
 
@@ -110,6 +150,29 @@ class BookingFiles:
         lock = Descriptor(os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600))
         _locks.add(lock)
         return lock
+
+
+def _parse(fields: dict[str, Any]) -> Entry:
+    if fields["version"] != FORMAT:
+        raise ValueError(f"it has format {fields['version']}, and this isolate reads {FORMAT}; upgrade")
+    bookings = [
+        Booking(list(map(str, each["gpus"])), int(each["size"]), list(map(int, each["pids"])), each["whole"])
+        for each in fields["bookings"]
+    ]
+    foreign = {uuid: int(size) for uuid, size in fields["foreign"].items()}
+    times = float(fields["since"]), float(fields["written"])
+    return Entry(fields["scope"], bookings, foreign, list(fields["waiting"]), *times)
+
+
+def _by_position(entry: Entry) -> list[Any]:
+    bookings = [[each.gpus, each.size, each.pids, each.whole] for each in entry.bookings]
+    return [entry.scope, bookings, entry.foreign, entry.waiting, entry.since, entry.written]
+
+
+def _with_names(values: list[Any]) -> dict[str, Any]:
+    fields = dict(zip(("scope", "bookings", "foreign", "waiting", "since", "written"), values, strict=True))
+    bookings = [dict(zip(("gpus", "size", "pids", "whole"), b, strict=True)) for b in fields["bookings"]]
+    return {**fields, "version": FORMAT, "bookings": bookings}
 
 
 def _take(lock: Descriptor, mode: int) -> bool:

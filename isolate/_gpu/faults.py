@@ -1,4 +1,4 @@
-"""The driver's own ways of saying that memory ran out or that a card is broken."""
+"""The driver's own ways of saying that memory ran out or that a GPU is broken."""
 
 from __future__ import annotations
 

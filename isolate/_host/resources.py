@@ -1,7 +1,8 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and descriptors, and how much memory, this process may really use."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,6 +38,13 @@ def available_memory() -> int:
             used = int(stat.get("anon", stat.get("total_rss", 0))) + int(stat.get("shmem", 0))
             available = min(available, int(limit[0]) - used)
     return max(0, available)
+
+
+def require_descriptors(count: int) -> None:
+    """Raise OSError unless this process can open that many more files."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 def _folders(controller: str) -> Iterator[Path]:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
+from .stopwatch import Stopwatch
+
 libc = ctypes.CDLL(None)
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -82,9 +84,10 @@ def send(pids: Iterable[int], *signals: int) -> None:
 
 def end(find: Callable[[], Collection[int]], grace: float, limit: float) -> list[int]:
     """Ask, wait, kill, wait. Look again each time, since the dying may fork. Return the survivors."""
-    began, asked = time.monotonic(), False
+    stopwatch = Stopwatch()
+    began, asked = stopwatch.read(), False
     while alive := [pid for pid in find() if is_alive(pid)]:
-        waited = time.monotonic() - began
+        waited = stopwatch.read() - began
         if waited > limit:
             break
         if waited >= grace:

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
+from .._gpu.readings import GpuReading as GpuReading
 from .._wire.messages import Run, StaticImports
 
-
-class GpuReading(NamedTuple):
-    """A reading of one GPU. Sizes are bytes."""
-
-    uuid: str
-    index: int  # type: ignore[assignment]
-    total: int
-    foreign: int = 0  # used outside any sweep's booking
-    promised: int = 0  # booked by other sweeps
-    caller: int = 0  # the part of `foreign` that the calling process holds
-    shared: bool = False  # someone else computes here
-    exclusive: bool = False
-    lost: bool = False
-    wanted: bool = False  # another sweep is waiting for it
-    used: int = 0  # by everyone
+RERUN_VARIABLE = "ISOLATE_RERUN_FILE"  # a script that is refused a second run creates this file
 
 
 class Placement(NamedTuple):
@@ -40,11 +27,11 @@ class Placement(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The state of a node. One without cards offers CPU slots."""
+    """The state of a node. One without GPUs offers CPU slots."""
 
     node: str
     cores: int
-    cards: tuple[GpuReading, ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
     host_slots: int | None = None  # how many trials the host's memory can hold, once known
 
 
@@ -63,6 +50,12 @@ class Said(NamedTuple):
     slot: int
     rank: int
     message: Any
+
+
+class Garbled(NamedTuple):
+    """Said in place of a message that could not be read. Nothing follows it."""
+
+    why: str
 
 
 class Output(NamedTuple):
@@ -99,6 +92,9 @@ class Exited(NamedTuple):
     killed: bool = False  # by us
     stuck: bool = False
     blameless: bool = False  # our machinery failed, not the trial
+    note: str = ""  # why there is no code
+    at_limit: bool = False  # it never started, for lack of descriptors, processes or memory
+    reran: bool = False  # one of its processes ran the script again
 
 
 class Notice(NamedTuple):

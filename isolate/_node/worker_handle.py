@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import selectors
 import signal
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,40 +17,49 @@ from .._wire.blob import Descriptor, memory_file
 from .._wire.channel import Channel
 from .._wire.orders import STACK_SIGNAL
 from .learned_imports import learned_for
-from .protocol import Event, Exited, Forked, Output, Said
+from .protocol import RERUN_VARIABLE, Event, Exited, Forked, Garbled, Output, Said
 from .template_handle import TemplateKey
 
 GRACE = 1.0  # between asking a tree to end and killing it
 KILL_LIMIT = 10.0  # a process that outlives SIGKILL this long is stuck in the kernel
 _REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be stopped, or deep in an import
 _PIPE_READ = 1 << 20
+_READS = 16  # in one go: more than a socket holds, yet a chatty worker cannot keep us
+_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+
+
+def never_started(slot: int, rank: int, error: OSError) -> Exited:
+    note = f"A process could not be started: {error}"
+    return Exited(slot, rank, None, note=note, at_limit=error.errno in _LIMITS)
 
 
 class WorkerHandle:
     def __init__(
         self,
         slot: int,
-        rank: int,
         setup: messages.Setup,
         run: messages.Run,
         template_key: TemplateKey,
         selector: selectors.BaseSelector,
         emit: Callable[[Event], None],
     ) -> None:
-        self.slot, self.rank, self.setup, self.template_key = slot, rank, setup, template_key
+        self.slot, self.rank, self.setup, self.template_key = (
+            slot,
+            setup.settings["rank"],
+            setup,
+            template_key,
+        )
         self.visibility = {name: value for name, value in setup.pinned.items() if name.startswith("CUDA_")}
         self.pid: int | None = None
-        self.finished = False
+        self.finished = self.stuck = False
         self.asked_at: float | None = None
         self._pressed = self._killed = False
         self._first_run: messages.Run | None = run
-        self._selector = selector
-        self._emit = emit
+        self._selector, self._emit = selector, emit
         self._channel: Channel | None = None
         self._pipes: dict[int, Descriptor] = {}
         self._stacks: Descriptor | None = None
         self._stacks_read = 0
-        self._writing = False
 
     def open(self) -> list[Descriptor]:
         """Make new connections, and return the ends that the new process gets."""
@@ -79,7 +88,8 @@ class WorkerHandle:
         self.setup, self._first_run = self.setup._replace(rendezvous=None), None
 
     def not_started(self, error: OSError) -> None:
-        self.gone(None, note=f"A process could not be started: {error}")
+        if not self.finished:
+            self._end(never_started(self.slot, self.rank, error))
 
     def send(self, message: Any) -> None:
         if self._channel and not self._channel.ended:
@@ -87,19 +97,17 @@ class WorkerHandle:
             self._watch_writes(self._channel)
 
     def _watch_writes(self, channel: Channel) -> None:
-        if self._writing != bool(channel.unsent):
-            self._writing = bool(channel.unsent)
-            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._writing else 0)
-            self._selector.modify(channel.socket, events, self._serve)
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
+        self._selector.modify(channel.socket, events, self._serve)
 
     def _serve(self) -> bool:
+        """Pass on what has arrived. Return whether there may be more."""
         channel = self._channel
         if channel is None or channel.ended:
             return False
-        if self._writing:
-            channel.flush()
-            self._watch_writes(channel)
-        progress = channel.read()
+        channel.flush()
+        self._watch_writes(channel)
+        more = all(channel.read() for _ in range(_READS))
         while channel.inbox:
             message = channel.inbox.popleft()
             if type(message) is messages.Imported:
@@ -113,7 +121,9 @@ class WorkerHandle:
             self._emit(Said(self.slot, self.rank, message))
         if channel.ended:
             self._selector.unregister(channel.socket)
-        return progress
+        if channel.garbled:
+            self._emit(Said(self.slot, self.rank, Garbled(channel.garbled)))
+        return more
 
     def _read_output(self, stream: int) -> None:
         if pipe := self._pipes.get(stream):
@@ -138,20 +148,17 @@ class WorkerHandle:
             return ""
         data = os.pread(self._stacks.fd, 1 << 18, self._stacks_read)
         self._stacks_read += len(data)
-        stopped = self.pid and not self.finished and tree.is_stopped(self.pid)
-        return (
-            "The process is stopped (SIGSTOP), so it cannot show its stack."
-            if stopped
-            else data.decode(errors="replace")
-        )
+        if self.pid and not self.finished and tree.is_stopped(self.pid):
+            return "The process is stopped (SIGSTOP), so it cannot show its stack."
+        return data.decode(errors="replace")
 
-    def ask_to_end(self, children: dict[int, list[int]]) -> None:
-        if self.pid is None:
-            self.asked_at = time.monotonic()
-            self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
-        elif self.asked_at is None and not self.finished:
-            self.asked_at = time.monotonic()
-            tree.send(tree.family([self.pid], children), signal.SIGTERM, signal.SIGCONT)
+    def ask_to_end(self, children: dict[int, list[int]], now: float) -> None:
+        if self.asked_at is None and not self.finished:
+            self.asked_at = now
+            if self.pid is None:
+                self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
+            else:
+                tree.send(tree.family([self.pid], children), signal.SIGTERM, signal.SIGCONT)
 
     def press(self, now: float, grace: float = GRACE) -> None:
         """Take the next step of a teardown that `ask_to_end` began."""
@@ -173,11 +180,17 @@ class WorkerHandle:
             pass
         self._read_output(1)
         self._read_output(2)
-        self.finished = True
         # A process that died of something else just before we asked is still the cause.
         killed = self._killed or (self.asked_at is not None and code == -signal.SIGTERM)
-        self._emit(Exited(self.slot, self.rank, code, note or self.stacks(), killed, stuck, blameless))
+        self._end(Exited(self.slot, self.rank, code, self.stacks(), killed, stuck, blameless, note))
+
+    def _end(self, end: Exited) -> None:
+        self.finished, self.stuck = True, end.stuck
         self._close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.setup.variables[RERUN_VARIABLE] or "")
+            end = end._replace(reran=True)
+        self._emit(end)
 
     def _close(self) -> None:
         if self._channel:
@@ -187,4 +200,4 @@ class WorkerHandle:
         for pipe in self._pipes.values():
             self._selector.unregister(pipe.fd)
             pipe.close()
-        self._channel, self._pipes, self._stacks, self._writing = None, {}, None, False
+        self._channel, self._pipes, self._stacks = None, {}, None

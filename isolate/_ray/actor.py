@@ -65,14 +65,14 @@ class Actor:
     def open(self, job: Shipment, devices: str, watch_host: bool, name: str, cores: int) -> Delivery:
         import ray
 
-        # Ray leaves every card visible if it granted none, or was told not to set the variable.
+        # Ray leaves every GPU visible if it granted none, or was told not to set the variable.
         granted = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(granted, key=lambda id: (len(id), id)))
         with self._turn:
             settled = _settle(self._unpack(job), os.path.dirname(ray.__file__))
             self._node = LocalNode(settled, devices, watch_host, name, cores)
             events = self._node.open()
-        if granted and not any(event.cards for event in events if isinstance(event, Survey)):
+        if granted and not any(event.gpus for event in events if isinstance(event, Survey)):
             raise DeviceError(
                 "Ray counts GPUs there, but its driver shows none. Run `isolate doctor` on it, or pass devices='cpu'"
             )

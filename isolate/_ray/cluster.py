@@ -12,6 +12,7 @@ from typing import Any
 
 from .._errors import IsolateError, require
 from .._host import origins
+from .._host.stopwatch import Stopwatch
 from .._node import variables
 from .._node.protocol import Event, Exited, NodeLost, Placement, Refused, Survey
 from .._options import Options
@@ -57,11 +58,12 @@ class RayCluster:
         membership = self._membership
         membership.start()
         events: list[Event] = []
-        deadline = time.monotonic() + _OPENING_LIMIT
-        while time.monotonic() < deadline and membership.held() - set(self._connections.values()):
+        stopwatch = Stopwatch()
+        deadline = stopwatch.read() + _OPENING_LIMIT
+        while stopwatch.read() < deadline and membership.held() - set(self._connections.values()):
             events += self.poll(0.05)
             if self._connections:
-                deadline = min(deadline, time.monotonic() + _STRAGGLERS)
+                deadline = min(deadline, stopwatch.read() + _STRAGGLERS)
         membership.check()
         return events + self.poll(0)
 
@@ -119,17 +121,17 @@ class RayCluster:
         return event
 
     def _tell_apart(self, survey: Survey) -> Survey:
-        """Mark a UUID that another node has too, since the scheduler knows cards by UUID alone.
+        """Mark a UUID that another node has too, since the scheduler knows GPUs by UUID alone.
 
-        If it really is one card, of two Ray nodes on one machine, that machine's bookings keep them apart.
+        If it really is one GPU, of two Ray nodes on one machine, that machine's bookings keep them apart.
         """
-        cards = tuple(
-            card
-            if self._owners.setdefault(card.uuid, survey.node) == survey.node
-            else card._replace(uuid=f"{card.uuid}@{survey.node}")
-            for card in survey.cards
+        gpus = tuple(
+            gpu
+            if self._owners.setdefault(gpu.uuid, survey.node) == survey.node
+            else gpu._replace(uuid=f"{gpu.uuid}@{survey.node}")
+            for gpu in survey.gpus
         )
-        return survey._replace(cards=cards)
+        return survey._replace(gpus=gpus)
 
     def wake(self) -> None:
         self._arrivals.put((None, []))

@@ -25,6 +25,7 @@ from .actor import Actor, Shipment, installed_version
 
 _CHUNK = 16 << 20  # passes through the smallest object store
 _SILENCE_LIMIT = 300.0  # for an actor that hangs on a node that Ray thinks well; a large value takes time too
+_SLICE = 10.0  # that limit is counted in slices, so that suspending the caller uses up only one
 
 
 class Grant(NamedTuple):
@@ -156,7 +157,14 @@ class Connection:
     def _get(self, reference: Any, timeout: float | None = _SILENCE_LIMIT) -> Any:
         if self._closed:  # possibly before there was an actor to kill
             raise IsolateError("the sweep has ended")
-        return connected_ray().get(reference, timeout=timeout)
+        ray, waited = connected_ray(), 0.0
+        while True:
+            try:
+                return ray.get(reference, timeout=timeout and _SLICE)
+            except ray.exceptions.GetTimeoutError:
+                waited += _SLICE
+                if timeout and waited >= timeout:
+                    raise
 
 
 class _Unfit(Exception):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._errors import DeviceError, IsolateError
+from .._host.stopwatch import Stopwatch
 from .._node.protocol import Notice
 from .._options import Options
 from .._text import count
@@ -39,7 +39,8 @@ class Membership:
         self._waits: Counter[str] = Counter()
         self._deadlines: dict[str, float] = {}
         self._most_gpus: dict[str, int] = {}
-        self._empty_since = time.monotonic()
+        self._stopwatch = Stopwatch()
+        self._empty_since = self._stopwatch.read()
         self._reviewing = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="isolate-membership", daemon=True)
@@ -81,9 +82,7 @@ class Membership:
                 self.patience = 0.0
                 for connection in self.held():
                     connection.kill(str(error))
-            except (
-                Exception
-            ):  # Ray's head is out of reach, for now or for good; the connections find out which
+            except Exception:  # Ray's head is out of reach; the connections find out if for good
                 self.patience = _PATIENCE
 
     def _review(self) -> None:
@@ -91,8 +90,8 @@ class Membership:
 
         nodes, free = _alive(), available_resources_per_node()
         with self._reviewing:
-            self._adjust(nodes, free, time.monotonic())
-            self._explain(time.monotonic())
+            self._adjust(nodes, free, self._stopwatch.read())
+            self._explain(self._stopwatch.read())
 
     def _adjust(
         self, nodes: Mapping[str, Mapping[str, Any]], free: Mapping[str, Mapping[str, float]], now: float
@@ -146,7 +145,7 @@ class Membership:
         if self._on_gpus:
             gpus = int(free.get("GPU", 0))
             gpus = min(gpus, self._most_gpus.get(node_id, gpus))
-            # Unless some cards may turn out not to suit, those beyond n_jobs would only lie idle.
+            # Unless some GPUs may turn out not to suit, those beyond n_jobs would only lie idle.
             if o.n_jobs and o.memory is None and o.devices != "free":
                 gpus = min(gpus, (o.n_jobs - sum(grant.gpus // o.width for grant in held)) * o.width)
             if gpus < o.width:
@@ -157,7 +156,7 @@ class Membership:
         return Grant(node_id, self._name(node), cpus, gpus)
 
     def _withdraw(self, connection: Connection, free: Mapping[str, float]) -> None:
-        """Drop a grant that Ray does not grant: someone else was quicker, or the free GPUs are fractions."""
+        """Drop a grant that Ray does not honour: someone else was quicker, or the free GPUs are fractions."""
         grant = connection.grant
         if free.get(self._resource, 0) < self._least:  # it is only slow to start, or next in line
             return

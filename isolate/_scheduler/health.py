@@ -1,7 +1,7 @@
-"""Telling a broken card from a broken trial.
+"""Telling a broken GPU from a broken trial.
 
-A hardware error only makes a card suspect. It counts against the card once the same trial has
-got past it on another one; a trial that fails that way everywhere clears every card it touched.
+A hardware error only makes a GPU suspect. It counts against the GPU once the same trial has
+got past it on another one; a trial that fails that way everywhere clears every GPU it touched.
 """
 
 from __future__ import annotations
@@ -18,24 +18,24 @@ class Health:
         self._suspects: Counter[str] = Counter()
         self._strikes: Counter[str] = Counter()
 
-    def suspect(self, cards: Iterable[str]) -> None:
-        self._suspects.update(cards)
+    def suspect(self, gpus: Iterable[str]) -> None:
+        self._suspects.update(gpus)
 
-    def is_resting(self, card: str) -> bool:
-        """A broken card fails fast, and would eat the queue while the verdict is out."""
-        return self._suspects[card] + self._strikes[card] >= _STRIKES
+    def is_resting(self, gpu: str) -> bool:
+        """A broken GPU fails fast, and would eat the queue while its case is open."""
+        return self._suspects[gpu] + self._strikes[gpu] >= _STRIKES
 
-    def worked(self, cards: Iterable[str]) -> bool:
-        """Clear the strikes of cards on which a trial has succeeded. Return whether there were any."""
-        return sum(self._strikes.pop(card, 0) for card in cards) > 0
+    def worked(self, gpus: Iterable[str]) -> None:
+        for gpu in gpus:
+            del self._strikes[gpu]
 
-    def settle(self, cards: Iterable[str], guilty: Container[str]) -> list[str]:
-        """Close a trial's case against these cards. Return those that are now set aside."""
+    def settle(self, gpus: Iterable[str], guilty: Container[str]) -> list[str]:
+        """Close a trial's case against these GPUs. Return those that are now set aside."""
         condemned = []
-        for card in cards:
-            self._suspects[card] -= 1
-            self._strikes[card] += card in guilty
-            if self._strikes[card] >= _STRIKES and card not in self.set_aside:
-                self.set_aside.add(card)
-                condemned.append(card)
+        for gpu in gpus:
+            self._suspects[gpu] -= 1
+            self._strikes[gpu] += gpu in guilty
+            if self._strikes[gpu] >= _STRIKES and gpu not in self.set_aside:
+                self.set_aside.add(gpu)
+                condemned.append(gpu)
         return condemned

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._node.protocol import Notice
+from .._node.protocol import Notice, Survey
 from .._text import count, size
 from .memory_policy import describe
 from .placing import Placer
@@ -19,34 +19,53 @@ class Notices:
         notices, self._notices = self._notices, []
         return notices
 
+    def opening(self, surveys: list[Survey]) -> None:
+        options = self._placer.options
+        idle = " or ".join(f"{name}=" for name in ("per_device", "memory") if getattr(options, name))
+        if idle and surveys and not any(survey.gpus for survey in surveys):
+            self._notices.append(Notice(f"Trials run on CPU slots, with no effect from {idle}."))
+        for survey in surveys if options.devices != "free" else ():
+            for gpu in (gpu for gpu in survey.gpus if gpu.foreign * 2 > gpu.total):
+                what = (
+                    "Little room on" if gpu in self._placer.policy.eligible(survey.gpus) else "Passing over"
+                )
+                self._notices.append(Notice(f"{what} {describe(gpu)}."))
+
+    def at_limit(self) -> None:
+        if self._is_new("limit"):
+            text = "Fewer trials run at once: there are not enough open files, processes or memory for more."
+            self._notices.append(Notice(f"{text} See `ulimit -n` and `ulimit -u`, or lower n_jobs."))
+
     def set_aside(self, uuid: str, why: str) -> None:
         for survey in self._placer.surveys.values():
-            for card in survey.cards:
-                if card.uuid == uuid and self._is_new(uuid):
-                    text = f"GPU {card.index} ({uuid}) is set aside: {why}. Trials run on the GPUs that are left."
+            for gpu in survey.gpus:
+                if gpu.uuid == uuid and self._is_new(uuid):
+                    text = (
+                        f"GPU {gpu.index} ({uuid}) is set aside: {why}. Trials run on the GPUs that are left."
+                    )
                     self._notices.append(Notice(text, warning=True))
 
     def waiting(self) -> None:
         if not self._is_new("waiting"):
             return
         options = self._placer.options
-        cards = [card for survey in self._placer.surveys.values() for card in survey.cards]
+        gpus = [gpu for survey in self._placer.surveys.values() for gpu in survey.gpus]
         what = "a GPU that nobody else uses" if options.devices == "free" else "GPU memory"
-        text = f"Waiting for {what}. {'; '.join(map(describe, cards))}."
-        if any(card.promised for card in cards) and options.memory is None and options.devices != "free":
-            text += " Sweeps take turns; two that both set memory= can share a card."
+        text = f"Waiting for {what}. {'; '.join(map(describe, gpus))}."
+        if any(gpu.promised for gpu in gpus) and options.memory is None and options.devices != "free":
+            text += " Sweeps take turns; two that both set memory= can share a GPU."
         self._notices.append(Notice(text))
 
     def chosen(self, slot: Slot) -> None:
         """Explain what per_device='auto' gave this slot."""
-        policy, card = self._placer.policy, slot.cards[0]
-        survey, cards = self._placer.surveys[slot.node], self._placer.usable[slot.node]
-        slots, limit = policy.slots(card, survey, cards), policy.node_limit(survey, cards)
-        limited = limit and policy.capacity(survey, cards) >= limit
+        policy, gpu = self._placer.policy, slot.readings[0]
+        survey, gpus = self._placer.surveys[slot.node], self._placer.usable(slot.node)
+        slots, limit = policy.slots(gpu, survey, gpus), policy.node_limit(survey, gpus)
+        limited = limit and policy.capacity(survey, gpus) >= limit
         # Once for each count, or a sweep that hovers between two would never stop talking.
-        if not self._is_new((slots, card.total, policy.guessing and not limited)):
+        if not self._is_new((slots, gpu.total, policy.guessing and not limited)):
             return
-        if card.exclusive:
+        if gpu.exclusive:
             why = "it is in exclusive mode"
         elif limited and survey.host_slots and survey.host_slots <= (limit or 0):
             why = f"the host's memory holds {count(survey.host_slots, 'trial')}"
@@ -61,10 +80,10 @@ class Notices:
         else:
             why = ""
         if needs := policy.sizing.needs.values():
-            span = " to ".join(dict.fromkeys((size(min(needs)), size(max(needs)))))
-            why = f"trials have needed {span}{', and ' if why else ''}{why}"
+            needed = " to ".join(dict.fromkeys((size(min(needs)), size(max(needs)))))
+            why = f"trials have needed {needed}{', and ' if why else ''}{why}"
         cap = f"capped at {size(slot.share.cap)}" if slot.share.cap else "uncapped"
-        text = f"per_device='auto': {count(slots, 'trial')} per {size(card.total)} GPU, {cap}; {why}."
+        text = f"per_device='auto': {count(slots, 'trial')} per {size(gpu.total)} GPU, {cap}; {why}."
         self._notices.append(Notice(text))
 
     def _is_new(self, topic: object) -> bool:

@@ -1,12 +1,13 @@
 """Where a trial fits, given the latest surveys and the slots that are taken.
 
 A slot is booked when its processes start and given back only when they are gone. The bookings on a
-card never add up to more than was free on it, and an uncapped slot has its cards to itself.
+GPU never add up to more than was free on it, and an uncapped slot has its GPUs to itself.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
@@ -14,23 +15,18 @@ from typing import NamedTuple
 from .._node.protocol import GpuReading, Survey
 from .health import Health
 from .memory_policy import MemoryPolicy, Share, free
+from .sizing import FIRST_GUESS
 from .slots import QueuedTrial, Slot
 
 _SURVEYS_PER_PROBE = 20  # about ten seconds
 
 
 class Offer(NamedTuple):
-    """What a trial would get on a card, once there is room."""
+    """What a trial would get on a GPU, once there is room."""
 
-    card: GpuReading
+    gpu: GpuReading
     share: Share
     slots: int
-
-
-class Spot(NamedTuple):
-    node: str
-    cards: tuple[GpuReading, ...]
-    share: Share
 
 
 class Placer:
@@ -38,46 +34,35 @@ class Placer:
         self.policy, self.health, self.options = policy, health, policy.options
         self.slots: dict[int, Slot] = {}
         self.surveys: dict[str, Survey] = {}
-        self.usable: dict[str, list[GpuReading]] = {}
-        self._open: set[str] = set()  # usable cards that no other sweep is waiting for
+        self.ceilings: dict[str, float] = {}  # slots that a node's descriptors and processes allow
         self._threads: dict[str, int] = {}
-        self._occupants: Counter[str] = Counter()  # slots by node and by card
+        self._occupants: Counter[str] = Counter()  # slots by node and by GPU
         self._booked: Counter[str] = Counter()
         self._uncapped: Counter[str] = Counter()
         self._stuck: Counter[str] = Counter()
         self._unmeasured: Counter[str] = Counter()  # surveys of a node while trials ran and told nothing
         self._numbers = itertools.count()
-        # Plain trials all get the same answers. Keeping them makes a reused slot's next trial cheap.
-        self._plain: dict[str, dict[str, Offer]] = {}
-        self._full = False
-        self._basis = (0, 0)
 
     def surveyed(self, survey: Survey) -> None:
         node = survey.node
         if survey.host_slots is None and node in self.surveys:
             survey = survey._replace(host_slots=self.surveys[node].host_slots)
         self.surveys[node] = survey
-        self.review()
         if node not in self._threads:  # fixed for the sweep, since results can depend on it
-            self._threads[node] = self.policy.threads(survey, self.usable[node])
+            self._threads[node] = self.policy.threads(survey, self.usable(node))
         if self.policy.guessing:
             self._unmeasured[node] += any(slot.ready and slot.node == node for slot in self.slots.values())
 
-    def forget(self, node: str) -> None:
-        self.surveys.pop(node, None)
-        self.review()
+    def usable(self, node: str) -> list[GpuReading]:
+        return self.policy.eligible(self._working(self.surveys[node]))
 
-    def review(self) -> None:
-        """Take in a change of the surveys or of the cards' health."""
-        self.usable = {node: self.policy.eligible(self._working(s)) for node, s in self.surveys.items()}
-        self._open = {card.uuid for cards in self.usable.values() for card in cards if not card.wanted}
-        self._plain, self._full = {}, False
+    def slots_on(self, node: str) -> int:
+        return self._occupants[node] - self._stuck[node]
 
-    def take(self, spot: Spot) -> Slot:
-        slot = Slot(next(self._numbers), *spot, self._threads[spot.node])
+    def take(self, slot: Slot) -> None:
+        slot.number = next(self._numbers)
         self.slots[slot.number] = slot
         self._count(slot, 1)
-        return slot
 
     def release(self, number: int, stuck: bool) -> None:
         slot = self.slots.pop(number)
@@ -85,25 +70,20 @@ class Placer:
             self._stuck.update((slot.node, *slot.gpus))
         else:
             self._count(slot, -1)
-        self._full = False
 
-    def find(self, queued: QueuedTrial, claimed: Set[str], lenient: bool = False) -> Spot | None:
-        """Return the best place for a new slot. `lenient` allows cards that are under suspicion."""
-        self._refresh()
-        usual = queued.plain and not lenient
-        if (usual and self._full) or (self.options.n_jobs and len(self.slots) >= self.options.n_jobs):
+    def find(self, queued: QueuedTrial, reserved: Set[str], lenient: bool = False) -> Slot | None:
+        """Return the best new slot, not yet taken. `lenient` allows GPUs that are under suspicion."""
+        if self.options.n_jobs and len(self.slots) >= self.options.n_jobs:
             return None
-        found = [best for node in self.surveys if (best := self._best_on(node, queued, claimed, lenient))]
-        self._full |= usual and not found and not claimed
+        found = [best for node in self.surveys if (best := self._best_on(node, queued, reserved, lenient))]
         return min(found, key=lambda best: best[0])[1] if found else None
 
-    def suits(self, slot: Slot, queued: QueuedTrial, claimed: Set[str]) -> bool:
+    def suits(self, slot: Slot, queued: QueuedTrial, reserved: Set[str]) -> bool:
         """Tell whether an idle slot may take this trial."""
-        if self.must_yield(slot) or not claimed.isdisjoint(slot.gpus):
+        if self.must_yield(slot) or not reserved.isdisjoint(slot.gpus):
             return False
-        if not slot.cards:
+        if not slot.gpus:
             return True
-        self._refresh()
         offers = self._offers(slot.node, queued)
         if not all(uuid in offers for uuid in slot.gpus):
             return False
@@ -114,20 +94,21 @@ class Placer:
         return close and (slot.share.cap or slot.share.booking) >= queued.floor
 
     def must_yield(self, slot: Slot) -> bool:
-        return slot.node not in self.surveys or not self._open.issuperset(slot.gpus)
+        usable = self.usable(slot.node) if slot.node in self.surveys else None
+        return usable is None or not {gpu.uuid for gpu in usable if not gpu.wanted}.issuperset(slot.gpus)
 
-    def claim(self, queued: QueuedTrial, claimed: Set[str]) -> set[str]:
-        """Return the cards that a waiting retry will get soonest. Others must keep off, or it would starve."""
+    def reserve(self, queued: QueuedTrial, reserved: Set[str]) -> set[str]:
+        """Return the GPUs that a waiting retry will get soonest. Others must keep off, or it would starve."""
         best: list[GpuReading] = []
         for node in self.surveys:
-            cards = [offer.card for uuid, offer in self._offers(node, queued).items() if uuid not in claimed]
-            cards.sort(key=self._room, reverse=True)
-            if len(cards) >= self.options.width and (not best or self._room(cards[0]) > self._room(best[0])):
-                best = cards[: self.options.width]
-        return {card.uuid for card in best}
+            gpus = [offer.gpu for uuid, offer in self._offers(node, queued).items() if uuid not in reserved]
+            gpus.sort(key=self._room, reverse=True)
+            if len(gpus) >= self.options.width and (not best or self._room(gpus[0]) > self._room(best[0])):
+                best = gpus[: self.options.width]
+        return {gpu.uuid for gpu in best}
 
-    def has_trusted_cards(self, queued: QueuedTrial) -> bool:
-        """Tell whether cards above suspicion will take the trial once other sweeps have left them."""
+    def has_trusted_gpus(self, queued: QueuedTrial) -> bool:
+        """Tell whether GPUs above suspicion will take the trial once other sweeps have left them."""
         return any(
             sum(not self._stuck[uuid] for uuid in self._offers(node, queued)) >= self.options.width
             for node in self.surveys
@@ -135,20 +116,22 @@ class Placer:
 
     def largest(self) -> int:
         """Return the most memory that a trial could have on each of its GPUs."""
-        sizes = ([free(c) for c in cards if not self._stuck[c.uuid]] for cards in self.usable.values())
+        sizes = (
+            [free(c) for c in gpus if not self._stuck[c.uuid]] for gpus in map(self.usable, self.surveys)
+        )
         width = self.options.width
         return max((sorted(node)[-width] for node in sizes if len(node) >= width), default=0)
 
     def capacity(self) -> int:
-        total = sum(self.policy.capacity(survey, self.usable[node]) for node, survey in self.surveys.items())
+        total = sum(self.policy.capacity(survey, self.usable(node)) for node, survey in self.surveys.items())
         return max(1, min(total, self.options.n_jobs or total))
 
     def exhausted(self) -> bool:
         """Tell whether nothing is left that could ever run a trial."""
         for node, survey in self.surveys.items():
-            limit = self.policy.node_limit(survey, self.usable[node])
-            cards = [c for c in self._working(survey) if not self._stuck[c.uuid] and self.policy.possible(c)]
-            enough = len(cards) >= self.options.width or not survey.cards
+            limit = self.policy.node_limit(survey, self.usable(node))
+            gpus = [c for c in self._working(survey) if not self._stuck[c.uuid] and self.policy.possible(c)]
+            enough = len(gpus) >= self.options.width or not survey.gpus
             if enough and (limit is None or self._stuck[node] < limit):
                 return False
         return True
@@ -159,80 +142,71 @@ class Placer:
             self._booked[key] += sign * slot.share.booking
             self._uncapped[key] += sign * (slot.share.cap is None)
 
-    def _refresh(self) -> None:
-        if (basis := (self.policy.overhead, self.policy.sizing.revision)) != self._basis:
-            self._basis, self._plain, self._full = basis, {}, False
-
     def _offers(self, node: str, queued: QueuedTrial, lenient: bool = False) -> dict[str, Offer]:
-        usual = queued.plain and not lenient
-        if usual and node in self._plain:
-            return self._plain[node]
-        survey, cards = self.surveys[node], self.usable[node]
+        survey, gpus = self.surveys[node], self.usable(node)
         largest = self.largest() if queued.floor else 0
         offers = {}
-        for card in cards:
-            doubtful = card.uuid in queued.avoid if queued.avoid else self.health.is_resting(card.uuid)
+        for gpu in gpus:
+            doubtful = gpu.uuid in queued.avoid if queued.avoid else self.health.is_resting(gpu.uuid)
             if lenient or not doubtful:
-                slots = self.policy.slots(card, survey, cards)
-                if share := self.policy.share(card, slots, queued.floor, largest):
-                    offers[card.uuid] = Offer(card, share, slots)
-        if usual:
-            self._plain[node] = offers
+                slots = self.policy.slots(gpu, survey, gpus)
+                if share := self.policy.share(gpu, slots, queued.floor, largest):
+                    offers[gpu.uuid] = Offer(gpu, share, slots)
         return offers
 
     def _best_on(
-        self, node: str, queued: QueuedTrial, claimed: Set[str], lenient: bool
-    ) -> tuple[tuple[float, int], Spot] | None:
-        survey = self.surveys[node]
-        limit = self.policy.node_limit(survey, self.usable[node])
-        if limit is not None and self._occupants[node] >= limit:
+        self, node: str, queued: QueuedTrial, reserved: Set[str], lenient: bool
+    ) -> tuple[tuple[float, int], Slot] | None:
+        survey, threads = self.surveys[node], self._threads[node]
+        limit = self.policy.node_limit(survey, self.usable(node))
+        full = limit is not None and self._occupants[node] >= limit
+        if full or self.slots_on(node) + 1 > self.ceilings.get(node, math.inf):
             return None
-        if not survey.cards:
-            return (self._occupants[node] / survey.cores, 0), Spot(node, (), Share(0, None))
+        if not survey.gpus:
+            return (self._occupants[node] / survey.cores, 0), Slot(-1, node, (), Share(0, None), threads)
         fits = [
-            (offer.card, share)
+            (offer.gpu, share)
             for uuid, offer in self._offers(node, queued, lenient).items()
-            if uuid not in claimed and not self._held_back(node, offer.card) and (share := self._fit(*offer))
+            if uuid not in reserved and not self._held_back(node, offer.gpu) and (share := self._fit(*offer))
         ]
         if len(fits) < self.options.width:
             return None
         chosen = sorted(fits, key=lambda fit: self._load(fit[0]))[: self.options.width]
-        cards = tuple(sorted((card for card, _ in chosen), key=lambda card: card.index))
-        return self._load(chosen[-1][0]), Spot(node, cards, _common([share for _, share in chosen]))
+        gpus = tuple(sorted((gpu for gpu, _ in chosen), key=lambda gpu: gpu.index))
+        return self._load(chosen[-1][0]), Slot(-1, node, gpus, _common([s for _, s in chosen]), threads)
 
-    def _held_back(self, node: str, card: GpuReading) -> bool:
-        """A cap cannot shrink, so guesses that filled a card would keep it for as long as their trials run."""
+    def _held_back(self, node: str, gpu: GpuReading) -> bool:
+        """A cap cannot shrink, so guesses that filled a GPU would keep it for as long as their trials run."""
         if not self.policy.guessing:
             return False
         probes = 1 + self._unmeasured[node] // _SURVEYS_PER_PROBE
-        return self._occupants[card.uuid] - self._stuck[
-            card.uuid
-        ] >= probes and self.policy.may_outgrow_guess(card, self.surveys[node], self.usable[node])
+        may_outgrow = self.policy.most(gpu, self.surveys[node], self.usable(node)) > FIRST_GUESS
+        return may_outgrow and self._occupants[gpu.uuid] - self._stuck[gpu.uuid] >= probes
 
-    def _fit(self, card: GpuReading, share: Share, slots: int) -> Share | None:
-        occupants, room = self._occupants[card.uuid], self._room(card)
-        if card.wanted or self._uncapped[card.uuid] or (occupants >= slots and not self.policy.auto):
+    def _fit(self, gpu: GpuReading, share: Share, slots: int) -> Share | None:
+        occupants, room = self._occupants[gpu.uuid], self._room(gpu)
+        if gpu.wanted or self._uncapped[gpu.uuid] or (occupants >= slots and not self.policy.auto):
             return None
-        if (share.cap is None or card.exclusive) and (occupants or card.promised):
+        if (share.cap is None or gpu.exclusive) and (occupants or gpu.promised):
             return None
         if share.booking <= room:
             return share
-        # Shares worked out from slightly different readings must still add up to a full card.
+        # Shares worked out from slightly different readings must still add up to a full GPU.
         if share.cap and not isinstance(self.options.memory, int):
             missing = share.booking - room
             if missing <= min(0.03 * share.booking, share.cap / 2):
                 return Share(room, share.cap - missing)
         return None
 
-    def _load(self, card: GpuReading) -> tuple[float, int]:
+    def _load(self, gpu: GpuReading) -> tuple[float, int]:
         """Spread before stacking."""
-        return self._occupants[card.uuid] + bool(card.promised), -(self._room(card) >> 28)
+        return self._occupants[gpu.uuid] + bool(gpu.promised), -(self._room(gpu) >> 28)
 
-    def _room(self, card: GpuReading) -> int:
-        return free(card) - card.promised - self._booked[card.uuid]
+    def _room(self, gpu: GpuReading) -> int:
+        return free(gpu) - gpu.promised - self._booked[gpu.uuid]
 
     def _working(self, survey: Survey) -> list[GpuReading]:
-        return [card for card in survey.cards if card.uuid not in self.health.set_aside]
+        return [gpu for gpu in survey.gpus if gpu.uuid not in self.health.set_aside]
 
 
 def _common(shares: list[Share]) -> Share:

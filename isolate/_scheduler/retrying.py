@@ -13,11 +13,16 @@ _EVERYTHING = 1 << 60
 
 
 def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
-    """Tell whether a failure earns a retry on top of `retries`, and note its terms on the queued."""
-    if outcome.kind == "stale":
+    """Tell whether a failure earns a retry on top of `retries`, and note the retry's terms."""
+    if outcome.kind in ("stale", "limit"):
         queued.attempts -= 1
-    lost_card = not placer.health.set_aside.isdisjoint(slot.gpus)
-    if (outcome.kind in ("stale", "blameless") or lost_card) and queued.mishaps < _FREE_RETRIES:
+    if outcome.kind == "limit":
+        others = placer.slots_on(slot.node) - 1
+        placer.ceilings[slot.node] = max(1, min(others, placer.ceilings.get(slot.node, others)))
+        if others:
+            return True
+    lost_gpu = not placer.health.set_aside.isdisjoint(slot.gpus)
+    if (outcome.kind in ("stale", "limit", "blameless") or lost_gpu) and queued.mishaps < _FREE_RETRIES:
         queued.mishaps += 1
         return True
     if outcome.kind == "hardware":
@@ -27,22 +32,21 @@ def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
 
 def _move(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:
     width, tried = placer.options.width, queued.avoid.union(slot.gpus)
-    untried = [sum(card.uuid not in tried for card in cards) for cards in placer.usable.values()]
+    untried = [sum(gpu.uuid not in tried for gpu in gpus) for gpus in map(placer.usable, placer.surveys)]
     if tried == queued.avoid or max(untried, default=0) < width or len(tried) > _MAX_SUSPECTS * width:
         return False
     placer.health.suspect(tried - queued.avoid)
     queued.avoid = tried
-    placer.review()
     return True
 
 
 def _grow(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
     policy, (booking, cap) = placer.policy, slot.share
-    if not slot.cards or placer.options.memory is not None or queued.growth > _GROWTH_STEPS:
+    if not slot.gpus or placer.options.memory is not None or queued.growth > _GROWTH_STEPS:
         return False
     need = max(cap or booking, (outcome.peak or 0) + outcome.requested)
     if cap is None or policy.confined:
-        # After a run alone only a larger card can help, and only a sweep that packs looks for one.
+        # After a run alone only a larger GPU can help, and only a sweep that packs looks for one.
         packs = cap or queued.floor or policy.auto
         if not packs or booking >= 0.95 * placer.largest():
             return False

@@ -1,12 +1,11 @@
-"""Learning how much memory trials need, and so how many to put on a card."""
+"""Learning how much memory trials need, and so how many to put on a GPU."""
 
 from __future__ import annotations
 
 from .._text import MIB
 
 _MEMORY = 60  # trials remembered, so that the choice follows a sweep whose sizes drift
-_RETHINK = 8  # with that many known, one more changes little, and quick trials should not pay for it
-FIRST_GUESS = 4  # trials per card before anything is known
+FIRST_GUESS = 4  # trials per GPU before anything is known
 _SMALLEST_GUESS = 256 * MIB
 _MUST_FIT = 0.1  # the least part of the known trials that a first cap must suit
 
@@ -18,19 +17,14 @@ def with_margin(need: int) -> int:
 class Sizing:
     def __init__(self) -> None:
         self.needs: dict[int, int] = {}  # bytes by trial, without the context
-        self.revision = 0  # rises whenever the answers may have changed
-        self._observations = 0
         self._time_to_fail = self._time_to_finish = 0.0
         self._chosen: dict[tuple[int, int, int], int] = {}
 
     def observe(self, trial: int, need: int) -> None:
         self.needs[trial] = max(need, self.needs.pop(trial, 0))
-        if len(self.needs) > _MEMORY and self.needs.pop(next(iter(self.needs))) == need:
-            return
-        self._observations += 1
-        if self._observations <= _MEMORY or self._observations % _RETHINK == 0:
-            self._chosen.clear()
-            self.revision += 1
+        if len(self.needs) > _MEMORY:
+            del self.needs[next(iter(self.needs))]
+        self._chosen.clear()
 
     def time(self, seconds: float, finished: bool) -> None:
         if finished:
@@ -38,7 +32,7 @@ class Sizing:
         else:
             self._time_to_fail = _blend(self._time_to_fail, seconds)
 
-    def per_card(self, free: int, overhead: int, most: int) -> int:
+    def per_device(self, free: int, overhead: int, most: int) -> int:
         """Return the count that takes the least memory over time, counting the trials it would make retry."""
         most = min(most, max(1, free // (overhead + _SMALLEST_GUESS)))
         key = (free // (64 * MIB), overhead, most)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .._node.protocol import GpuReading, Notice
 from .memory_policy import Share
 
-Kind = Literal["ok", "failed", "start_failed", "gpu_memory", "hardware", "blameless", "stale", "cancelled"]
+Kind = Literal[
+    "ok", "failed", "start_failed", "gpu_memory", "hardware", "blameless", "stale", "limit", "cancelled"
+]
 
 
 class AttemptOutcome(NamedTuple):
@@ -16,6 +18,7 @@ class AttemptOutcome(NamedTuple):
     seconds: float = 0.0
     peak: int | None = None
     requested: int = 0
+    overhead: int = 0  # of its context, if that was measured
 
 
 @dataclass(slots=True, eq=False)
@@ -30,10 +33,6 @@ class QueuedTrial:
     floor: int = 0  # the smallest cap worth trying
     avoid: frozenset[str] = frozenset()
 
-    @property
-    def plain(self) -> bool:
-        return not (self.floor or self.avoid)
-
 
 @dataclass(slots=True, eq=False)
 class Slot:
@@ -41,15 +40,15 @@ class Slot:
 
     number: int
     node: str
-    cards: tuple[GpuReading, ...]
+    readings: tuple[GpuReading, ...]  # of its GPUs, when it was taken
     share: Share
     threads: int
     queued: QueuedTrial | None = None
     ready: bool = False
-    gpus: tuple[str, ...] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.gpus = tuple(card.uuid for card in self.cards)
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self.readings)
 
 
 class Start(NamedTuple):
@@ -58,6 +57,7 @@ class Start(NamedTuple):
     attempt: int
     failures: int
     new: bool  # false: the slot's process is there already
+    measure: bool = False  # the context's overhead is still to be learned
 
 
 class Retire(NamedTuple):
@@ -74,7 +74,6 @@ class Abandon(NamedTuple):
     """These trials will never run, and neither will later ones."""
 
     trials: list[int]
-    reason: str | None  # None: for the reason that the last worker gave when it failed to start
 
 
 Decision = Start | Retire | Evict | Abandon | Notice

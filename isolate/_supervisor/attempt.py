@@ -1,164 +1,225 @@
-"""One attempt at a trial: what was seen of it, and what that adds up to."""
+"""An attempt's life as a state machine: events in, instructions out. There is no I/O here and no clock.
+
+An attempt gives `Ended` once and `Released` once, unless it is requeued or its process goes on to
+the next trial. A value counts only once its processes have exited, by themselves or after
+`exit_timeout`, or with `reuse` are idle: until then its files may be unfinished.
+"""
 
 from __future__ import annotations
 
-import signal
-import time
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
 
-from .._backend import Fault
-from .._errors import TrialCancelled, TrialCrashed, TrialFailed, TrialOutOfMemory, TrialTimeout
-from .._gpu import faults
-from .._node.protocol import Exited
+from .._errors import TrialCrashed, TrialTimeout
+from .._node import protocol as node
 from .._options import Options
 from .._results.results import AttemptRecord
-from .._scheduler.clocks import Clock
-from .._scheduler.scheduler import AttemptOutcome, Kind, Slot
-from .._text import printable, size
-from .._wire.messages import Raised, Returned
-from .events import Failure, Task
+from .._scheduler.slots import AttemptOutcome, Kind, Start
+from .._wire import messages
+from .deadlines import Deadlines, Moment, Progress
+from .events import Asked, Failure, Hung
+from .evidence import Evidence, crashed, exit_warning
 
-_TAIL_BYTES = 8192
-_TAIL_LINES = 20
-_REFUSED_RERUN = b"was run again from inside one of its own trials"
-_RERUN_ADVICE = (
-    "A launcher ran the script again to get more processes. Pass ranks=N, and isolate starts them."
-)
-_STAGES = {
-    "starting": "could not start:",
-    "loading": "could not load its arguments:",
-    "running": "raised",
-    "returning": "returned a value that cannot be sent back:",
-}
-_SIGNAL_ADVICE: dict[int, str] = {
-    signal.SIGKILL: "isolate did not send it. Likely cause (a guess): the host ran out of RAM and its "
-    "out-of-memory killer chose this trial. Try a smaller n_jobs or per_device.",
-    signal.SIGTERM: "isolate did not send it.",
-    signal.SIGBUS: "Likely cause (a guess): /dev/shm is full, or a memory-mapped file was cut short.",
-}
+
+class State(Enum):
+    FORKING = auto()  # it has no process yet; the template may be importing
+    LOADING = auto()  # until every rank is past the initializer
+    RUNNING = auto()
+    INSPECTING = auto()  # out of time; it is killed once its stacks are in
+    KILLING = auto()
+    EXITING = auto()  # every rank has returned or raised
+    IDLE = auto()  # ended; its process waits for another trial
+    RETIRING = auto()  # ended; its process was told to exit
+    GONE = auto()
+
+
+STARTING = (State.FORKING, State.LOADING)
+ENDED = (State.IDLE, State.RETIRING, State.GONE)
+_WORKING = (State.LOADING, State.RUNNING)
+_LEAVING = (State.EXITING, State.RETIRING)
+
+Cue = Enum("Cue", "TICK ANSWERED RETIRE")
+Do = Enum("Do", "INSPECT KILL DISMISS COUNT_READY REQUEUE")
+
+
+class Interrupt(NamedTuple):
+    kind: Kind
+    failure: Failure
+    last: bool = False  # nothing more will be heard of its processes
+
+
+class Holding(NamedTuple):
+    used: int
+
+
+class Ended(NamedTuple):
+    outcome: AttemptOutcome
+    record: AttemptRecord
+    values: list[bytes]
+    failure: Failure | None
+
+
+class Released(NamedTuple):
+    stuck: bool
+
+
+Instruction = Do | Holding | Ended | Released | Asked | Hung | node.Notice
 
 
 class Attempt:
-    def __init__(self, task: Task, number: int, slot: Slot, ranks: int, remote: bool = False) -> None:
-        self.task, self.number, self.slot, self.ranks = task, number, slot, ranks
-        self._remote = remote
-        self.clock = Clock()
-        self.began = time.time()
-        self.ready = 0
-        self.done: dict[int, Returned] = {}
-        self.exits: dict[int, Exited] = {}
-        self.metrics: dict[str, Any] = {}
-        self.tail = b""
-        self.stacks = ""
-        self.gpu_samples = (0, 0, 0)  # the latest, how often it has been seen in a row, the largest
-        self.verdict: tuple[Kind, Failure] | None = None  # set when we decide to end it
-        self.killing = False
-        self.suspected: str | None = None  # why it looks hung
+    def __init__(self, start: Start, options: Options, deadlines: Deadlines, now: Moment) -> None:
+        self.trial, self.slot, self._number = start.trial, start.slot, start.attempt
+        self.state = State.FORKING if start.new else State.RUNNING
+        self.began = now.wall
+        self.evidence = Evidence(options, start.slot, ready=not start.new)
+        self._options, self._deadlines = options, deadlines
+        self._progress = Progress(since=now.watched, heard=now.watched)
+        self._cause: tuple[Kind, Failure] | None = None  # why we are ending it
+        self._suspicion: str | None = None  # why it looks hung
+        self._returned_at: float | None = None
+        self._exit_deadline = math.inf
 
-    @property
-    def where(self) -> str:
-        cards = self.slot.cards
-        place = f"GPU {','.join(str(card.index) for card in cards)}" if cards else "the CPU"
-        return f"{place} of {self.slot.node}" if self._remote else place
+    def handle(self, event: node.Event | Cue | Interrupt, now: Moment) -> list[Instruction]:
+        return [] if self.state is State.GONE else list(self._handle(event, now))
 
-    def joined(self, stacks: Sequence[str]) -> str:
-        """Return the stacks of all ranks as one text."""
-        if self.ranks == 1 or not any(stacks):
-            return "".join(stacks)
-        return "\n".join(f"Rank {rank}:\n{text}" for rank, text in enumerate(stacks))
+    def _handle(self, event: node.Event | Cue | Interrupt, now: Moment) -> Iterator[Instruction]:
+        state, progress, evidence = self.state, self._progress, self.evidence
+        match event:
+            case node.Exited():
+                yield from self._exited(event, now)
+            case Interrupt(kind, failure, last):
+                yield from self._interrupt(kind, failure, kill=not last)
+                yield from self._finish(now) if last else ()
+            case Cue.RETIRE if state is State.IDLE:
+                yield self._dismiss(State.RETIRING, now)
+            case Cue.TICK if state in _LEAVING and now.watched > self._exit_deadline:
+                self._exit_deadline = math.inf
+                yield Do.KILL
+            case _ if state in ENDED:
+                pass
+            case node.Refused():
+                self.state = State.GONE
+                yield Do.REQUEUE
+            case node.Forked() if state in STARTING:
+                self.state, progress.since, progress.heard = State.LOADING, now.watched, now.watched
+            case node.Said(_, rank, message):
+                progress.heard = now.watched
+                yield from self._hear(rank, message, now)
+            case node.Output():
+                progress.heard = now.watched
+                evidence.printed(event.data)
+            case node.Sample(_, cpu, gpu):
+                if cpu is not None:
+                    progress.sampled(cpu, now.watched)
+                if gpu and evidence.holds_steady(gpu):
+                    yield Holding(gpu)
+            case Cue.ANSWERED:
+                progress.answered(now.watched)
+            case Cue.TICK if state in _WORKING:
+                if why := self._deadlines.overdue(progress, now.watched, loading=state is State.LOADING):
+                    self._cause = "failed" if evidence.ready else "start_failed", Failure(TrialTimeout, why)
+                    self.state = State.INSPECTING
+                    yield Do.INSPECT
+                elif not self._suspicion and (why := self._deadlines.suspicion(progress, now.watched)):
+                    self._suspicion = why
+                    yield Do.INSPECT
+            case node.Stacks(_, stacks) if self._cause:
+                evidence.stacks = stacks if any(stacks) else evidence.stacks
+                yield from self._kill()
+            case node.Stacks(_, stacks) if self._suspicion and state in _WORKING:
+                yield Hung(self.trial, evidence.where, self._suspicion, stacks)
 
-    def printed(self, data: bytes) -> None:
-        self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+    def _hear(self, rank: int, message: object, now: Moment) -> Iterator[Instruction]:
+        evidence = self.evidence
+        match message:
+            case messages.Ready():
+                evidence.unready.discard(rank)
+                if evidence.ready and self.state is State.LOADING:
+                    self._deadlines.started(now.watched - self._progress.since)
+                    self.state, self._progress.since, self.began = State.RUNNING, now.watched, now.wall
+                    yield Do.COUNT_READY
+            case messages.Report(dict(metrics)):
+                if rank == 0:
+                    evidence.metrics = evidence.metrics | metrics  # a copy: the display reads the old one
+            case messages.Question(data):
+                if rank == 0:
+                    self._progress.asked = now.watched
+                yield Asked(self.trial, self._number, self.slot.number, rank, data)
+            case messages.Warn(str(text)):
+                yield node.Notice(text, warning=True)
+            case messages.Stale(package):
+                failure = Failure(TrialCrashed, f"could not get a fresh import of {package}")
+                yield from self._interrupt("stale", failure)
+            case messages.Returned(value, error) if (value is None) != (error is None):
+                if not self._cause:  # or else our own signals may have cut it short
+                    yield from self._returned(rank, message, now)
+            case _:
+                what = message.why if isinstance(message, node.Garbled) else type(message).__name__
+                failure = Failure(TrialCrashed, f"sent a message that could not be read ({what})")
+                yield from self._interrupt("failed", failure)
 
-    def values(self) -> list[bytes] | None:
-        """Return each rank's value, if the trial has succeeded."""
-        for done in self.done.values():
-            if done.concluded and done.value is not None:
-                return [done.value]
-        values = [done.value for _, done in sorted(self.done.items()) if done.value is not None]
-        return values if len(values) == self.ranks else None
+    def _returned(self, rank: int, returned: messages.Returned, now: Moment) -> Iterator[Instruction]:
+        self.evidence.returned.setdefault(rank, returned)
+        if len(self.evidence.returned) < self.evidence.ranks:
+            yield from self._kill() if returned.error or returned.concluded else ()
+        elif self.state in _WORKING:
+            self._returned_at = now.wall
+            if self._options.reuse and not returned.error:
+                self.state = State.IDLE
+                yield self._ended(now)
+            else:
+                yield self._dismiss(State.EXITING, now)
 
-    def peak(self) -> int | None:
-        peaks = [done.peak for done in self.done.values() if done.peak is not None]
-        return max(peaks) if peaks else self.gpu_samples[2] or None
+    def _exited(self, end: node.Exited, now: Moment) -> Iterator[Instruction]:
+        evidence = self.evidence
+        returned, others = end.rank in evidence.returned, len(evidence.exits) + 1 < evidence.ranks
+        if end.blameless or end.at_limit:
+            yield from self._interrupt("limit" if end.at_limit else "blameless", crashed(end), kill=others)
+        result_kept = returned and self.state in (*_WORKING, *_LEAVING) and not end.blameless
+        if warning := exit_warning(end, result_kept, self._options):
+            yield node.Notice(warning, warning=True)
+        evidence.exits[end.rank] = end
+        if not others:
+            yield from self._finish(now)
+        elif not returned:
+            yield from self._kill()
 
-    def span(self, now: float, outcome: str) -> AttemptRecord:
-        clock = self.clock
-        seconds = (clock.returned or now) - clock.ready if clock.ready else 0.0
-        indices = tuple(card.index for card in self.slot.cards)
-        return AttemptRecord(self.began, seconds, self.slot.node, self.slot.gpus, indices, outcome)
+    def _interrupt(self, kind: Kind, failure: Failure, kill: bool = True) -> Iterator[Instruction]:
+        if self.state in ENDED:
+            return
+        # The first cause stands. A cancellation only sees to it that the trial does not run again.
+        first = self._cause or (self.evidence.cause() if self.evidence.failed else (kind, failure))
+        if kind == "cancelled":
+            first = kind, failure if first[0] in ("stale", "limit", "blameless") else first[1]
+        self._cause = first
+        yield from self._kill() if kill else ()
 
-    def judge(self, options: Options) -> tuple[AttemptOutcome, Failure]:
-        """Say why the trial failed. With several ranks that is the first cause, not the noise that followed."""
-        fault = None
-        output = "\n".join(printable(self.tail.decode(errors="replace")).splitlines()[-_TAIL_LINES:])
-        raised = sorted((done.error.at, rank) for rank, done in self.done.items() if done.error)
-        crashes = [end for rank, end in self.exits.items() if rank not in self.done and not end.killed]
-        if self.verdict:
-            kind, failure = self.verdict
-            late = self.joined([end.stacks for _, end in sorted(self.exits.items())])  # on a busy host
-            failure = failure._replace(stacks=self.stacks or late)
-        elif crashes or not raised:
-            crash = (crashes or list(self.exits.values()))[0]
-            kind = "blameless" if crash.blameless else "failed" if self.clock.ready else "start_failed"
-            failure = self._of_rank(crash.rank, _crashed(crash))
-            fault = faults.of_text(output[-1000:]) if crash.code == -signal.SIGABRT else None
+    def _kill(self) -> Iterator[Instruction]:
+        if self.state is not State.KILLING:
+            self.state = State.KILLING
+            yield Do.KILL
+
+    def _dismiss(self, state: State, now: Moment) -> Do:
+        self.state, self._exit_deadline = state, now.watched + self._options.exit_timeout
+        return Do.DISMISS
+
+    def _finish(self, now: Moment) -> Iterator[Instruction]:
+        if self.state not in ENDED:
+            yield self._ended(now)
+        self.state = State.GONE
+        yield Released(any(end.stuck for end in self.evidence.exits.values()))
+
+    def _ended(self, now: Moment) -> Ended:
+        evidence, slot = self.evidence, self.slot
+        seconds = max(0.0, (self._returned_at or now.wall) - self.began) if evidence.ready else 0.0
+        if values := [] if self._cause else evidence.values():
+            outcome, failure = evidence.outcome("ok", seconds), None
+            self._deadlines.finished(seconds)
         else:
-            error = self.done[raised[0][1]].error
-            assert error
-            kind, fault = "start_failed" if error.stage == "starting" else "failed", error.fault
-            failure = self._of_rank(raised[0][1], self._raised(error, options))
-        if _REFUSED_RERUN in self.tail:  # such a launcher then kills the trial, which looks like lack of RAM
-            failure = failure._replace(advice=_RERUN_ADVICE)
-        if fault and fault.kind != "host_memory" and self.slot.cards:
-            kind = fault.kind
-        failure = failure._replace(output=output, at_start=kind == "start_failed")
-        return AttemptOutcome(kind, 0.0, self.peak(), fault.requested if fault else 0), failure
-
-    def _of_rank(self, rank: int, failure: Failure) -> Failure:
-        return failure._replace(cause=f"(rank {rank}) {failure.cause}") if self.ranks > 1 else failure
-
-    def _raised(self, error: Raised, options: Options) -> Failure:
-        cause = f"{_STAGES[error.stage]} {error.summary}"
-        failure = Failure(TrialFailed, cause, traceback=error.traceback, exception=error.exception)
-        match error.fault:
-            case Fault("gpu_memory"):
-                cause = f"ran out of GPU memory: {error.summary}"
-                return failure._replace(kind=TrialOutOfMemory, cause=cause, advice=self._room(options))
-            case Fault("host_memory"):
-                return failure._replace(advice="It was the host's memory (RAM) that ran out, not the GPU's.")
-        if error.stage == "returning":
-            return failure._replace(
-                advice="Return numbers, arrays, models or paths: not locks, files or connections."
-            )
-        return failure
-
-    def _room(self, options: Options) -> str:
-        booking, cap = self.slot.share
-        if options.memory is not None and cap:
-            return f"Its cap was {size(cap)}, set by memory=. isolate never raises a cap that you give."
-        return f"It had the GPU to itself, with {size(booking)} free." if self.slot.cards and not cap else ""
-
-
-def _crashed(end: Exited) -> Failure:
-    code, advice = end.code, ""
-    if code is None:
-        return Failure(TrialCrashed, f"lost its process. {end.stacks}".strip())
-    if code >= 0:
-        cause = f"exited with code {code} before it returned a value"
-    else:
-        cause, advice = f"died of {signal_name(-code)}", _SIGNAL_ADVICE.get(-code, "")
-    return Failure(TrialCrashed, cause, advice, stacks=end.stacks, code=code)
-
-
-def signal_name(number: int) -> str:
-    return next((member.name for member in signal.Signals if member == number), f"signal {number}")
-
-
-def timed_out(why: str, started: bool) -> tuple[Kind, Failure]:
-    return "failed" if started else "start_failed", Failure(TrialTimeout, why)
-
-
-def cancelled(why: str) -> Failure:
-    return Failure(TrialCancelled, why)
+            kind, failure = self._cause or evidence.cause()
+            outcome, failure = evidence.outcome(kind, seconds), evidence.complete(kind, failure)
+        indices, name = tuple(gpu.index for gpu in slot.readings), failure.kind.__name__ if failure else "ok"
+        record = AttemptRecord(self.began, seconds, slot.node, slot.gpus, indices, name)
+        return Ended(outcome, record, values, failure)

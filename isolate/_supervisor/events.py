@@ -24,11 +24,12 @@ class Failure(NamedTuple):
     cause: str  # completes "Trial 3 ..."
     advice: str = ""
     traceback: str = ""
-    stacks: str = ""
+    stacks: tuple[str, ...] = ()  # by rank
     output: str = ""
     exception: bytes | None = None
     code: int | None = None
     at_start: bool = False
+    raised_by_function: bool = False
 
 
 class Outcome(NamedTuple):
@@ -69,7 +70,7 @@ class Hung(NamedTuple):
     trial: int
     where: str
     why: str
-    stacks: str
+    stacks: tuple[str, ...]  # by rank
 
 
 class Vacancy(NamedTuple):
@@ -97,11 +98,12 @@ class Running(NamedTuple):
     gpus: tuple[str, ...]
     since: float  # time.time()
     metrics: dict[str, Any]
+    starting: bool = False  # its process is being forked, is loading, or is in the initializer
 
 
 class Status(NamedTuple):
     running: tuple[Running, ...] = ()
-    cards: tuple[tuple[str, GpuReading], ...] = ()  # each with its node
+    gpus: tuple[tuple[str, GpuReading], ...] = ()  # each with its node
     capacity: int = 1
     waiting: bool = False  # for memory that someone else has
 

@@ -4,67 +4,81 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._errors import TrialCancelled
 from .._node.protocol import Notice, Output
 from .._results.results import AttemptRecord
-from .._scheduler.scheduler import AttemptOutcome
-from .attempt import Attempt, cancelled
-from .events import Failure, Outcome, Printed, Recorder, Retrying, Task
+from .attempt import Attempt, Ended
+from .events import Aborted, Failure, Outcome, Printed, Recorder, Retrying, Task
 from .mailbox import Mailbox
 
 
 class OpenTrials:
     def __init__(self, mailbox: Mailbox, recorders: Sequence[Recorder], stream: bool) -> None:
         self.tasks: dict[int, Task] = {}
-        self.recorders = recorders
-        self._mailbox = mailbox
-        self._stream = stream
-        self._history: dict[int, tuple[AttemptRecord, ...]] = {}
-        self._failures: dict[int, Failure] = {}  # of trials that will run again
-        self._warned: set[str] = set()
+        self.failed_to_start: int | None = None  # the latest trial that did
+        self._mailbox, self._recorders, self._stream = mailbox, recorders, stream
+        self._retried: dict[int, tuple[Failure, tuple[AttemptRecord, ...]]] = {}
+        self._aborted = ""
+        self._warned: set[object] = set()
+
+    def admit(self, task: Task) -> bool:
+        self.tasks[task.trial] = task
+        if self._aborted:
+            self.give_up(task.trial, self._aborted)
+        return not self._aborted
 
     def printed(self, trial: int, output: Output) -> None:
-        printed = Printed(trial, output.rank, output.stream, output.data)
-        self._record(printed)
+        self._record(printed := Printed(trial, output.rank, output.stream, output.data))
         if self._stream:
             self._mailbox.post_output(printed)
 
-    def retry(self, trial: int, ending: AttemptOutcome, span: AttemptRecord, failure: Failure) -> None:
-        self._failures[trial] = failure
-        if ending.kind != "stale":  # that one was our restart, and no attempt of the user's
-            self._history[trial] = (*self._history.get(trial, ()), span)
+    def ended(self, attempt: Attempt, ended: Ended, again: bool) -> None:
+        trial, (outcome, record, values, failure) = attempt.trial, ended
+        if again and outcome.kind in ("stale", "limit"):  # our own restart, and no attempt of the user's
+            return
+        history = (*self._retried.pop(trial, (None, ()))[1], record)
+        if failure and failure.at_start:
+            self.failed_to_start = trial
+        if failure and again:
+            self._retried[trial] = failure, history
             self._publish(Retrying(trial, failure))
-
-    def finish(
-        self,
-        attempt: Attempt,
-        ending: AttemptOutcome,
-        span: AttemptRecord,
-        values: list[bytes],
-        failure: Failure | None,
-    ) -> None:
-        trial, where = attempt.task.trial, attempt.where if failure else ""
-        del self.tasks[trial]
-        self._failures.pop(trial, None)
-        history = self._history.pop(trial, ()) + (() if ending.kind == "stale" else (span,))
-        self._publish(Outcome(trial, values, failure, history, ending.peak, attempt.metrics, where))
+        else:
+            del self.tasks[trial]
+            metrics, where = attempt.evidence.metrics, attempt.evidence.where
+            self._publish(Outcome(trial, values, failure, history, outcome.peak, metrics, where))
 
     def give_up(self, trial: int, why: str) -> None:
         """End a trial that is not running. One that was waiting for its retry keeps its last error."""
         del self.tasks[trial]
-        failure = self._failures.pop(trial, None) or cancelled(why)
-        self._publish(Outcome(trial, [], failure, self._history.pop(trial, ())))
+        self._publish(Outcome(trial, [], *self._retried.pop(trial, (Failure(TrialCancelled, why), ()))))
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
+    def abort(self, waiting: list[int], reason: str, example: int | None) -> None:
+        self._aborted = f"was never started, because {reason}"
+        self._mailbox.events.append(Aborted(reason, example))
+        for trial in waiting:
+            self.give_up(trial, self._aborted)
+
+    def warn(self, text: str, topic: object = None) -> None:
+        if (topic or text) not in self._warned:
+            self._warned.add(topic or text)
             self._mailbox.events.append(Notice(text, warning=True))
 
+    def close(self) -> None:
+        self._record(None)
+
     def _publish(self, event: Retrying | Outcome) -> None:
-        if self.recorders:
-            self._record(event)
+        self._record(event)
         self._mailbox.events.append(event)
 
-    def _record(self, event: Printed | Retrying | Outcome) -> None:
-        for recorder in self.recorders:
-            if warning := recorder.record(event):
-                self.warn(warning)
+    def _record(self, event: Printed | Retrying | Outcome | None) -> None:
+        for recorder in self._recorders:
+            try:
+                if event is None:
+                    recorder.close()
+                elif warning := recorder.record(event):
+                    self.warn(warning)
+            except Exception as error:  # no listener may end a sweep
+                text = (
+                    f"The sweep goes on, but its record may be incomplete: {type(recorder).__name__} raised"
+                )
+                self.warn(f"{text} {error!r}.", topic=type(recorder))

@@ -1,9 +1,11 @@
 """Keeping a sweep from starting itself again."""
 
+import contextlib
 import os
 import sys
 
 from .._errors import IsolateError
+from .._node.protocol import RERUN_VARIABLE
 from .._wire.messages import SCRIPT_VARIABLE
 
 
@@ -12,6 +14,9 @@ def refuse_rerun() -> None:
     script, frame = os.environ.get(SCRIPT_VARIABLE), sys._getframe().f_back
     while script and frame:
         if frame.f_code.co_name == "<module>" and os.path.realpath(frame.f_code.co_filename) == script:
+            # The launcher may kill the trial before anyone sees this error, so leave word for the sweep.
+            with contextlib.suppress(OSError, KeyError), open(os.environ[RERUN_VARIABLE], "x"):
+                pass
             raise IsolateError(
                 f"{script} was run again from inside one of its own trials, so the sweep was not started a second "
                 "time. Launchers such as Lightning's DDP do this to get more processes: pass ranks=N, and isolate "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._options import Options
 from .._text import duration
@@ -14,16 +15,19 @@ _PATIENT_WAIT = 0.5  # a longer wait for the caller's answer is not the trial's 
 _FIRST_START = 60.0
 
 
-@dataclass(slots=True)
-class Clock:
-    """The moments that matter for one attempt."""
+class Moment(NamedTuple):
+    watched: float  # for deadlines: a `Stopwatch` reading
+    wall: float  # for the record
 
-    forked: float | None = None
-    ready: float | None = None
-    heard: float = 0.0  # output, a report or a question
+
+@dataclass(slots=True)
+class Progress:
+    """An attempt's signs of life, in watched time."""
+
+    since: float  # when it began to load, and later when it began to run
+    heard: float  # output, a report or a question
     asked: float | None = None  # a question is waiting for its answer
     credit: float = 0.0
-    returned: float | None = None
     busy: float = 0.0  # last seen using the CPU
     cpu: tuple[float, float] | None = None  # the last sample, and when it was taken
 
@@ -38,43 +42,42 @@ class Clock:
         self.cpu = cpu, now
 
 
-class Limits:
+class Deadlines:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._timeout = min(filter(None, (options.trial_timeout, options.stall_timeout)), default=None)
         self.slowest_start: float | None = None
         self.longest_trial: float | None = None  # it can be 0: a start and an end may be heard together
 
-    def started(self, clock: Clock) -> None:
-        if clock.ready is not None and clock.forked is not None:
-            self.slowest_start = max(self.slowest_start or 0.0, clock.ready - clock.forked)
+    def started(self, seconds: float) -> None:
+        self.slowest_start = max(self.slowest_start or 0.0, seconds)
 
     def finished(self, seconds: float) -> None:
         self.longest_trial = max(self.longest_trial or 0.0, seconds)
 
-    def overdue(self, clock: Clock, now: float) -> str | None:
+    def overdue(self, progress: Progress, now: float, loading: bool) -> str | None:
         """Return which limit the attempt has passed, in words."""
         o = self._options
-        if self._timeout is None or clock.forked is None:
+        if self._timeout is None:
             return None
-        if clock.ready is None:
+        if loading:
             # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
             allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
-            if now - clock.forked > max(allowed, self._timeout):
-                return f"was still loading or in its initializer after {duration(now - clock.forked)}"
-        elif clock.asked is None or now - clock.asked <= _PATIENT_WAIT:
-            if o.trial_timeout and now - clock.ready - clock.credit > o.trial_timeout:
+            if now - progress.since > max(allowed, self._timeout):
+                return f"was still loading or in its initializer after {duration(now - progress.since)}"
+        elif progress.asked is None or now - progress.asked <= _PATIENT_WAIT:
+            if o.trial_timeout and now - progress.since - progress.credit > o.trial_timeout:
                 return f"ran past trial_timeout={o.trial_timeout:g} s"
-            if o.stall_timeout and clock.asked is None and now - clock.heard > o.stall_timeout:
+            if o.stall_timeout and progress.asked is None and now - progress.heard > o.stall_timeout:
                 return f"showed no progress for stall_timeout={o.stall_timeout:g} s"
         return None
 
-    def suspicion(self, clock: Clock, now: float) -> str | None:
+    def suspicion(self, progress: Progress, now: float) -> str | None:
         """Return why the attempt looks hung, in words."""
-        if clock.forked is None or clock.asked is not None:
+        if progress.asked is not None:
             return None
-        silent = now - clock.heard
-        if clock.cpu and (idle := min(silent, clock.cpu[1] - clock.busy)) >= IDLE_AFTER:
+        silent = now - progress.heard
+        if progress.cpu and (idle := min(silent, progress.cpu[1] - progress.busy)) >= IDLE_AFTER:
             return f"has been idle for {duration(idle)}"
         if self.longest_trial is not None and silent > max(IDLE_AFTER, _SLOW_FACTOR * self.longest_trial):
             took = duration(self.longest_trial)

@@ -1,0 +1,149 @@
+"""The GPUs of one sweep on this machine. A node reaches the driver and other sweeps through this alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from .._errors import DeviceError
+from . import visibility
+from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, Entry
+from .queue import Queue
+from .readings import NOISE, GpuReading, Reader, lineage
+
+
+class Gpus:
+    """Raises DeviceError if those that are `wanted` are not there. False if there are none."""
+
+    def __init__(self, wanted: str | tuple[int | str, ...], warn: Callable[[str], None]) -> None:
+        seen = visibility.Visible([]) if wanted == "cpu" else visibility.visible(os.environ)
+        chosen = _select(seen, wanted, warn)
+        self._by_number = seen.by_number
+        self._only_free = wanted == "free"
+        self._bookings: dict[int, Booking] = {}
+        self._queue = Queue()
+        self._ancestors = os.environ.get(ANCESTORS_VARIABLE, "").split()
+        self._files: BookingFiles | None = None
+        try:
+            self._files = BookingFiles(warn) if chosen else None
+        except OSError as error:
+            warn(UNSEEN.format(error))
+        self._scope, outer = self._find_outer()
+        self._readers = {seen.gpus[i].uuid: Reader(i, seen.gpus[i], outer) for i in chosen}
+
+    def __bool__(self) -> bool:
+        return bool(self._readers)
+
+    def total(self, uuids: tuple[str, ...]) -> int:
+        return max((self._readers[uuid].total for uuid in uuids), default=0)
+
+    def usage(self, slot: int) -> int:
+        """Return what the slot held on its fullest GPU at the last reading; 0 if the driver does not say."""
+        return max((reader.usage.get(slot, 0) for reader in self._readers.values()), default=0)
+
+    def visibility(self, uuids: tuple[str, ...]) -> dict[str, str | None]:
+        """Return the variables that show a process these GPUs alone. Many libraries choke on UUIDs."""
+        names = [str(self._readers[uuid].gpu.number) if self._by_number else uuid for uuid in uuids]
+        order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names), **order}
+
+    def nesting(self, env: dict[str, str]) -> dict[str, str | None]:
+        """Return the variables by which a sweep inside a trial finds that trial's booking."""
+        name = self._files.name if self._files else ""
+        return {ANCESTORS_VARIABLE: f"{env.get(ANCESTORS_VARIABLE, '')} {name}".strip() or None}
+
+    def read(self) -> tuple[GpuReading, ...]:
+        others, now = self._others(), time.monotonic()
+        # Those in line may be waiting for the very trial that this sweep runs in.
+        line = [] if self._ancestors and not self._scope else others
+        gpus = tuple(
+            reader.read(self._bookings, others)._replace(wanted=self._queue.must_yield(uuid, line, now))
+            for uuid, reader in self._readers.items()
+        )
+        if self._queue.since:
+            self._queue.review(gpus, now)
+            self._publish()
+        return gpus
+
+    def book(self, slot: int, uuids: tuple[str, ...], size: int, *, solo: bool, capped: bool) -> bool:
+        """Book `size` on each GPU if it still fits; with `solo`, only where no other sweep has booked."""
+        if not uuids:
+            return True
+        booking = Booking(list(uuids), size, [], whole=solo and not capped)
+        with self._files.turn() if self._files else contextlib.nullcontext(True) as our_turn:
+            others = self._others()
+            gpus = (self._readers[uuid].read(self._bookings, others) for uuid in uuids)
+            if not our_turn or not all(self._fits(gpu, booking, solo) for gpu in gpus):
+                return False
+            self._bookings[slot] = booking
+            self._publish()
+        return True
+
+    def attach(self, slot: int, pid: int) -> None:
+        if slot in self._bookings:
+            self._bookings[slot].pids.append(pid)
+            self._publish()
+
+    def release(self, slot: int) -> None:
+        if self._bookings.pop(slot, None):
+            self._publish()
+
+    def set_waiting(self, waiting: bool) -> None:
+        self._queue.set_waiting(waiting, time.monotonic())
+        self._publish()
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()
+
+    def _find_outer(self) -> tuple[str, Booking | None]:
+        """Return the name and the booking of the trial that this sweep runs in, if any."""
+        if self._files and self._ancestors:
+            ours, parent = lineage(os.getpid()), self._ancestors[-1]
+            for _ in range(200):  # a trial can get here before its sweep has written down its pid
+                bookings = entry.bookings if (entry := self._files.others().get(parent)) else []
+                for booking in bookings:
+                    if ours.intersection(booking.pids):
+                        return f"{parent}/{booking.pids[0]}", booking
+                if all(booking.pids for booking in bookings):
+                    break
+                time.sleep(0.01)
+        return "", None
+
+    def _others(self) -> list[Entry]:
+        entries = self._files.others() if self._files else {}
+        return [e for name, e in entries.items() if e.scope == self._scope and name not in self._ancestors]
+
+    def _publish(self) -> None:
+        if self._files:
+            readers, queue = self._readers.items(), self._queue
+            waiting = queue.awaited(u for u, reader in readers if not (self._only_free and reader.strangers))
+            foreign = {uuid: reader.foreign or 0 for uuid, reader in readers}
+            bookings = list(self._bookings.values())
+            self._files.publish(Entry(self._scope, bookings, foreign, waiting, queue.since, time.monotonic()))
+
+    def _fits(self, gpu: GpuReading, booking: Booking, solo: bool) -> bool:
+        if gpu.lost or (gpu.promised and (solo or gpu.exclusive)):
+            return False
+        ours = sum(each.size for each in self._bookings.values() if gpu.uuid in each.gpus)
+        return booking.whole or booking.size <= gpu.total - gpu.foreign - gpu.promised - ours + NOISE
+
+
+def _select(
+    seen: visibility.Visible, wanted: str | tuple[int | str, ...], warn: Callable[[str], None]
+) -> list[int]:
+    named = isinstance(wanted, tuple)
+    asked = visibility.choose(seen.gpus, wanted, seen.problem) if named else list(range(len(seen.gpus)))
+    barred = [index for index in asked if seen.gpus[index].prohibited]
+    chosen = [index for index in asked if index not in barred and seen.gpus[index].handle is not None]
+    problems = [f"GPU {index} is in prohibited compute mode" for index in barred]
+    if seen.problem and not (named and chosen == asked):
+        problems.insert(0, seen.problem)
+    if (named and barred) or (not chosen and (asked or seen.any_lost)):
+        raise DeviceError(f"{'; '.join(problems)}. Choose other GPUs, or devices='cpu'.")
+    if problems:
+        instead = "Using the other GPUs" if chosen else "Trials run on the CPU"
+        warn(f"{instead}: {'; '.join(problems)}.")
+    return chosen

@@ -1,0 +1,124 @@
+"""What a GPU holds, and whose it is: the driver's figures set against the bookings."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import psutil
+
+from .._text import MIB
+from . import nvml
+from .bookings import Booking, Entry
+
+NOISE = 32 * MIB  # readings move a little between a survey and the start it leads to
+_IDLE_USE = 512 * MIB  # a desktop, say; more than this with no process listed means a hidden user
+
+
+class GpuReading(NamedTuple):
+    """A reading of one GPU. Sizes are bytes."""
+
+    uuid: str
+    index: int  # type: ignore[assignment]
+    total: int
+    foreign: int = 0  # used outside any sweep's booking
+    promised: int = 0  # booked by other sweeps
+    caller: int = 0  # the part of `foreign` that the calling process holds
+    shared: bool = False  # someone else computes here
+    exclusive: bool = False
+    lost: bool = False
+    wanted: bool = False  # another sweep is waiting for it
+    used: int = 0  # by everyone
+
+
+class Reader:
+    """Reads one GPU. A sweep inside a trial sees that trial's booking, `outer`, as the whole of it."""
+
+    def __init__(self, index: int, gpu: nvml.Gpu, outer: Booking | None) -> None:
+        self.gpu = gpu
+        self.total = 0
+        self.foreign: int | None = None
+        self.strangers = False  # someone computes here outside any sweep
+        self.usage: dict[int, int] = {}  # bytes by slot, where the driver tells
+        self._index, self._outer = index, outer
+        self._traceable = False  # in a container NVML may list the host's pids, or none
+
+    def read(self, bookings: Mapping[int, Booking], others: Sequence[Entry]) -> GpuReading:
+        gpu, uuid, index, self.usage = self.gpu, self.gpu.uuid, self._index, {}
+        memory, held = _look(gpu)
+        if memory is None:
+            return GpuReading(uuid, index, self.total, lost=True)
+        self.total = total = memory.total
+        used, lineages = memory.used, {pid: lineage(pid) for pid in held}
+        if self._outer and not self._outer.whole:
+            held = {pid: size for pid, size in held.items() if lineages[pid].intersection(self._outer.pids)}
+            total, used = min(total, self._outer.size), sum(held.values())
+        ours = {slot: booking for slot, booking in bookings.items() if uuid in booking.gpus}
+        theirs = [booking for entry in others for booking in entry.bookings if uuid in booking.gpus]
+        everyone = [*ours.values(), *theirs]
+
+        def members(booking: Booking) -> list[int]:
+            return [pid for pid in held if lineages[pid].intersection(booking.pids)]
+
+        def usage(booking: Booking) -> int:
+            return sum(held[pid] for pid in members(booking))
+
+        def limit(booking: Booking) -> int:
+            return total if booking.whole else booking.size
+
+        if any(map(usage, everyone)):
+            self._traceable = True
+        traceable = self._traceable or (held and all(held[pid] and lineages[pid] for pid in held))
+        if traceable or not everyone:
+            foreign = used - sum(min(usage(booking), limit(booking)) for booking in everyone)
+            self.usage = {slot: usage(booking) for slot, booking in ours.items()}
+        else:
+            earlier = self.foreign
+            if earlier is None:
+                earlier = max((entry.foreign.get(uuid, 0) for entry in others), default=0)
+            foreign = max(min(earlier, used), used - sum(map(limit, everyone)))
+        foreign = self.foreign = min(total, max(0, foreign))
+
+        caller = held.get(os.getpid(), 0)
+        guests = held.keys() - {pid for booking in everyone for pid in members(booking)}
+        if not gpu.exclusive:
+            guests.discard(os.getpid())
+        hidden = memory.measured and foreign - caller > max(_IDLE_USE, total // 20)
+        # Where pids mean nothing, each booking accounts for one of them.
+        self.strangers = hidden or len(guests) > (0 if traceable else sum(not members(b) for b in everyone))
+        whole = any(booking.whole for booking in theirs)
+        return GpuReading(
+            uuid,
+            index,
+            total,
+            foreign,
+            promised=max(1, total - foreign) if whole else sum(booking.size for booking in theirs),
+            caller=caller,
+            shared=bool(theirs) or self.strangers,
+            exclusive=gpu.exclusive,
+            used=used,
+        )
+
+
+def _look(gpu: nvml.Gpu) -> tuple[nvml.Memory | None, dict[int, int]]:
+    """Return the GPU's memory and who holds it. They are separate queries, so wait for them to agree."""
+    after = nvml.processes(gpu)
+    for _ in range(3):
+        before, memory, after = after, nvml.memory(gpu), nvml.processes(gpu)
+        if before == after:
+            break
+    # The lesser of two looks, so that memory freed meanwhile is not credited twice.
+    return memory, {pid: min(size, before.get(pid, 0)) for pid, size in after.items()}
+
+
+def lineage(pid: int) -> set[int]:
+    """Return the process and its ancestors; nothing for a pid of another namespace."""
+    found: set[int] = set()
+    with contextlib.suppress(psutil.Error, OverflowError):
+        while pid > 1 and pid not in found:
+            parent = psutil.Process(pid).ppid()
+            found.add(pid)
+            pid = parent
+    return found
