@@ -21,11 +21,10 @@ from .. import _context
 from .._display import Display, error_text
 from .._errors import IsolateError, TrialFailed, warn
 from .._node.local import LocalNode
-from .._node.protocol import Node, Notice, Survey
+from .._node.protocol import Node, Notice
 from .._options import Options
 from .._record.logs import Logs
 from .._results.results import Trial
-from .._scheduler.memory_policy import MemoryPolicy, describe
 from .._shipping.parcel import pack
 from .._supervisor.events import (
     Aborted,
@@ -101,22 +100,9 @@ class Sweep:
                 recorders.append(self.resume_file)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
             self.supervisor = Supervisor(options, node, recorders, on_demand)
-            surveys = self.supervisor.open()
+            self.supervisor.open()
             undo.pop_all()
         _open_sweeps.add(self)
-        self._remark_on(surveys)
-
-    def _remark_on(self, surveys: list[Survey]) -> None:
-        o, post = self.options, self.supervisor.mailbox.events.append
-        if surveys and not any(survey.cards for survey in surveys):
-            idle = [f"{name}=" for name in ("per_device", "memory") if getattr(o, name) is not None]
-            if idle:
-                post(Notice(f"Trials run on CPU slots, with no effect from {' or '.join(idle)}."))
-        for survey in surveys:
-            used = MemoryPolicy(o).eligible(survey.cards)
-            for card in survey.cards if o.devices != "free" else ():
-                if card.foreign * 2 > card.total:
-                    post(Notice(f"{'Little room on' if card in used else 'Passing over'} {describe(card)}."))
 
     @property
     def outstanding(self) -> int:
