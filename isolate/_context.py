@@ -41,15 +41,6 @@ def current() -> Context:
     return worker.context if worker else Context()
 
 
-def device() -> str:
-    """Return the device to compute on: "cuda:0", "cuda:<local rank>" or "cpu"."""
-    if worker:
-        return f"cuda:{worker.context.rank}" if worker.context.gpus else "cpu"
-    from ._gpu.visibility import devices
-
-    return "cuda:0" if devices() else "cpu"
-
-
 @public
 def report(**metrics: Any) -> None:
     """Show progress: the values appear live and are kept in `Trial.metrics`. No effect outside a trial."""
