@@ -78,6 +78,7 @@ def test_a_reused_process_is_idle_after_its_value_and_has_a_deadline_once_retire
     life = Life(new=False, reuse=True, trial_timeout=1)
     life(value())
     assert life.end == ("ok", [b"0"]) and life(Cue.TICK, CANCEL, after=1000) == []
+    assert life(Said(0, 0, Garbled("noise"))) == [Do.KILL]
     assert life(Cue.RETIRE, Cue.RETIRE) == [Do.DISMISS]
     assert life(Cue.TICK, Cue.TICK, after=11) == [Do.KILL]
     warning, released = life(KILLED)

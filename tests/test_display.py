@@ -332,7 +332,7 @@ def test_the_view_fits_its_rows_and_says_what_it_leaves_out(gpus):
 
 
 def test_the_view_says_when_the_sweep_waits_and_when_a_gpu_is_lost():
-    status = Status(cards=(("host", GpuReading("u", 0, 0, lost=True)),), waiting=True)
+    status = Status(gpus=(("host", GpuReading("u", 0, 0, lost=True)),), waiting=True)
     view = view_of(Tally(), 2, status, {}, rows=14)
     assert view.headline == "0 of 2 done, 0 running, waiting for room on a GPU"
     assert view.devices[0].note == "lost"

@@ -15,21 +15,10 @@ from .._host.stopwatch import Stopwatch
 from .._wire.blob import Descriptor
 from .._wire.messages import Job, Setup
 from . import template_handle, variables
-from .protocol import (
-    RERUN_VARIABLE,
-    Event,
-    Exited,
-    Forked,
-    Notice,
-    Placement,
-    Refused,
-    Sample,
-    Stacks,
-    Survey,
-)
+from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
 from .template_handle import TemplateKey
 from .template_pool import TemplatePool
-from .worker_handle import WorkerHandle, never_started
+from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
 
 _GPU_INTERVAL = 0.5
 _CPU_INTERVAL = 5.0
@@ -94,15 +83,15 @@ class LocalNode:
 
     def _setups(self, placement: Placement) -> list[Setup]:
         _, env, threads = self._template_key(placement)
-        token, rendezvous = f"isolate-{os.urandom(6).hex()}", None
+        token, port = f"isolate-{os.urandom(6).hex()}", None
         shared = {name: env.get(name) for name in template_handle.VOLATILE} | self._gpus.nesting(env)
-        shared[RERUN_VARIABLE] = os.path.abspath(os.path.join(os.environ.get("TMPDIR") or "/tmp", token))
+        shared[RERUN_VARIABLE] = os.path.join(os.environ.get("TMPDIR") or "/tmp", token)
         pinned = self._gpus.visibility(placement.gpus)
         if placement.ranks:
             # Handed to rank 0 still open: a port that is found and then closed can be taken by another trial.
             with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
                 pinned |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
-                rendezvous = Descriptor(listener.detach())
+                port = Descriptor(listener.detach())
             shared["TORCHELASTIC_RUN_ID"] = token
             loopback = "lo" if sys.platform == "linux" else "lo0"
             shared |= {name: env.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
@@ -117,10 +106,8 @@ class LocalNode:
                 "world_size": placement.ranks or 1,
             }
             own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
-            first = None if rank else rendezvous
-            setups.append(
-                Setup(self._job, own, pinned, settings, first, placement.imports, placement.measure)
-            )
+            setups.append(Setup(self._job, own, pinned, settings, port, placement.imports, placement.measure))
+            port = None
         return setups
 
     def _template_key(self, placement: Placement) -> tuple[TemplateKey, dict[str, str], int | None]:
@@ -180,9 +167,7 @@ class LocalNode:
         if self._gpus and now >= self._next_survey:
             self._next_survey = now + _GPU_INTERVAL
             self._emit(self._survey())
-            self._events += [
-                Sample(slot, None, used) for slot in self._slots if (used := self._gpus.usage(slot))
-            ]
+            self._events += [Sample(slot, None, self._gpus.usage(slot)) for slot in self._slots]
         if now >= self._next_sample:
             self._next_sample = now + _CPU_INTERVAL
             self._events += [Sample(slot, tree.cpu_seconds(pids), None) for slot, pids in self._families()]

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Protocol
 from .._gpu.readings import GpuReading as GpuReading
 from .._wire.messages import Run, StaticImports
 
-RERUN_VARIABLE = "ISOLATE_RERUN_FILE"  # a script that is refused a second run creates this file
-
 
 class Placement(NamedTuple):
     """An order to start a slot: the processes of one trial, and their share of the machine."""

@@ -17,9 +17,10 @@ from .._wire.blob import Descriptor, memory_file
 from .._wire.channel import Channel
 from .._wire.orders import STACK_SIGNAL
 from .learned_imports import learned_for
-from .protocol import RERUN_VARIABLE, Event, Exited, Forked, Garbled, Output, Said
+from .protocol import Event, Exited, Forked, Garbled, Output, Said
 from .template_handle import TemplateKey
 
+RERUN_VARIABLE = "ISOLATE_RERUN_FILE"  # a script that is refused a second run creates this file
 GRACE = 1.0  # between asking a tree to end and killing it
 KILL_LIMIT = 10.0  # a process that outlives SIGKILL this long is stuck in the kernel
 _REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be stopped, or deep in an import
@@ -43,12 +44,8 @@ class WorkerHandle:
         selector: selectors.BaseSelector,
         emit: Callable[[Event], None],
     ) -> None:
-        self.slot, self.rank, self.setup, self.template_key = (
-            slot,
-            setup.settings["rank"],
-            setup,
-            template_key,
-        )
+        self.slot, self.setup, self.template_key = slot, setup, template_key
+        self.rank: int = setup.settings["rank"]
         self.visibility = {name: value for name, value in setup.pinned.items() if name.startswith("CUDA_")}
         self.pid: int | None = None
         self.finished = self.stuck = False

@@ -25,10 +25,9 @@ class Notices:
         if idle and surveys and not any(survey.gpus for survey in surveys):
             self._notices.append(Notice(f"Trials run on CPU slots, with no effect from {idle}."))
         for survey in surveys if options.devices != "free" else ():
+            used = self._placer.policy.eligible(survey.gpus)
             for gpu in (gpu for gpu in survey.gpus if gpu.foreign * 2 > gpu.total):
-                what = (
-                    "Little room on" if gpu in self._placer.policy.eligible(survey.gpus) else "Passing over"
-                )
+                what = "Little room on" if gpu in used else "Passing over"
                 self._notices.append(Notice(f"{what} {describe(gpu)}."))
 
     def at_limit(self) -> None:
@@ -72,9 +71,8 @@ class Notices:
         elif limited and policy.options.n_jobs:
             why = f"n_jobs is {policy.options.n_jobs}"
         elif limited:
-            why = (
-                f"this process may use {count(survey.cores, 'core')} (n_jobs= allows more trials than cores)"
-            )
+            cores = count(survey.cores, "core")
+            why = f"this process may use {cores} (n_jobs= allows more trials than cores)"
         elif policy.guessing:
             why = "a guess, until the first trials have been measured"
         else:

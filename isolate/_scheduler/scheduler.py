@@ -36,7 +36,6 @@ class Scheduler:
         self._again: OrderedDict[int, QueuedTrial] = OrderedDict()
         self._idle: dict[int, Slot] = {}
         self._decisions: list[Decision] = []
-        self._lost: set[str] = set()  # GPUs whose trials are still to be evicted
         self._start_failures = 0
         self._ever_ready = False
 
@@ -59,12 +58,10 @@ class Scheduler:
         return queued is not None
 
     def surveyed(self, survey: Survey) -> None:
-        lost = [gpu.uuid for gpu in survey.gpus if gpu.lost and gpu.uuid not in self._health.set_aside]
-        self._health.set_aside.update(lost)
+        self._health.set_aside.update(lost := [gpu.uuid for gpu in survey.gpus if gpu.lost])
         self._placer.surveyed(survey)
         for uuid in lost:
             self._notices.set_aside(uuid, "the driver reports it lost")
-        self._lost.update(lost)
 
     def node_lost(self, node: str) -> None:
         self._placer.surveys.pop(node, None)
@@ -114,10 +111,8 @@ class Scheduler:
     # Questions
 
     def decide(self) -> list[Decision]:
-        lost, self._lost = self._lost, set()
-        self._decisions += [
-            Evict(n) for n, s in self._slots.items() if s.queued and lost.intersection(s.gpus)
-        ]
+        lost = {gpu.uuid for _, gpu in self.readings() if gpu.lost}
+        self._decisions = [Evict(n) for n, s in self._slots.items() if s.queued and lost.intersection(s.gpus)]
         if self._again or self._fresh:
             if self._start_failures < (_LATE_START_FAILURES if self._ever_ready else _START_FAILURES):
                 self._fill()
@@ -129,8 +124,7 @@ class Scheduler:
         self.blocked = waiting and not self._slots and not self.hopeless()
         if self.blocked:
             self._notices.waiting()
-        decisions, self._decisions = self._decisions, []
-        return [*self._notices.take(), *decisions]
+        return [*self._notices.take(), *self._decisions]
 
     def drain(self) -> list[int]:
         trials = [*self._again, *self._fresh]

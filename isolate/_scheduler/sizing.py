@@ -18,7 +18,7 @@ class Sizing:
     def __init__(self) -> None:
         self.needs: dict[int, int] = {}  # bytes by trial, without the context
         self._time_to_fail = self._time_to_finish = 0.0
-        self._chosen: dict[tuple[int, int, int], int] = {}
+        self._chosen: dict[tuple[int, int, int], int] = {}  # costing every count anew is slow
 
     def observe(self, trial: int, need: int) -> None:
         self.needs[trial] = max(need, self.needs.pop(trial, 0))

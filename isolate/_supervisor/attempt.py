@@ -97,6 +97,8 @@ class Attempt:
             case Cue.TICK if state in _LEAVING and now.watched > self._exit_deadline:
                 self._exit_deadline = math.inf
                 yield Do.KILL
+            case node.Said(_, _, node.Garbled()) if state is State.IDLE:  # it can take no further trial
+                yield Do.KILL
             case _ if state in ENDED:
                 pass
             case node.Refused():
@@ -169,6 +171,7 @@ class Attempt:
             if self._options.reuse and not returned.error:
                 self.state = State.IDLE
                 yield self._ended(now)
+                self.evidence.returned[rank] = returned._replace(value=None)  # it may idle for long
             else:
                 yield self._dismiss(State.EXITING, now)
 

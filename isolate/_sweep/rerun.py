@@ -5,7 +5,7 @@ import os
 import sys
 
 from .._errors import IsolateError
-from .._node.protocol import RERUN_VARIABLE
+from .._node.worker_handle import RERUN_VARIABLE
 from .._wire.messages import SCRIPT_VARIABLE
 
 
