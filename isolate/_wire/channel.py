@@ -17,6 +17,7 @@ from collections import deque
 from typing import Any
 
 from .blob import Descriptor, decode, encode
+from .messages import Report, Returned
 
 _HEADER = struct.Struct("<4sQB")  # the mark, payload bytes, descriptors
 _MARK = b"\xffiso"  # stray bytes would otherwise pass for a length, and be waited on for ever
@@ -24,6 +25,8 @@ _READ_SIZE = 1 << 16
 _FD_SPACE = socket.CMSG_SPACE(64 * 4)
 # A script may have set SIGPIPE back to its default, which would kill it on a dead peer.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+# These travel as numbered tuples: pickling a class by name fails once a trial has emptied sys.modules.
+_BY_NUMBER = (Returned, Report)
 
 
 class Channel:
@@ -41,6 +44,8 @@ class Channel:
         self._descriptors: deque[Descriptor] = deque()
 
     def send(self, message: Any) -> None:
+        if type(message) in _BY_NUMBER:
+            message = (_BY_NUMBER.index(type(message)), *message)
         data, descriptors = encode(message)
         self.unsent.append(
             (memoryview(_HEADER.pack(_MARK, len(data), len(descriptors)) + data), descriptors, [])
@@ -106,7 +111,8 @@ class Channel:
                 break
             try:
                 descriptors = [self._descriptors.popleft() for _ in range(count)]
-                self.inbox.append(decode(memoryview(buffer)[_HEADER.size : end], descriptors))
+                got = decode(memoryview(buffer)[_HEADER.size : end], descriptors)
+                self.inbox.append(_BY_NUMBER[got[0]](*got[1:]) if type(got) is tuple else got)
             except Exception as error:
                 raise pickle.UnpicklingError(repr(error)) from None
             del buffer[:end]
