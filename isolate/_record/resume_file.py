@@ -1,4 +1,4 @@
-"""The resume file: an SQLite database of finished trials. docs/failures.md describes the format."""
+"""The resume file: an SQLite database of finished trials. docs/resuming.md describes the format."""
 
 from __future__ import annotations
 
