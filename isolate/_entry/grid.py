@@ -6,12 +6,14 @@ import copy
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
 from .._shipping.code import name_of
-from .._sweep.keys import is_config
+from .._sweep.anatomy import SCALARS, is_config
 from .._text import suggestion
+
+MOST_POINTS = 2_000_000  # in one `map`, which keeps a point and a Trial for each
 
 
 class Grid(NamedTuple):
@@ -40,11 +42,35 @@ def expand(grid: Any) -> Grid:
         ) from None
     if not isinstance(grid, (list, tuple, range)):
         points = map(_as_it_is_now, points)
-    return Grid(points, len(grid) if isinstance(grid, Sized) else None, {})
+    return Grid(points, _length(grid) if isinstance(grid, Sized) else None, {})
+
+
+def read_whole(grid: Grid) -> list[Any]:
+    """Return the points, unless there are too many to hold."""
+    if (grid.total or 0) <= MOST_POINTS:
+        points = list(itertools.islice(grid.points, MOST_POINTS + 1))
+        if len(points) <= MOST_POINTS:
+            return points
+        points.clear()  # the traceback would keep them
+    found = f"has {grid.total:,}" if grid.total else "has more, or no end"
+    raise ValueError(
+        f"map() holds the whole grid and every result, so it takes up to {MOST_POINTS:,} points. "
+        f"This grid {found}: use imap(), which reads it as it goes."
+    )
+
+
+def _length(values: Sized) -> int:
+    if isinstance(values, range) and values:  # len() overflows
+        return (values[-1] - values[0]) // values.step + 1
+    return len(values)
 
 
 def _as_it_is_now(value: Any, depth: int = 5) -> Any:
     """Copy a point's containers, though not its data: a generator may change one config and yield it again."""
+    if type(value) in SCALARS:
+        return value
+    if type(value) is dict and SCALARS.issuperset(map(type, value.values())):
+        return value.copy()
     if depth and type(value) is list:
         return [_as_it_is_now(item, depth - 1) for item in value]
     if depth and (isinstance(value, dict) or is_config(value)):
@@ -57,7 +83,8 @@ def _as_it_is_now(value: Any, depth: int = 5) -> Any:
 
 
 def _product(grid: Mapping[Any, Any]) -> Grid:
-    axes, constants = {}, {}
+    axes: dict[Any, Sequence[Any]] = {}
+    constants = {}
     matrices = {len(value): name for name, value in grid.items() if (_dimensions(value) or 0) > 1}
     for name, value in grid.items():
         if isinstance(value, (Set, Iterator)) or type(value).__name__ == "dict_values":
@@ -83,9 +110,20 @@ def _product(grid: Mapping[Any, Any]) -> Grid:
                 f"axis {name!r} is empty, so the grid has no points. For an empty value, write [[]]"
             )
         else:
-            axes[name] = value  # type: ignore[assignment]
-    points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    return Grid(points, math.prod(map(len, axes.values())), constants)
+            axes[name] = value if isinstance(value, range) else tuple(value)
+    points = (dict(zip(axes, values, strict=True)) for values in _combinations(list(axes.values())))
+    return Grid(points, math.prod(map(_length, axes.values())), constants)
+
+
+def _combinations(axes: list[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
+    """Do as `itertools.product`, which would first make a tuple of a huge range."""
+    huge = next((at for at, axis in enumerate(axes) if _length(axis) > MOST_POINTS), None)
+    if huge is None:
+        yield from itertools.product(*axes)
+        return
+    for before in itertools.product(*axes[:huge]):
+        for value in axes[huge]:
+            yield from ((*before, value, *after) for after in _combinations(axes[huge + 1 :]))
 
 
 def _dimensions(value: Any) -> int | None:

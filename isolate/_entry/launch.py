@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from .._options import parse, whole
 from .._results.results import Trial
-from .._sweep.keys import trial_seed
 from .._sweep.sweep import Sweep
 
 
@@ -22,10 +22,9 @@ def launch(fn: Callable[..., Any], *args: Any, ranks: int, **options: Any) -> li
     settings = parse("launch", given, without=("unpack", "on_error", "resume"))
     if not callable(fn):
         raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
-    seed = None if settings.seed is None else trial_seed(settings.seed, "launch", 0)
-    with Sweep(settings, fn, total=1, every_rank=True) as sweep:
-        sweep.display.show_failures = False  # it is raised
-        sweep.submit(sweep.task(0, args, {}, seed), args or {})
+    with contextlib.ExitStack() as owner:
+        sweep = Sweep(owner, settings, fn, total=1, every_rank=True, show_failures=False)  # it is raised
+        sweep.submit(0, args or {}, args, name="launch")
         ended: list[Trial] = []
         while not ended:
             ended = [event for event in sweep.poll() if isinstance(event, Trial)]

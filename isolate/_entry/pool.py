@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import atexit
-import contextvars
-import itertools
+import contextlib
 import os
 import sys
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from types import TracebackType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from .._errors import SerializationError, TrialCancelled, TrialError
-from .._options import Options, parse
+from .._options import parse
 from .._results.results import Trial
-from .._supervisor.events import Task, Vacancy
-from .._sweep.keys import digest, trial_seed
-from .._sweep.sweep import Sweep
+from .._sweep.interrupts import interrupt_deferred
+from .._sweep.sweep import Call, Sweep, Vacancy
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -36,13 +34,21 @@ class Pool(Executor):
     def __init__(self, **options: Any) -> None:
         if "max_workers" in options:
             raise TypeError("Pool() has no option 'max_workers'. Did you mean 'n_jobs'?")
-        self._dispatcher = _Dispatcher(parse("Pool", options, without=("unpack", "on_error", "resume")))
-        weakref.finalize(self, self._dispatcher.close).atexit = False
+        settings = parse("Pool", options, without=("unpack", "on_error", "resume"))
+        with contextlib.ExitStack() as owner:
+            # Failures are the futures' to raise.
+            sweep = Sweep(owner, settings, None, on_demand=True, show_failures=False, live=False)
+            with interrupt_deferred():
+                self._dispatcher = _Dispatcher(sweep)
+                owner.pop_all()
+                weakref.finalize(self, self._dispatcher.close).atexit = False
+                owner.callback(self.terminate)  # for a Ctrl-C that was held back
+            owner.pop_all()
 
     @property
     def slots(self) -> int:
         """How many calls can run at once."""
-        return self._dispatcher.sweep.supervisor.status.capacity
+        return self._dispatcher.sweep.capacity
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Schedule `fn(*args, **kwargs)`. The function and its arguments are sent as they are now."""
@@ -69,25 +75,14 @@ class Pool(Executor):
             self.shutdown()
 
 
-class _Call(NamedTuple):
-    task: Task
-    params: Any
-    future: Future[Any]
-    context: contextvars.Context  # tells a notebook which cell the output belongs to
-
-
 class _Dispatcher:
     """The thread behind a Pool. A call stays here until a slot is free, so that it can be cancelled."""
 
-    def __init__(self, options: Options) -> None:
-        self.sweep = Sweep(options, None, on_demand=True)
-        self.sweep.display.show_failures = False  # they are the futures' to raise
-        self.sweep.display.live_by_default = False
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep = sweep
         self._pid = os.getpid()
         self._lock = threading.RLock()  # reentrant, because a finalizer can run at any allocation
-        self._numbers = itertools.count()
-        self._repeats: Counter[str] = Counter()
-        self._waiting: deque[_Call] = deque()
+        self._waiting: deque[tuple[Call, Future[Any]]] = deque()
         self._running: dict[int, Future[Any]] = {}
         self._last_failure: TrialError | None = None
         self._closing = self._stopping = False
@@ -98,23 +93,16 @@ class _Dispatcher:
 
     def submit(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         self._check_open()
-        sweep, seed = self.sweep, None
         future: Future[Any] = Future()
-        params = _shown(args, kwargs)
         try:
-            task = sweep.task(0, args, kwargs, None, fn)
+            call = self.sweep.prepare(fn, _shown(args, kwargs), args, kwargs)
         except SerializationError as error:
             future.set_exception(error)
             return future
-        key = "" if sweep.options.seed is None else digest(params)
         with self._lock:
             self._check_open()
-            if sweep.options.seed is not None:
-                seed = trial_seed(sweep.options.seed, key, self._repeats[key])
-                self._repeats[key] += 1
-            task = task._replace(trial=next(self._numbers), seed=seed)
-            self._waiting.append(_Call(task, params, future, contextvars.copy_context()))
-        sweep.supervisor.mailbox.ring()
+            self._waiting.append((call, future))
+        self.sweep.wake()
         return future
 
     def _check_open(self) -> None:
@@ -127,12 +115,12 @@ class _Dispatcher:
         with self._lock:
             self._closing = True
             waiting = list(self._waiting.copy()) if cancel else []
-        for call in waiting:
-            call.future.cancel()
+        for _, future in waiting:
+            future.cancel()
         if stop:
             self._stopping = True
-            self.sweep.supervisor.close(stop=True)  # at once, even if a callback keeps our thread busy
-        self.sweep.supervisor.mailbox.ring()
+            self.sweep.interrupt()  # at once, even if a callback keeps our thread busy
+        self.sweep.wake()
 
     def join(self) -> None:
         if threading.current_thread() is self._thread or os.getpid() != self._pid:  # from a callback
@@ -148,17 +136,19 @@ class _Dispatcher:
     def _run(self) -> None:
         problem: BaseException = TrialCancelled("The pool was shut down")
         try:
-            with self.sweep:
+            try:
                 self._serve()
                 if not self._stopping:
                     self.sweep.finish()
+            finally:
                 for trial in self.sweep.stop():
-                    self._settle(trial)
+                    if trial.index in self._running:
+                        self._settle(trial)
         except BaseException as error:  # no future may be left waiting for ever
             problem = error
         with self._lock:
             self._closing = True
-        unstarted = [call.future for call in self._waiting if call.future.set_running_or_notify_cancel()]
+        unstarted = [future for _, future in self._waiting if future.set_running_or_notify_cancel()]
         for future in [*self._running.values(), *unstarted]:
             future.set_exception(problem)
         self._ended.set()
@@ -172,11 +162,11 @@ class _Dispatcher:
                 if isinstance(event, Trial):
                     self._settle(event)
                 vacant |= isinstance(event, Vacancy)
-            while self._waiting and (vacant or sweep.aborted or self._waiting[0].future.cancelled()):
-                call = self._waiting.popleft()
-                if call.future.set_running_or_notify_cancel():
-                    self._running[call.task.trial] = call.future
-                    sweep.submit(call.task, call.params, call.context)
+            while self._waiting and (vacant or sweep.aborted or self._waiting[0][1].cancelled()):
+                call, future = self._waiting.popleft()
+                if future.set_running_or_notify_cancel():
+                    self._running[call.number] = future
+                    sweep.start(call)
                     vacant = False
 
     def _settle(self, trial: Trial) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import sqlite3
 import threading
+from collections.abc import Callable
 
 from .._errors import IsolateError, warn
 from .._results.results import AttemptRecord
 from .._supervisor.events import Outcome, Printed, Retrying
 
-FORMAT = 1
+Entry = tuple[str, int]  # a point's key, and which repeat of it
+FORMAT = 2
 _APPLICATION_ID = 0x69736F6C  # "isol"
 _PIECE = 256 << 20  # SQLite refuses a blob of 1 GB
 _SCHEMA = f"""
@@ -30,12 +33,20 @@ PRAGMA user_version = {FORMAT};
 
 
 class ResumeFile:
-    """Holds the file's lock until it is closed. `function` is a digest of the code and the fixed values."""
+    """Holds the file's lock until it is closed.
 
-    def __init__(self, path: str, function: str) -> None:
-        self._path, self._function = path, function
-        self._expected: dict[int, tuple[str, int, str]] = {}
-        self._unsaved: list[tuple[tuple[str, int, str], Outcome]] = []
+    `function` is a digest of the code and the fixed values; `old_function` gives it as format 1 had it.
+    """
+
+    def __init__(self, path: str, function: str, old_function: Callable[[], str]) -> None:
+        self._path, self._function, self._old_function = path, function, old_function
+        self._expected: dict[int, tuple[Entry, str]] = {}
+        self._unsaved: list[tuple[tuple[Entry, str], Outcome]] = []
+        self._old: dict[
+            str, dict[int, str]
+        ] = {}  # format 1's entries: by key and repeat, how the point looked
+        self._old_looks: set[str] = set()
+        self._adopted: list[tuple[Entry, str, Entry]] = []  # the new place, the function, the old place
         self._warned = False
         self._lock = threading.Lock()
         try:
@@ -79,19 +90,50 @@ class ResumeFile:
             raise sqlite3.DatabaseError(
                 f"it has format {version}, and this isolate reads up to {FORMAT}; upgrade"
             )
+        self._format = version if tables else FORMAT
+        old = "SELECT point, repeat, params FROM trials WHERE length(point) = 32 ORDER BY repeat"
+        for point, repeat, params in db.execute(old).fetchall():
+            self._old.setdefault(point, {})[repeat] = _look(params)
+        self._old_looks = {look for looks in self._old.values() for look in looks.values()}
         db.execute("COMMIT")
 
-    def find(self, trial: int, point: str, repeat: int) -> Outcome | None:
-        key = (point, repeat)
+    @property
+    def has_old_entries(self) -> bool:
+        return bool(self._old)
+
+    def has_old(self, key: str, params: str) -> bool:
+        """Tell whether an entry of format 1 that no point has adopted may have been meant for this one."""
+        return bool(self._old.get(key)) or (key not in self._old and _look(params) in self._old_looks)
+
+    def adopt(self, trial: int, entry: Entry, old_key: str, params: str) -> Outcome | None:
+        """Give a point the entry that format 1 had for it. From then on no other point can match it."""
+        looks, look = self._old.get(old_key, {}), _look(params)
+        repeat = next((repeat for repeat in looks if looks[repeat] == look), None)
+        if repeat is None or not (found := self._read(trial, (old_key, repeat))):
+            return None
+        del looks[repeat]
+        function = self._function if found[0] == self._old_function() else found[0]
+        with self._lock:
+            self._adopted.append((entry, function, (old_key, repeat)))
+        self._compare(function)
+        return found[1]
+
+    def find(self, trial: int, entry: Entry) -> Outcome | None:
+        if not (found := self._read(trial, entry)):
+            return None
+        self._compare(found[0])
+        return found[1]
+
+    def _read(self, trial: int, entry: Entry) -> tuple[str, Outcome] | None:
         try:
             with self._lock:
                 row = self._db.execute(
-                    "SELECT function, facts FROM trials WHERE point=? AND repeat=?", key
+                    "SELECT function, facts FROM trials WHERE point=? AND repeat=?", entry
                 ).fetchone()
                 if row is None:
                     return None
                 query = "SELECT data FROM pieces WHERE point=? AND repeat=? ORDER BY position"
-                value = b"".join(piece for (piece,) in self._db.execute(query, key))
+                value = b"".join(piece for (piece,) in self._db.execute(query, entry))
             facts = json.loads(row[1])
             history = tuple(
                 AttemptRecord(
@@ -99,19 +141,23 @@ class ResumeFile:
                 )
                 for s in facts["attempts"]
             )
-            stored = Outcome(trial, [value], None, history, facts["peak_memory"], facts["metrics"])
+            return row[0], Outcome(trial, [value], None, history, facts["peak_memory"], facts["metrics"])
         except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise IsolateError(f"resume={self._path!r} is damaged, and was left as it is: {error}.") from None
-        if row[0] != self._function and not self._warned:
+
+    def _compare(self, function: str) -> None:
+        if function != self._function and not self._warned:
             self._warned = True
             warn(
                 f"The function, its fixed values or the seed have changed since results in {self._path} were "
                 "recorded. They are kept; delete the file to run them again."
             )
-        return stored
 
-    def expect(self, trial: int, point: str, repeat: int, params: str) -> None:
-        self._expected[trial] = (point, repeat, params)
+    def expect(self, trial: int, entry: Entry, params: str) -> None:
+        self._expected[trial] = entry, params
+
+    def forget(self, trial: int) -> None:
+        self._expected.pop(trial, None)
 
     def record(self, event: Printed | Retrying | Outcome) -> str | None:
         if (
@@ -132,11 +178,13 @@ class ResumeFile:
 
     def _save(self) -> None:
         with self._lock:
+            if self._adopted or (self._unsaved and self._format < FORMAT):
+                self._migrate()
             # Smallest first, so that one too large to fit does not block the rest.
             self._unsaved.sort(key=lambda entry: -len(entry[1].values[0]))
             while self._unsaved:
-                (point, repeat, params), outcome = self._unsaved[-1]
-                attempts = [span._asdict() for span in outcome.history]
+                ((point, repeat), params), outcome = self._unsaved[-1]
+                attempts = [attempt._asdict() for attempt in outcome.history]
                 facts = json.dumps(
                     {"attempts": attempts, "peak_memory": outcome.peak, "metrics": outcome.metrics}
                 )
@@ -150,8 +198,24 @@ class ResumeFile:
                     self._db.execute("INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", row)
                 self._unsaved.pop()
 
+    def _migrate(self) -> None:
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.execute(f"PRAGMA user_version = {FORMAT}")
+            for new, function, old in self._adopted:
+                move = "SET point=?, repeat=?{} WHERE point=? AND repeat=?"
+                self._db.execute("UPDATE trials " + move.format(", function=?"), (*new, function, *old))
+                self._db.execute("UPDATE pieces " + move.format(""), (*new, *old))
+        self._format = FORMAT
+        self._adopted.clear()
+
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self._save()
         with self._lock:
             self._db.close()
+
+
+def _look(params: str) -> str:
+    """Reduce a point's text to what is the same in every run: no addresses, and no order of keys."""
+    return "".join(sorted(re.sub(r"0x[0-9a-f]+", "", params)))

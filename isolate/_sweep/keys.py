@@ -1,4 +1,7 @@
-"""Digests that are equal for equal values, in any process. Seeds and resume files depend on them."""
+"""Digests as version 0.1.0 made them. Seeds and its resume files depend on them, so they must not change.
+
+They lose too much of some values. `sound_digest` has none for those, and `fingerprint` tells all apart.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import hashlib
 import numbers
 import pathlib
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -15,21 +19,28 @@ from typing import Any
 from .._parts import OLD_SPELLING
 from .._shipping.code import global_names
 from .._shipping.pickling import is_plain
+from .anatomy import cells, has_config, is_config, is_named, is_own, is_tensor, shared_generator
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(_spell(value, ()).encode("utf-8", "backslashreplace")).hexdigest()[:32]
+def digest(value: Any, strict: bool = False) -> str:
+    return hashlib.sha256(_spell(value, (), strict).encode("utf-8", "backslashreplace")).hexdigest()[:32]
 
 
-def is_config(value: Any) -> bool:
-    """Tell whether an object is just a bag of settings, such as argparse's result or a dataclass."""
-    kind = type(value)
-    named = kind.__name__ in ("Namespace", "SimpleNamespace") or hasattr(kind, "__dataclass_fields__")
-    return named and hasattr(value, "__dict__")
+def sound_digest(value: Any) -> str | None:
+    """Return None if unlike values would share the digest, or equal ones would not."""
+    try:
+        return digest(value, strict=True)
+    except Exception:
+        return None
+
+
+def trial_seed(seed: int, point: str, repeat: int) -> int:
+    """Return a seed that fits every generator, and depends on nothing but these three."""
+    return int(digest((seed, point, repeat))[:8], 16) >> 1
 
 
 def function_digest(fn: Any) -> str:
-    """Digest what an edit or a rerun usually changes: the code, and the settings that are bound to it."""
+    """Digest the code, and the settings that are bound to it."""
     if isinstance(fn, functools.partial):
         return digest((function_digest(fn.func), _settings(fn.args), _settings(fn.keywords.values())))
     if not isinstance(fn, FunctionType):
@@ -37,9 +48,8 @@ def function_digest(fn: Any) -> str:
     used = [
         fn.__globals__.get(name) for name in sorted(global_names(fn.__code__)) if not name.startswith("__")
     ]
-    cells = [cell.cell_contents for cell in fn.__closure__ or () if _is_filled(cell)]
     defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    return digest((fn.__code__, _settings([*defaults, *cells, *used])))
+    return digest((fn.__code__, _settings([*defaults, *cells(fn), *used])))
 
 
 def _settings(values: Iterable[Any]) -> list[Any]:
@@ -52,12 +62,34 @@ def _constants(fn: FunctionType) -> dict[str, Any]:
     return {name: value for name, value in used.items() if isinstance(value, (int, float, str))}
 
 
-def trial_seed(seed: int, point: str, repeat: int) -> int:
-    """Return a seed that fits every generator, and depends on nothing but these three."""
-    return int(digest((seed, point, repeat))[:8], 16) >> 1
+class _Unsound(Exception):
+    pass
 
 
-def _spell(value: Any, parents: tuple[int, ...]) -> str:
+def _is_misread(value: Any) -> bool:
+    """Tell whether `_spell` drops what this object is, or takes in what differs from process to process."""
+    if isinstance(value, (type, FunctionType)):
+        return not is_named(value) and (isinstance(value, type) or "<" not in value.__qualname__)
+    if isinstance(value, enum.Enum):
+        return value.name is None  # combined flags
+    if isinstance(value, OrderedDict):
+        return len(value) > 1
+    if isinstance(value, (str, Mapping, list, tuple, ModuleType)):
+        return False
+    if has_config(value):
+        return hasattr(value, "variables") or getattr(value, "seed", None) != value.get_config().get("seed")
+    if _looks_like_array(value, strict=True):
+        if isinstance(value, sys.modules["numpy"].generic):
+            return bool(value.dtype.kind == "m")  # read as an integer, without its unit
+        subclassed = isinstance(value, sys.modules["numpy"].ndarray) and type(value).__module__ != "numpy"
+        return not is_tensor(value) or (subclassed and bool(getattr(value, "__dict__", None)))
+    wrapper = callable(value) and hasattr(value, "__wrapped__") and not hasattr(value, "__self__")
+    return bool(shared_generator(value)) or (wrapper and not is_named(value))
+
+
+def _spell(value: Any, parents: tuple[int, ...], strict: bool) -> str:
+    if strict and _is_misread(value):
+        raise _Unsound
     if isinstance(value, enum.Enum):
         return f"{type(value).__qualname__}.{value.name}"
     if value is None or isinstance(value, bool):
@@ -71,58 +103,61 @@ def _spell(value: Any, parents: tuple[int, ...]) -> str:
     if isinstance(value, (bytes, bytearray)):
         return hashlib.sha256(value).hexdigest()
     if id(value) in parents or len(parents) > 60:
+        if strict:
+            raise _Unsound
         return "..."
-    inside = (*parents, id(value))
+    spell = functools.partial(_spell, parents=(*parents, id(value)), strict=strict)
     if isinstance(value, Mapping):
-        items = (f"{_spell(key, inside)}:{_spell(item, inside)}" for key, item in value.items())
-        return "{" + ",".join(sorted(items)) + "}"
+        return "{" + ",".join(sorted(f"{spell(key)}:{spell(item)}" for key, item in value.items())) + "}"
     if isinstance(value, (set, frozenset)):
-        return "{" + ",".join(sorted(_spell(item, inside) for item in value)) + "}"
+        return "{" + ",".join(sorted(map(spell, value))) + "}"
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return _spell(value._asdict(), inside)
+        return spell(value._asdict())
     if isinstance(value, (list, tuple)):
-        return "[" + ",".join(_spell(item, inside) for item in value) + "]"
-    return _spell(_parts(value), inside)
+        return "[" + ",".join(map(spell, value)) + "]"
+    return spell(_parts(value, strict))
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: Any, strict: bool) -> Any:
     """Take an object apart into simpler ones, leaving out addresses, file names and line numbers."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, FunctionType) and "<" in value.__qualname__:  # many can share such a name
-        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, _constants(value)
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells(value), _constants(value)
     if isinstance(value, (type, FunctionType)):
         return OLD_SPELLING.get(value) or (value.__module__, value.__qualname__)
     if isinstance(value, ModuleType):
         return value.__name__
     if isinstance(value, pathlib.PurePath):
         return "path", str(value)
-    if (array := _as_array(value)) is not None:
+    if _looks_like_array(value, strict):
+        array = _as_array(value, strict)
         if array.ndim == 0 or array.dtype.hasobject:
             return array.tolist()
         return str(array.dtype), array.shape, array.tobytes()
     try:
         reduced = value.__reduce_ex__(2)
     except Exception:
+        if strict:
+            raise
         return type(value), getattr(value, "__dict__", None)
     if isinstance(reduced, str):
         return reduced
     return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
 
-def _as_array(value: Any) -> Any:
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not hasattr(value, "dtype") or hasattr(value, "index") or hasattr(value, "mask"):
-        return None
+def _looks_like_array(value: Any, strict: bool) -> bool:
+    if strict and not hasattr(value, "__array__") and (is_config(value) or is_own(type(value).__module__)):
+        return False  # settings with a `dtype` had a sound digest as long as NumPy was not imported
+    labelled = hasattr(value, "index") or hasattr(value, "mask")
+    return "numpy" in sys.modules and hasattr(value, "dtype") and not labelled
+
+
+def _as_array(value: Any, strict: bool) -> Any:
+    numpy = sys.modules["numpy"]
     try:
         return numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except TypeError:  # a type that NumPy lacks, such as bfloat16
+        if strict:
+            raise
         return numpy.asarray(value.tolist())
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        return cell.cell_contents is cell.cell_contents
-    except ValueError:
-        return False
