@@ -139,11 +139,12 @@ def _check(name: str, gpu: dict[str, Any] | None) -> tuple[str, str]:
 def _run(name: str, gpu: str | None) -> Trial | None:
     given: dict[str, Any] = {"devices": [gpu], "memory": f"{_CAP // MIB}MB"} if gpu else {"devices": "cpu"}
     given |= {"backend": "auto" if name == _DRIVER else name, "output": "quiet", "progress": False}
-    with warnings.catch_warnings(), Sweep(parse("doctor", given | {"trial_timeout": 180}), _probe) as sweep:
+    with warnings.catch_warnings(), contextlib.ExitStack() as owner:
+        sweep = Sweep(owner, parse("doctor", given | {"trial_timeout": 180}), _probe)
         warnings.simplefilter("ignore")
-        sweep.submit(sweep.task(0, (name,), {}), name)
+        sweep.submit(0, name, (name,))
         deadline = time.monotonic() + _PATIENCE
-        while not (sweep.supervisor.status.waiting and time.monotonic() > deadline):
+        while not (sweep.waiting and time.monotonic() > deadline):
             for trial in [event for event in sweep.poll() if isinstance(event, Trial)]:
                 return trial
     return None
