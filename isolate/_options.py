@@ -152,6 +152,9 @@ def _memory(name: str, value: Any) -> int | float:
 
 def _devices(name: str, value: Any) -> str | tuple[int | str, ...]:
     usage = "use 'auto', 'free', 'cpu', or GPUs such as [0, 1], '0,1', 'cuda:1' or UUIDs"
+    if _is_int(value) and value <= 0:
+        fix = "devices=[0] for the first GPU" if value == 0 else "devices='auto' for every GPU"
+        raise TypeError(f"devices={value} could mean two things: write {fix}, or devices='cpu' for none")
     if _is_int(value):
         raise TypeError(
             f"devices={value} could be a count or an index: write devices=[{value}] for that GPU, "

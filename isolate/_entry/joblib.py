@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from .._errors import require
+from .._errors import require, warn
 from .._gpu.visibility import devices
 from .._host.resources import usable_cores
-from .._options import parse
+from .._options import Options, parse
+from .._text import suggestion
 from .pool import Pool
+
+_WITHOUT = ("unpack", "on_error", "resume", "fixed")
+# What joblib passes to every backend, and what only its own backends take.
+_JOBLIBS = {"context", "max_nbytes", "mmap_mode", "prefer", "require", "temp_folder", "verbose"}
+_JOBLIBS |= {"idle_worker_timeout", "inner_max_num_threads", "maxtasksperchild"}
 
 
 def register_joblib() -> None:
@@ -29,8 +36,8 @@ class _Methods:
 
     def __init__(self, nesting_level: int | None = None, **options: Any) -> None:
         super().__init__(nesting_level=nesting_level)  # type: ignore[call-arg]
-        parse("The isolate backend", options, without=("unpack", "on_error", "resume", "fixed"))
-        self._options = options
+        parse("The isolate backend", options, without=_WITHOUT)
+        self._configured = self._options = options
         self._pool: Pool | None = None
         self._n_jobs: int | None = None
 
@@ -41,7 +48,13 @@ class _Methods:
         # Told of a single slot, joblib would run everything in the caller, unpinned.
         return max(2, slots or len(devices()) or usable_cores())
 
-    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **given: Any) -> int:
+        """`given` holds the keywords of this `Parallel`, which win over those of `parallel_config`."""
+        names = [field.name for field in dataclasses.fields(Options)]
+        for name in sorted(given.keys() - _JOBLIBS - set(names)):
+            warn(f"The isolate backend has no option {name!r}, and ignores it.{suggestion(name, names)}")
+        self._options = self._configured | {name: given[name] for name in names if name in given}
+        parse("The isolate backend", self._options, without=_WITHOUT)
         self.parallel = parallel
         self._n_jobs = n_jobs if n_jobs and n_jobs > 0 else None
         self._open()
