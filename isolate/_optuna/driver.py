@@ -10,17 +10,14 @@ import contextlib
 import copy
 import dataclasses
 import gc
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from .._errors import TrialCancelled, TrialError, TrialFailed
+from .._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
 from .._results.results import Results, SweepError, Trial
-from .._supervisor.events import Asked
-from .._sweep.keys import trial_seed
-from .._sweep.sweep import Sweep
+from .._sweep.interrupts import interrupt_deferred
+from .._sweep.sweep import Asked, Sweep
 from . import internals, proxy
 from .objective import Runner
 from .plan import Plan
@@ -50,29 +47,29 @@ class Driver:
 
     def run(self) -> None:
         plan = self._plan
-        with internals.optimizing(self._study):
+        with internals.optimizing(self._study), contextlib.ExitStack() as owner:
             self._writer.fail_orphans()
             runner = Runner(plan.objective, plan.catch, plan.collect and plan.options.reuse)
-            with _sent_as_stand_in(self._study):
+            with _sent_as_stand_in(self._study), internals.trackers_sendable(self._study, plan.objective):
                 self._sweep = Sweep(
+                    owner,
                     plan.options,
                     runner,
                     entry=plan.objective,
                     total=plan.n_trials,
                     on_demand=True,
                     answers=True,
+                    show_failures=False,
                 )
-            self._sweep.display.show_failures = False
             reason = "the study ended"
-            with contextlib.ExitStack() as stack:
-                stack.callback(lambda: self._wind_up(reason))
-                self._bar = internals.progress_bar(plan.bar, plan.n_trials, plan.timeout)
-                stack.callback(self._bar.close)
-                try:
-                    self._loop()
-                except BaseException as error:
-                    reason = f"the study ended with {type(error).__name__}"
-                    raise
+            owner.callback(lambda: self._wind_up(reason))
+            self._bar = internals.progress_bar(plan.bar, plan.n_trials, plan.timeout)
+            owner.callback(self._bar.close)
+            try:
+                self._loop()
+            except BaseException as error:
+                reason = f"the study ended with {type(error).__name__}"
+                raise
 
     def _loop(self) -> None:
         sweep, vacant = self._sweep, False
@@ -106,13 +103,10 @@ class Driver:
 
     def _start(self) -> None:
         internals.fail_stale_trials(self._study)
-        with _interrupt_deferred():
-            trial = self._writer.adopt(self._study.ask())
+        with interrupt_deferred():  # Ctrl-C would strand a trial that the storage has and we do not know yet
+            trial = self._writer.ask()
         self._running[trial.number] = _Running(trial, trial.user_attrs)
-        seed = self._plan.options.seed
-        seed = None if seed is None else trial_seed(seed, str(trial.number), 0)
-        self._sweep.submit(self._sweep.task(trial.number, (), {}, seed), {})
-        self._sweep.flush()
+        self._sweep.submit(trial.number, {}, name=str(trial.number))
 
     def _serve(self, asked: Asked) -> None:
         running = self._running[asked.trial]
@@ -128,8 +122,8 @@ class Driver:
         """Return the trial for a new attempt. Reports cannot be taken back, so after any it is a new one."""
         old = running.trial
         if running.used and internals.has_results(self._study, old):
-            with _interrupt_deferred():
-                running.trial = self._writer.adopt(internals.successor(self._study, old, running.user_attrs))
+            with interrupt_deferred():
+                running.trial = self._writer.successor(old, running.user_attrs)
             self._writer.fail(
                 old, f"its attempt did not finish, and runs again as trial {running.trial.number}"
             )
@@ -166,6 +160,8 @@ class Driver:
         elif type(error) is TrialFailed and running.server and running.server.begun:
             raised = error.__cause__ or error
             self._writer.fail(running.trial, repr(raised), str(error), error.__cause__)
+        elif isinstance(error, TrialCrashed):
+            self._writer.crashed(running.trial, repr(error), str(error))
         else:
             self._writer.fail(running.trial, repr(error), str(error))
         self._ended.append(ended)
@@ -185,7 +181,7 @@ class Driver:
     def _wind_up(self, reason: str) -> None:
         """Stop what runs. A trial that had ended by itself keeps its result."""
         try:
-            for ended in list(self._sweep.stop()):
+            for ended in self._sweep.stop():
                 running = self._running.get(ended.index)
                 if (
                     running
@@ -195,7 +191,7 @@ class Driver:
                     with contextlib.suppress(Exception):  # it stays open, and is failed below
                         self._record(running, ended)
         finally:
-            with _interrupt_deferred():
+            with interrupt_deferred():
                 self._writer.fail_all(repr(TrialCancelled(f"was stopped, because {reason}")))
 
 
@@ -207,25 +203,3 @@ def _sent_as_stand_in(study: Any) -> Iterator[None]:
         yield
     finally:
         del study.__reduce_ex__
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Hold back one Ctrl-C, which would strand a trial that the storage has and we do not know yet."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    held: list[Any] = []
-
-    def hold(*received: Any) -> None:
-        held.append(received)
-        signal.signal(signal.SIGINT, previous)  # a second one goes through
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if held:
-            previous(*held[0])

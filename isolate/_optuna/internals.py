@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import threading
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
+from types import FunctionType, MethodType
 from typing import Any
 
 import optuna
 from optuna.trial import TrialState
 
 from .._errors import IsolateError
+from .._shipping.code import global_names
+from .._sweep.anatomy import cells, is_own
 
 TESTED = "4.0 to 5.1"
-STUDY_NAMES = ("_storage", "_study_id", "_stop_flag", "_thread_local.in_optimize_loop")
+STUDY_NAMES = (
+    "_storage",
+    "_study_id",
+    "_stop_flag",
+    "_thread_local.in_optimize_loop",
+    "_thread_local.cached_all_trials",
+)
 GRID_NAMES = ("_get_unvisited_grid_ids", "_same_search_space")
 MODULE_NAMES = (
     ("optuna.storages._heartbeat", "get_heartbeat_thread"),
@@ -68,6 +79,41 @@ def is_stopped(study: Any) -> bool:
     return bool(study._stop_flag)
 
 
+def carry_on(study: Any) -> None:
+    study._stop_flag = False
+
+
+def ask(study: Any, key: str, mark: dict[str, Any]) -> Any:
+    """Do as `study.ask`, but the trial has `mark` from the moment it is RUNNING, whenever we are killed."""
+    if type(study).ask is not optuna.Study.ask:
+        return study.ask()
+    storage = study._storage
+    study._thread_local.cached_all_trials = None
+    for waiting in storage.get_all_trials(study._study_id, deepcopy=False, states=(TrialState.WAITING,)):
+        with contextlib.suppress(RuntimeError):  # another process has taken it, and finished it
+            set_system_attr(study, waiting, key, ours := {**mark, "trial": waiting.number})
+            if storage.set_trial_state_values(waiting._trial_id, TrialState.RUNNING):
+                break
+            if stored(study, waiting).system_attrs.get(key) == ours:
+                set_system_attr(study, waiting, key, None)
+    else:
+        return _begin(study, optuna.trial.create_trial(state=TrialState.RUNNING, system_attrs={key: mark}))
+    return _as_trial(study, waiting._trial_id)
+
+
+def _begin(study: Any, template: Any) -> Any:
+    return _as_trial(study, study._storage.create_new_trial(study._study_id, template))
+
+
+def _as_trial(study: Any, trial_id: int) -> Any:
+    try:
+        return optuna.Trial(study, trial_id)
+    except BaseException:  # the sampler's
+        with contextlib.suppress(Exception):
+            study._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+        raise
+
+
 def progress_bar(shown: bool, n_trials: int | None, timeout: float | None) -> Any:
     """Return Optuna's own bar, which has `update(seconds, study)` and `close()`."""
     return import_module("optuna.progress_bar")._ProgressBar(shown, n_trials, timeout)
@@ -102,15 +148,28 @@ def fail_stale_trials(study: Any) -> None:
             optuna.storages.fail_stale_trials(study)
 
 
-def fail_as_stale(study: Any, trial: Any) -> None:
-    """Fail a trial as a missed heartbeat would, with the storage's retry callback if it has one."""
-    storage = study._storage
-    if not storage.set_trial_state_values(trial._trial_id, TrialState.FAIL):
-        return
-    if _heartbeats().is_heartbeat_enabled(storage):
-        renamed = getattr(storage, "get_heartbeat_stale_trial_callback", None)  # since 4.9
-        if callback := (renamed or storage.get_failed_trial_callback)():
-            callback(study, copy.deepcopy(stored(study, trial)))
+def fail_as_stale(study: Any, trial: Any) -> bool:
+    """Fail a trial as a missed heartbeat would: without telling the sampler."""
+    return bool(study._storage.set_trial_state_values(trial._trial_id, TrialState.FAIL))
+
+
+def offer_for_retry(study: Any, trial: Any, before: Any) -> None:
+    """Call the storage's retry callback, if it has one, with the failed trial.
+
+    The callback copies attributes to the retry, so they are those from `before` our notes on the failure.
+    """
+    names = ("get_heartbeat_stale_trial_callback", "get_failed_trial_callback")  # the first since 4.9
+    getter = next((getattr(study._storage, name) for name in names if hasattr(study._storage, name)), None)
+    if getter and (callback := getter()):
+        failed = copy.deepcopy(stored(study, trial))
+        failed.user_attrs = before.user_attrs
+        failed.system_attrs = {k: v for k, v in before.system_attrs.items() if not k.startswith("isolate:")}
+        callback(study, failed)
+
+
+def retry_is_waiting(study: Any) -> bool:
+    waiting = study.get_trials(deepcopy=False, states=(TrialState.WAITING,))
+    return any("failed_trial" in trial.system_attrs for trial in waiting)
 
 
 def has_results(study: Any, trial: Any) -> bool:
@@ -119,18 +178,18 @@ def has_results(study: Any, trial: Any) -> bool:
     return bool(frozen.intermediate_values) or any(k.startswith("constraints") for k in frozen.system_attrs)
 
 
-def successor(study: Any, trial: Any, user_attrs: dict[str, Any]) -> Any:
+def successor(study: Any, trial: Any, user_attrs: dict[str, Any], **marks: Any) -> Any:
     """Start a new trial on the same point, marked as Optuna marks its own retries."""
     old = stored(study, trial)
     attrs = {key: value for key, value in old.system_attrs.items() if not key.startswith(_OF_ONE_RUN)}
     attrs.setdefault("failed_trial", old.number)
     attrs["retry_history"] = [*attrs.get("retry_history", ()), old.number]
     template = optuna.trial.create_trial(
-        state=TrialState.RUNNING, user_attrs=dict(user_attrs), system_attrs=attrs
+        state=TrialState.RUNNING, user_attrs=dict(user_attrs), system_attrs=attrs | marks
     )
     # Set afterwards: create_trial refuses an enqueued or grid value outside its range, which a trial may have.
     template.params, template.distributions = dict(old.params), dict(old.distributions)
-    return optuna.Trial(study, study._storage.create_new_trial(study._study_id, template))
+    return _begin(study, template)
 
 
 def give_back_grid_point(study: Any, trial: Any) -> None:
@@ -153,3 +212,43 @@ def grid_is_taken(study: Any) -> bool:
         if "grid_id" in attrs and sampler._same_search_space(attrs["search_space"])
     }
     return set(sampler._get_unvisited_grid_ids(study)) <= running
+
+
+@contextlib.contextmanager
+def trackers_sendable(study: Any, objective: Any) -> Iterator[None]:
+    """Let `@MLflowCallback.track_in_mlflow()` travel. Its lock only keeps threads apart, so each gets a new one."""
+    with contextlib.ExitStack() as undo:
+        for tracker in _trackers(objective):
+            tracker._initialize_experiment(study)  # or the first trials would race to create it
+            state = {name: value for name, value in vars(tracker).items() if name != "_lock"}
+            reduced = _with_new_lock, (type(tracker), state)
+            tracker.__reduce_ex__ = lambda protocol, reduced=reduced: reduced
+            undo.callback(delattr, tracker, "__reduce_ex__")
+        yield
+
+
+def _trackers(objective: Any) -> list[Any]:
+    """Find them in the closures of the objective, and of the functions that it wraps or calls."""
+    seen: dict[int, Any] = {}
+    stack = [objective]
+    while stack:
+        if id(item := stack.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, functools.partial):
+            stack.append(item.func)
+        elif isinstance(item, MethodType):
+            stack.append(item.__func__)
+        elif isinstance(item, FunctionType):
+            stack += cells(item)
+            if is_own(item.__globals__.get("__name__")):
+                stack += [item.__globals__.get(name) for name in global_names(item.__code__)]
+        elif callable(item) and is_own(type(item).__module__):
+            stack.append(type(item).__call__)
+    return [item for item in seen.values() if hasattr(type(item), "_initialize_experiment")]
+
+
+def _with_new_lock(kind: Any, state: dict[str, Any]) -> Any:
+    tracker = kind.__new__(kind)
+    vars(tracker).update(state, _lock=threading.Lock())
+    return tracker

@@ -18,6 +18,7 @@ import optuna
 
 from .. import _context
 from .._errors import PACKAGE_FOLDER, IsolateError
+from . import relay
 
 Path = tuple[int | str, ...]  # a trial's number or STUDY, then attribute names
 STUDY = "study"
@@ -40,11 +41,9 @@ class Reply(NamedTuple):
 
 
 def send(request: Request) -> Any:
-    if _context.worker is None:
-        raise IsolateError("this stands in for an Optuna trial or study, and works only inside its trial")
     _thread.sending = True
     try:
-        reply = Reply(*_context.worker.ask(tuple(request)))  # plain tuples are much quicker to pickle
+        reply: Reply = relay.ask(request)
     finally:
         _thread.sending = False
     for category, text in reply.warned:
@@ -160,7 +159,7 @@ class Trial(StandIn, optuna.Trial):  # type: ignore[misc]
         self.study = Study()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return Trial, self.isolate_path
+        return _arrive, (self.number, relay.for_child())
 
     @property
     def number(self) -> Any:
@@ -171,13 +170,21 @@ class Trial(StandIn, optuna.Trial):  # type: ignore[misc]
 
     def report(self, value: Any, step: Any) -> None:
         value, step = _cast(float, "value", value), _cast(int, "step", step)
-        _call((*self.isolate_path, "report"), value, step)
+        request = Request("call", (*self.isolate_path, "report"), (value, step), {})
+        # Lightning's callback repeats in the trial what its ranks reported, since a real trial would miss it.
+        if request not in relay.reported:
+            send(request)
         _context.report(value=value, step=step)
 
     if hasattr(optuna.Trial, "set_constraint"):
 
         def set_constraint(self, key: str, value: Any) -> None:
             _call((*self.isolate_path, "set_constraint"), key, _cast(float, "value", value))
+
+
+def _arrive(number: int, address: str | None) -> Any:
+    relay.use(address)
+    return Trial(number)
 
 
 def _cast(kind: type, name: str, value: Any) -> Any:

@@ -13,7 +13,7 @@ import optuna
 
 from .._errors import IsolateError, SerializationError
 from .._shipping import pickling
-from .._supervisor.events import Asked
+from .._sweep.sweep import Asked
 from .proxy import STUDY, Path, Reply, Request, StandIn
 
 _STAYING = (optuna.storages.BaseStorage, optuna.samplers.BaseSampler, optuna.pruners.BasePruner)
@@ -38,7 +38,7 @@ class Server:
 
     def serve(self, asked: Asked) -> None:
         try:
-            request = Request(*pickle.loads(asked.data))
+            request = pickle.loads(asked.data)
         except Exception as error:
             text = f"the study's process cannot rebuild this argument: {type(error).__name__}: {error}"
             return self._send(asked, Reply("error", SerializationError(text)))
@@ -120,7 +120,7 @@ class Server:
 
     def _send(self, asked: Asked, reply: Reply) -> None:
         try:
-            self._answer(asked, tuple(reply))
+            self._answer(asked, reply)
         except SerializationError as problem:
             plain = IsolateError(repr(reply.content)) if reply.kind == "error" else None
-            self._answer(asked, tuple(Reply("error", plain or SerializationError(str(problem)))))
+            self._answer(asked, Reply("error", plain or SerializationError(str(problem))))

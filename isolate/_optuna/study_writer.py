@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 from typing import Any
 
@@ -30,17 +31,29 @@ class StudyWriter:
         for trial in self._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             who = trial.system_attrs.get(OWNER)
             # Optuna's retry callback copies attributes, so the mark may be another trial's.
-            if who and who["trial"] == trial.number and owner.is_dead(who, trial.datetime_start.timestamp()):
+            own = who and who.get("trial", trial.number) == trial.number
+            if own and owner.is_dead(who, trial.datetime_start.timestamp()):
                 reason = f"was left running by process {who['pid']}, which has ended"
+                before = copy.deepcopy(trial)
                 try:
                     internals.set_user_attr(self._study, trial, REASON, reason)
-                    internals.fail_as_stale(self._study, trial)
+                    internals.give_back_grid_point(self._study, trial)
+                    failed = internals.fail_as_stale(self._study, trial)
                 except RuntimeError:
-                    if not self._is_finished(trial):  # else another process got there first
+                    if not self._is_finished(trial):
                         raise
+                    continue  # another process got there first
                 log.warning(f"Trial {trial.number} {reason}. It is marked as failed.")
+                if failed:
+                    internals.offer_for_retry(self._study, trial, before)
 
-    def adopt(self, trial: Any) -> Any:
+    def ask(self) -> Any:
+        return self._adopt(internals.ask(self._study, OWNER, self._owner))
+
+    def successor(self, trial: Any, user_attrs: dict[str, Any]) -> Any:
+        return self._adopt(internals.successor(self._study, trial, user_attrs, **{OWNER: self._owner}))
+
+    def _adopt(self, trial: Any) -> Any:
         """Take charge of a new trial: from here on it is never left RUNNING."""
         beating = contextlib.ExitStack()
         self._open[trial.number] = trial, beating
@@ -85,6 +98,20 @@ class StudyWriter:
             )
             log.warning(f"Trial {trial.number} failed with value {shown}.")
 
+    def crashed(self, trial: Any, reason: str, details: str) -> None:
+        """In `study.optimize` a crash leaves a stale trial, which the storage's retry callback then gets."""
+        before = copy.deepcopy(internals.stored(self._study, trial))
+        stopped = internals.is_stopped(self._study)
+        self.fail(trial, reason, details)
+        if not before.state.is_finished():  # else whoever found it stale has called it
+            internals.offer_for_retry(self._study, trial, before)
+            self._keep_going_for_retries(stopped)
+
+    def _keep_going_for_retries(self, was_stopped: bool) -> None:
+        """A sampler stops the study when it has seen every point, although a crashed one may wait to run again."""
+        if not was_stopped and internals.is_stopped(self._study) and internals.retry_is_waiting(self._study):
+            internals.carry_on(self._study)
+
     def fail_all(self, reason: str) -> None:
         for trial, beating in list(self._open.values()):
             with beating:
@@ -101,7 +128,9 @@ class StudyWriter:
     def _tell(self, trial: Any, state: Any, values: list[float] | None = None) -> bool:
         """Return False if someone else has ended the trial, as a process that finds it stale does."""
         self._open[trial.number][1].close()
+        stopped = internals.is_stopped(self._study)
         told = self._study.tell(trial, values, state, skip_if_finished=True)
+        self._keep_going_for_retries(stopped)
         del self._open[trial.number]
         return bool(told.state == state)
 
