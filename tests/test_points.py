@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import isolate
 from isolate._sweep.fingerprint import fingerprint
+from isolate._sweep.keys import digest, sound_digest
 from test_resume import counting, query
 
 HERE = Path(__file__).parent
@@ -42,6 +44,30 @@ def test_equal_points_match_however_they_were_built():
     assert fingerprint({"a": 1, "b": {"c": 2, "d": 3}}) == fingerprint({"b": {"d": 3, "c": 2}, "a": 1})
     assert fingerprint(np.eye(3)[:, ::2]) == fingerprint(np.asfortranarray(np.eye(3)[:, ::2]))
     assert fingerprint(grown) == fingerprint(pd.DataFrame([[1, 2]], columns=["a", "b"]))
+
+
+def test_sound_digests_stay_what_they_were():
+    for point in (
+        np.tanh,
+        np.mean,
+        np.dtype("f4"),
+        pd.Timestamp("2020"),
+        {"f": lambda x: x},
+        types.UnionType,
+    ):
+        if point is not np.tanh or hasattr(point, "__qualname__"):  # NumPy 2.2 gave ufuncs names
+            assert sound_digest(point, "entry") == digest(point)
+
+
+@pytest.mark.frameworks
+def test_a_float32_tensor_keeps_its_seed_but_no_entry_that_a_float64_one_may_have_left(script):
+    [(single, double, entry)] = script("""
+        import torch
+        from isolate._sweep.keys import sound_digest
+        ones = torch.ones(2)
+        tell([sound_digest(ones, "seed"), sound_digest(ones.double(), "seed"), sound_digest(ones, "entry")])
+    """).finish()
+    assert (single, double, entry) == ("3ebc5c413967bd9b3c7193fdbe6b8623", None, None)
 
 
 def test_twins_get_their_own_results_and_seeds_in_any_order(tmp_path):

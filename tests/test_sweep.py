@@ -69,7 +69,8 @@ def test_ctrl_c_at_any_step_of_the_start_leaves_nothing(script, entry):
                 kept += [] if began[0] in ("imap", "__init__") and {entry in ("imap", "Pool")} else [error]
             if not began:
                 break
-            wait_for(lambda: not [t for t in threading.enumerate() if t.name in ("isolate-supervisor", "isolate-pool")], 20)
+            ours = ("isolate-supervisor", "isolate-pool")
+            wait_for(lambda: not [t for t in threading.enumerate() if t.name in ours], 20)
         tell([len(kept), isolate.map(abs, [-1], resume="sweep.db")])
     """).finish()
     assert interrupts > 3 and result == [1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -122,9 +123,14 @@ class _Gathered:
     def results(self) -> Results:
         if self._results is None:
             self._collect()  # a second Ctrl-C may have left trials with the sweep
-            self._results = Results(
-                self.trials.get(i) or self._unstarted(i) for i in range(len(self._points))
-            )
+            collecting = gc.isenabled()
+            gc.disable()  # it would search millions of new objects again and again
+            try:
+                indices = range(len(self._points))
+                self._results = Results(self.trials.get(i) or self._unstarted(i) for i in indices)
+            finally:
+                if collecting:
+                    gc.enable()
         return self._results
 
     def _unstarted(self, index: int) -> Trial:

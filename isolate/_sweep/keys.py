@@ -5,6 +5,7 @@ They lose too much of some values. `sound_digest` has none for those, and `finge
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import hashlib
@@ -14,22 +15,26 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from .._parts import OLD_SPELLING
 from .._shipping.code import global_names
 from .._shipping.pickling import is_plain
 from .anatomy import cells, has_config, is_config, is_named, is_own, is_tensor, shared_generator
 
+Use = Literal["seed", "entry"]  # an entry of a resume file must be beyond doubt
+# Every width of number in a tensor's storage was read as the widest. The usual width keeps that seed.
+_USUAL = {"float32": "float64", "int64": "int64", "bool": "bool"}
 
-def digest(value: Any, strict: bool = False) -> str:
+
+def digest(value: Any, strict: Use | None = None) -> str:
     return hashlib.sha256(_spell(value, (), strict).encode("utf-8", "backslashreplace")).hexdigest()[:32]
 
 
-def sound_digest(value: Any) -> str | None:
+def sound_digest(value: Any, use: Use) -> str | None:
     """Return None if unlike values would share the digest, or equal ones would not."""
     try:
-        return digest(value, strict=True)
+        return digest(value, use)
     except Exception:
         return None
 
@@ -66,7 +71,7 @@ class _Unsound(Exception):
     pass
 
 
-def _is_misread(value: Any) -> bool:
+def _is_misread(value: Any, use: Use) -> bool:
     """Tell whether `_spell` drops what this object is, or takes in what differs from process to process."""
     if isinstance(value, (type, FunctionType)):
         return not is_named(value) and (isinstance(value, type) or "<" not in value.__qualname__)
@@ -78,7 +83,9 @@ def _is_misread(value: Any) -> bool:
         return False
     if has_config(value):
         return hasattr(value, "variables") or getattr(value, "seed", None) != value.get_config().get("seed")
-    if _looks_like_array(value, strict=True):
+    if _looks_like_array(value, use):
+        if _usual_storage(value):
+            return use != "seed"
         if isinstance(value, sys.modules["numpy"].generic):
             return bool(value.dtype.kind == "m")  # read as an integer, without its unit
         subclassed = isinstance(value, sys.modules["numpy"].ndarray) and type(value).__module__ != "numpy"
@@ -87,8 +94,8 @@ def _is_misread(value: Any) -> bool:
     return bool(shared_generator(value)) or (wrapper and not is_named(value))
 
 
-def _spell(value: Any, parents: tuple[int, ...], strict: bool) -> str:
-    if strict and _is_misread(value):
+def _spell(value: Any, parents: tuple[int, ...], strict: Use | None) -> str:
+    if strict and _is_misread(value, strict):
         raise _Unsound
     if isinstance(value, enum.Enum):
         return f"{type(value).__qualname__}.{value.name}"
@@ -118,7 +125,7 @@ def _spell(value: Any, parents: tuple[int, ...], strict: bool) -> str:
     return spell(_parts(value, strict))
 
 
-def _parts(value: Any, strict: bool) -> Any:
+def _parts(value: Any, strict: Use | None) -> Any:
     """Take an object apart into simpler ones, leaving out addresses, file names and line numbers."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
@@ -138,7 +145,7 @@ def _parts(value: Any, strict: bool) -> Any:
     try:
         reduced = value.__reduce_ex__(2)
     except Exception:
-        if strict:
+        if strict and not ("__qualname__" in vars(value) and is_named(value)):  # as NumPy's ufuncs have
             raise
         return type(value), getattr(value, "__dict__", None)
     if isinstance(reduced, str):
@@ -146,15 +153,26 @@ def _parts(value: Any, strict: bool) -> Any:
     return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
 
-def _looks_like_array(value: Any, strict: bool) -> bool:
+def _looks_like_array(value: Any, strict: Use | None) -> bool:
     if strict and not hasattr(value, "__array__") and (is_config(value) or is_own(type(value).__module__)):
         return False  # settings with a `dtype` had a sound digest as long as NumPy was not imported
     labelled = hasattr(value, "index") or hasattr(value, "mask")
     return "numpy" in sys.modules and hasattr(value, "dtype") and not labelled
 
 
-def _as_array(value: Any, strict: bool) -> Any:
+def _usual_storage(value: Any) -> str | None:
+    width = str(value.dtype).rpartition(".")[2]
+    raw = getattr(value, "_untyped_storage", None)
+    return (
+        width if width in _USUAL and raw is not None and raw.data_ptr() and raw.nbytes() < 1 << 31 else None
+    )
+
+
+def _as_array(value: Any, strict: Use | None) -> Any:
     numpy = sys.modules["numpy"]
+    if width := _usual_storage(value):  # reading it as a sequence takes 0.1 ms for each number
+        raw = value._untyped_storage.cpu()
+        return numpy.frombuffer(ctypes.string_at(raw.data_ptr(), raw.nbytes()), width).astype(_USUAL[width])
     try:
         return numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except TypeError:  # a type that NumPy lacks, such as bfloat16

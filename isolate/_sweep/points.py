@@ -37,7 +37,7 @@ class Points:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
         if self._options.seed is None:
             return None
-        key = name or sound_digest(point) or self._fingerprint(point, "names") or "unknown"
+        key = name or sound_digest(point, "seed") or self._fingerprint(point, "names") or "unknown"
         with self._lock:
             repeat = self._seeded[key]
             self._seeded[key] += 1
@@ -68,7 +68,7 @@ class Points:
         self._looked_up[key] += 1
         stored = self._file.find(index, entry)
         if stored is None and self._file.has_old_entries:
-            if old := sound_digest(point):
+            if old := sound_digest(point, "entry"):
                 stored = self._file.adopt(index, entry, old, shown)
             if stored is None and self._file.has_old(_any_digest(point), shown):
                 self._say_once(
