@@ -199,8 +199,9 @@ def test_lightning_and_transformers_are_preloaded_and_ordinary_scripts_hear_noth
             def configure_optimizers(self): return torch.optim.SGD(self.parameters(), self.hparams.lr)
         def trial(lr):
             net = Net(lr)
-            lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(net, torch.utils.data.DataLoader(rows, 2))
-            config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+            trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+            trainer.fit(net, torch.utils.data.DataLoader(rows, 2))
+            config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
             arguments = TrainingArguments("out", learning_rate=lr, max_steps=2, report_to="none", save_strategy="no")
             steps = Trainer(BertForSequenceClassification(config), arguments, train_dataset=rows).train().global_step
             return [len(net.losses), steps, is_frozen(lightning, sys.modules["transformers.trainer"])]

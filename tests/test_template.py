@@ -241,7 +241,7 @@ def test_what_an_import_leaves_outside_its_process_is_each_trials_own(run, insta
 def test_one_bad_module_costs_one_template_and_is_named_once(script, install, tmp_path):
     env = install(
         good="open('templates', 'a').write('x')",
-        bad="import threading, time; time.sleep(0.3)\nthreading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+        bad="import _thread, time; time.sleep(0.3); _thread.start_new_thread(time.sleep, (999,))",
         **{f"user{n}": "import bad" for n in range(4)},
         last="",
     )

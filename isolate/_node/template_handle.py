@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ class TemplateHandle:
         self.has_served = False  # if so, its exit says nothing about the next: it may only have been idle
         self.workers: dict[int, Any] = {}  # by pid
         self.pending: dict[int, Any] = {}  # by request, until forked
-        self.heard_at = time.monotonic()
+        self.heard_at: float | None = None  # in watched time; None until the next tick
         ours, theirs = socket.socketpair()
         with theirs:
             path = [*template_key.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
@@ -96,7 +95,7 @@ class TemplateHandle:
 
     def order(self, message: object) -> None:
         if not self.pending and not self.importing:
-            self.heard_at = time.monotonic()
+            self.heard_at = None
         self.channel.send(message)
 
     def last_words(self) -> str:
@@ -134,7 +133,7 @@ def borrow(template_key: TemplateKey, learned: LearnedImports, modules: set[str]
         suitable = [template for template in _idle if template.suits(template_key, learned, modules)]
         if best := max(suitable, key=lambda template: len(template.asked & modules), default=None):
             _idle.remove(best)
-            best.heard_at = time.monotonic()
+            best.heard_at = None
             return best
     return TemplateHandle(template_key)
 

@@ -8,7 +8,6 @@ import os
 import selectors
 import signal
 import sys
-import time
 from collections.abc import Callable
 
 from .._host import tree
@@ -100,7 +99,7 @@ class TemplatePool:
         template.channel.flush()
         self._listen(template)
         while template.channel.read():
-            template.heard_at = time.monotonic()
+            template.heard_at = None
         while template.channel.inbox:
             self._handle(template, template.channel.inbox.popleft())
         if template not in self._leased:  # dropped to make room for its successor
@@ -174,6 +173,7 @@ class TemplatePool:
             if template in self._leased and template.keeper.poll() is not None:
                 self._lose_keeper(template)
             awaited = template in self._leased and (template.pending or template.importing)
+            template.heard_at = template.heard_at or now
             if awaited and now - template.heard_at > _SILENCE_LIMIT:
                 module = template.importing
                 doing = f" while importing {module}, which is now left to each trial" if module else ""

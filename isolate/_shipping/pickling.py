@@ -18,7 +18,6 @@ import cloudpickle
 
 from .._backend import Backend
 from .._public import public
-from .._wire.pieces import LARGE as LARGE
 from . import classes, functions
 from .arrays import reduce_array
 

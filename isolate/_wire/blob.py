@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -9,7 +10,7 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _ALIGNMENT = 64
@@ -45,19 +46,23 @@ def _receive(position: int) -> Descriptor:
 def encode(message: object) -> tuple[bytes, list[Descriptor]]:
     """Pickle one of our own messages, and list the descriptors in it."""
     descriptors: list[Descriptor] = []
-    _carried.descriptors = descriptors
-    try:
+    with _carrying(descriptors):
         return pickle.dumps(message, 5), descriptors
-    finally:
-        _carried.descriptors = None
 
 
 def decode(data: Any, descriptors: Sequence[Descriptor]) -> Any:
+    with _carrying(descriptors):
+        return pickle.loads(data)
+
+
+@contextlib.contextmanager
+def _carrying(descriptors: Sequence[Descriptor]) -> Iterator[None]:
+    outer = getattr(_carried, "descriptors", None)  # a signal handler may cut in with a message of its own
     _carried.descriptors = descriptors
     try:
-        return pickle.loads(data)
+        yield
     finally:
-        _carried.descriptors = None
+        _carried.descriptors = outer
 
 
 def memory_file() -> Descriptor:
