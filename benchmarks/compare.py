@@ -97,7 +97,7 @@ def race(title, tools, workload, count, repeats):
     tools = [tool for tool in tools if tool not in SKIPPED]
     rounds = []
     for _ in range(repeats):
-        point = 1 if workload == "empty" else measure("calibrate", workload)
+        point = measure("calibrate", workload) if workload in workloads.IMPORTS else 1
         rounds.append([measure("sweep", tool, workload, point, count) for tool in tools])
     lengths = " ".join(f"{runs[0]['trial']:.2f}" for runs in rounds)
     print(
@@ -117,6 +117,13 @@ def torch(repeats):
 
 def keras(repeats):
     race("one-second Keras trials", ["isolate", "isolate reuse", "joblib/loky"], "keras_digits", 48, repeats)
+
+
+def sklearn(repeats):
+    importlib.import_module(
+        "pyarrow"
+    )  # as on most users' machines; its thread can keep pandas from being preloaded
+    race("cross-validations on digits", ["isolate", "joblib/loky"], "cross_validate", 48, repeats)
 
 
 def spawn(repeats):
@@ -147,9 +154,21 @@ def start(repeats):
         print(f"  {label}: {a * 1000:.0f} ms / {b * 1000:.0f} ms = {a / b:.3f}", flush=True)
 
 
+def state(repeats):
+    print("\nA project of 100 modules")
+    first, later, each = map(median, zip(*[measure("project") for _ in range(repeats)], strict=True))
+    print(f"  packing: {first:.0f} ms for the first call, {later:.0f} ms for a later one")
+    print(f"  a whole later call of one trial, which imports them all: {each:.0f} ms", flush=True)
+
+
+def between(repeats):
+    gaps = [measure("between_trials") for _ in range(repeats)]
+    print(f"\nBetween two small PyTorch trials: {median(gaps):.1f} ms ({min(gaps):.1f} to {max(gaps):.1f})")
+
+
 def memory(repeats):
     print("\n1 GiB captured, on 4 slots")
-    for kind in "numpy", "torch":
+    for kind in "numpy", "torch", "module":
         stored, private = map(
             median, zip(*[measure("shared_data", kind) for _ in range(repeats)], strict=True)
         )
@@ -195,7 +214,10 @@ def faults(repeats):
         )
 
 
-CASES = {case.__name__: case for case in (torch, keras, spawn, fresh, reuse, start, memory, scale, faults)}
+CASES = {
+    case.__name__: case
+    for case in (torch, keras, sklearn, spawn, fresh, reuse, start, between, state, memory, scale, faults)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

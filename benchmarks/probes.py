@@ -1,8 +1,12 @@
 """One measurement, in a new interpreter: `probes.py NAME ARGUMENTS_AS_JSON`. compare.py starts these."""
 
+import itertools
 import json
 import sys
+import tempfile
 import time
+from pathlib import Path
+from statistics import median
 
 import tools
 import workloads
@@ -44,15 +48,60 @@ def second_call():
     tell(tools.run_isolate(trial, [0])[0] - began)
 
 
+def between_trials():
+    """The median milliseconds from the end of one trial to the start of the next, on one slot."""
+
+    def trial(_):
+        import torch
+
+        began, layer = time.time(), torch.nn.Linear(8, 1)
+        layer(torch.ones(8)).backward()
+        torch.optim.Adam(layer.parameters()).step()
+        return began, time.time()
+
+    times = tools.run_isolate(trial, range(60), n_jobs=1)
+    tell(1000 * median(after[0] - before[1] for before, after in itertools.pairwise(times)))
+
+
+def project():
+    """Milliseconds to pack a function with the state of 100 modules, at first and later; and for a later call."""
+    from isolate._sweep.job import JobBuilder
+
+    def timed(owner, name):
+        function, spent = getattr(owner, name), []
+
+        def call(*args, **kwargs):
+            began = time.perf_counter()
+            value = function(*args, **kwargs)
+            spent.append(1000 * (time.perf_counter() - began))
+            return value
+
+        setattr(owner, name, call)
+        return spent
+
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.insert(0, folder)
+        for number in range(100):
+            Path(folder, f"part{number}.py").write_text(workloads.project_module(number))
+        last = __import__("part99")
+        sys.modules["part0"].SETTINGS["depth"] = 7
+        spent, whole = timed(JobBuilder, "job"), timed(tools, "run_isolate")
+        for _ in range(6):
+            assert tools.run_isolate(last.depth, [0]) == [7]
+    tell([spent[0], median(spent[1:]), median(whole[1:])])
+
+
 def shared_data(kind):
     """MiB: the growth of the machine's shared memory, and what four workers hold for themselves."""
     import psutil
 
-    data = __import__(kind).ones(1 << 27, dtype=__import__(kind).float64)
+    library = __import__("numpy" if kind == "module" else kind)
+    data = library.ones(1 << 27, dtype=library.float64)
+    workloads.DATA = data if kind == "module" else None
     before = psutil.virtual_memory().shared
 
     def trial(_):
-        assert data.sum() == 1 << 27
+        assert data.sum() == 1 << 27 and (kind != "module" or workloads.DATA is data)
         time.sleep(2)  # so that all four have mapped it, and then stay until all have measured
         private = psutil.Process().memory_full_info().uss / 2**20
         time.sleep(1)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 IMPORTS = {"torch_digits": ["torch", "torch._dynamo", "sklearn.datasets"], "keras_digits": ["keras"]}
+DATA = None  # for a probe to fill
 
 
 def empty(point):
@@ -42,6 +43,14 @@ def keras_digits(epochs):
     return float((model(x[1400:]).numpy().argmax(1) == labels[1400:]).mean())
 
 
+def cross_validate(regularization):
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import cross_val_score
+    from sklearn.svm import SVC
+
+    return float(cross_val_score(SVC(C=regularization), *load_digits(return_X_y=True), cv=5).mean())
+
+
 def epochs_for_a_second(workload):
     from statistics import median
 
@@ -55,6 +64,24 @@ def epochs_for_a_second(workload):
     rounds = [(seconds(2), seconds(32)) for _ in range(9)]
     short, long = map(median, zip(*rounds, strict=True))
     return max(1, round(2 + (1 - short) * 30 / (long - short)))
+
+
+def project_module(number):
+    """The text of one module of a project: ten constants, a dict, a logger, two classes and ten functions."""
+    lines = [
+        "import logging, os",
+        "log = logging.getLogger(__name__)",
+        "SETTINGS = {'depth': 1, 'sizes': [8, 4]}",
+    ]
+    lines += [f"LIMIT_{n} = {n}" for n in range(10)]
+    lines += [
+        f"def step_{n}(x, scale=2):\n    return [x * scale + LIMIT_{n} for _ in range(2)]" for n in range(9)
+    ]
+    methods = "    def __init__(self, w=3):\n        self.w = w\n    def run(self):\n        return step_0(1)"
+    lines += [f"class Part{n}:\n    size = {n}\n{methods}" for n in range(2)]
+    lines += [f"import part{number // 2}, part{number - 1}"] if number else []
+    depth = f"part{number // 2}.depth(x)" if number else "SETTINGS['depth']"
+    return "\n".join([*lines, f"def depth(x):\n    return {depth}"])
 
 
 def anonymous_mib():

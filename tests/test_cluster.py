@@ -63,6 +63,24 @@ def confined(tmp_path):
             running.kill()
 
 
+def test_the_callers_state_reaches_another_node(confined, tmp_path):
+    (tmp_path / "config.py").write_text("import os\nEPOCHS, NODE = 1, os.environ.get('NODE')")
+    run = confined("""
+        import config, numpy, random
+        with ray_sandbox.cluster(node("a", num_cpus=1)):
+            config.EPOCHS = 50
+            numpy.seterr(over="raise")
+            os.environ["TOKEN"] = "secret"
+            f = lambda _: [config.EPOCHS, config.NODE, numpy.geterr()["over"], os.getenv("TOKEN"), random.random()]
+            for cluster in ("ray", None):
+                random.seed(0)
+                tell(isolate.map(f, [0], cluster=cluster)[0])
+    """)
+    there, here = run.finish()
+    assert there == [50, "a", "raise", None, here[-1]]
+    assert run.stderr.count("IsolateWarning") == 1 and "TOKEN is set on this machine only" in run.stderr
+
+
 def test_every_front_door_uses_both_nodes(confined):
     run = confined(f"""
         import numpy as np, optuna

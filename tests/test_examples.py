@@ -16,6 +16,18 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 RUN_ELSEWHERE = {"ddp_sweep.py": "test_ranks.py", "cluster_sweep.py": "test_cluster.py"}
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+# Makes every warning of isolate's an error, and every trial check that it did not import its framework itself.
+THROUGH_THE_TEMPLATE = """
+import gc, sys, warnings, isolate, pyarrow
+warnings.simplefilter("error", isolate.IsolateWarning)
+class Check(isolate.Backend):
+    name = "check"
+    def finish(self):
+        made_here = {id(obj) for obj in gc.get_objects()}  # the template's objects are frozen, and not listed
+        heavy = [sys.modules[name] for name in ("torch", "keras", "sklearn", "pandas") if name in sys.modules]
+        assert heavy and made_here.isdisjoint(map(id, heavy))
+isolate.register_backend(Check)
+"""
 
 
 def output(*command, cwd, env=ON_CPU):
@@ -33,19 +45,22 @@ def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
     source = (EXAMPLES / name).read_text()
     (call,) = re.findall(r"isolate\.map\(.*(?=\))", source)
     check = f"\nassert {call}, n_jobs=1) == {call}, n_jobs=2) == results\n"
-    (tmp_path / name).write_text(source + check)
+    (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + source + check)
     assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.9
 
 
 @pytest.mark.parametrize("name", ["optuna_torch.py", "optuna_keras.py"])
 def test_optuna_examples(name, tmp_path):
-    assert "best" in output(sys.executable, EXAMPLES / name, cwd=tmp_path).lower()
+    (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + (EXAMPLES / name).read_text())
+    assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.8
 
 
 def test_no_example_is_left_out():
-    for path in EXAMPLES.glob("*.py"):
-        tests = Path(__file__).with_name(RUN_ELSEWHERE.get(path.name, "test_examples.py"))
-        assert path.stem in tests.read_text()
+    here = [test_accurate_and_the_same_on_one_slot_and_two, test_optuna_examples]
+    run = [name for test in here for name in test.pytestmark[0].args[1]]
+    assert sorted([*run, *RUN_ELSEWHERE]) == sorted(path.name for path in EXAMPLES.glob("*.py"))
+    for name, tests in RUN_ELSEWHERE.items():
+        assert f'"{name}"' in Path(__file__).with_name(tests).read_text()
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

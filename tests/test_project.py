@@ -36,7 +36,8 @@ LAYERS = [
     "_entry",
 ]
 FRONT = ["__init__", "__main__", "_parts"]  # above every layer
-OLD_PATHS = ("_sweep/keys.py", "isolate._parts")  # keys keep the spelling that they had in version 0.1.0
+# Keys keep the spelling that they had in version 0.1.0.
+OLD_PATHS = (("_sweep/keys.py", "_sweep/fingerprint.py"), "isolate._parts")
 FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
 PURE = {"__future__", "collections", "dataclasses", "enum", "itertools", "math", "typing"}
 SOURCES = {
@@ -70,7 +71,7 @@ def upward_imports(file, source):
         name
         for name in imports_of(file, source)
         if allowed and name.partition(".")[0] == "isolate" and f"{name}.".split(".")[1] not in allowed
-        if not (file == OLD_PATHS[0] and name.startswith(OLD_PATHS[1]))
+        if not (file in OLD_PATHS[0] and name.startswith(OLD_PATHS[1]))
     ]
 
 

@@ -111,7 +111,7 @@ CASES = {
     "last point": ("isolate.map(body, {'x': [1, 2, lock]})", "point 2['x']", "have the function create it"),
     "shared with children": (
         "import multiprocessing\nqueue = multiprocessing.SimpleQueue()\nisolate.map(lambda x: queue, [1])",
-        "<lambda>() -> global queue._rlock",
+        "<lambda>() -> global queue",
         "Manager()",
     ),
     "initargs": (

@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from typing import NoReturn
 
 from .._host import origins, tree
@@ -51,8 +52,20 @@ def files_open_for_writing() -> set[tuple[int, int]]:
     return found
 
 
-def leave(inherited: set[tuple[int, int]]) -> NoReturn:
-    """Wait for threads and run exit hooks, as a script's exit does.
+def _is_unfinished(inherited: set[tuple[int, int]], is_own: Callable[[str], bool]) -> bool:
+    """Flush what can be flushed, and tell whether there is more to do."""
+    objects = gc.get_objects()  # only those made since the fork: the template froze the rest
+    for stream in [
+        obj for obj in objects if type(obj) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    ]:
+        with contextlib.suppress(OSError, ValueError):  # closed already
+            stream.flush()
+    bases = {base for kind in set(map(type, objects)) for base in kind.__mro__ if "__del__" in vars(base)}
+    return bool(files_open_for_writing() - inherited) or any(is_own(base.__module__) for base in bases)
+
+
+def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None]) -> NoReturn:
+    """Wait for threads and run exit hooks, as a script's exit does. `let_go` drops our hold on the user's objects.
 
     The rest of the interpreter's shutdown takes up to a second with a framework loaded, so it is
     skipped unless it has something to finish: a file, or an object of the user's with `__del__`.
@@ -62,19 +75,21 @@ def leave(inherited: set[tuple[int, int]]) -> NoReturn:
         atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
+    if _is_unfinished(inherited, origins.is_own):
+        own = set(filter(origins.is_own, list(sys.modules)))
+        if len(sys._current_frames()) == 1:  # no other thread would miss them
+            let_go()
+            for name in own:
+                sys.modules.pop(name, None)
+            gc.collect()  # finalizers run first, and find every global in place
+        for name in own & sys.modules.keys():
+            # A thread keeps the globals alive. Shutdown stops it, and then empties those modules that still exist.
+            vars(sys.modules[name])["__module_itself__"] = sys.modules[name]
+        if _is_unfinished(inherited, own.__contains__):
+            gc.unfreeze()  # or what a preloaded module holds would never be finalized
+            flush_output()
+            raise SystemExit
     flush_output()
-    objects = gc.get_objects()  # only those made since the fork: the template froze the rest
-    kinds = set(map(type, objects))
-    streams = [obj for obj in objects if type(obj) in (io.TextIOWrapper, io.BufferedWriter)]
-    del objects
-    authors = {base.__module__ for kind in kinds for base in kind.__mro__ if "__del__" in vars(base)}
-    if files_open_for_writing() - inherited or any(map(origins.is_own, authors)):
-        del streams
-        gc.unfreeze()  # or what a preloaded module holds would never be finalized
-        raise SystemExit
-    for stream in streams:  # pipes and sockets
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:

@@ -40,11 +40,12 @@ def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None 
         os._exit(0)
     inherited = script.files_open_for_writing()
     try:
-        Worker(channel, setup).serve(run, preloaded or {})
+        worker = Worker(channel, setup)
+        worker.serve(run, preloaded or {})
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    script.leave(inherited)
+    script.leave(inherited, worker.let_go)
 
 
 class Worker:
@@ -86,7 +87,11 @@ class Worker:
                 self._running = False
             self._send(done)
             run = self._channel.receive() if self._setup.job.linger and not done.error else None
-        self._function, self._fixed = None, {}
+
+    def let_go(self) -> None:
+        self._function, self._fixed, self._cells = None, {}, {}
+        for registry in (functions.namespaces, functions.cells, functions.replaced):
+            registry.clear()
 
     def _enter(self, run: messages.Run) -> None:
         s = self._settings

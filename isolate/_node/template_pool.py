@@ -72,6 +72,7 @@ class TemplatePool:
     def _leave_to_workers(self, template: TemplateHandle) -> None:
         if template.importing:
             self._unfit(template.template_key).add(template.importing)
+            template.packages.discard(template.importing)
             self._careful, template.importing = True, None
 
     def _choose(self, worker: WorkerHandle, modules: list[str]) -> TemplateHandle:

@@ -14,13 +14,14 @@ THREADS = (
 # Left over from a launcher above the caller, they would make a trial join someone else's group.
 _DISTRIBUTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 _DISTRIBUTED_TOO = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME")
+# These change what a trial computes. The rest describe the caller's machine, or may be secrets.
+PORTABLE = (*THREADS, SCRIPT_VARIABLE, "PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG")
 
 
 def portable(job: Job) -> dict[str, str]:
     """Return those of the caller's variables that follow its trials to another machine."""
-    names = {*THREADS, SCRIPT_VARIABLE, "PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG", *job.script.variables}
     return {
-        name: job.environment[name] for name in names & job.environment.keys() if not name.startswith("CUDA_")
+        name: job.environment[name] for name in job.environment.keys() & {*PORTABLE, *job.import_variables}
     }
 
 

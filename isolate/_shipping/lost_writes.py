@@ -78,12 +78,10 @@ def _changes_a_copy(write: Write, outer: Mapping[str, Any]) -> bool:
     holder = write.holder
     while (value := program.value_of(holder, outer)) is MISSING and isinstance(holder, ast.Subscript):
         holder = holder.value
-    by_method = write.target is write.holder and write.kind == "accumulates" and not _has_items(value)
+    if isinstance(root := outer.get(write.variable), ModuleType) and not origins.is_own(root.__name__):
+        return False  # a trial sets a library up for itself
+    by_method = write.target is write.holder and not hasattr(type(value), "__len__")
     return _is_copied(value) and not by_method  # `add` may mean anything to an object of the user's
-
-
-def _has_items(value: Any) -> bool:
-    return hasattr(type(value), "__len__")
 
 
 def _is_copied(value: Any) -> bool:

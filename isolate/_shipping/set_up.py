@@ -53,7 +53,7 @@ class SetUp:
 
     def __init__(self, trial: Sequence[FunctionType], whole: Iterable[str]) -> None:
         self.assignments: dict[tuple[str, tuple[Step, ...]], Assignment] = {}
-        self.variables: set[str] = set()  # of the environment
+        self.variables: dict[str, str] = {}  # of the environment, each with its place
         self.calls: list[Call] = []
         self.imports: list[str] = []  # made only for their effect
         self._imported: list[str] = []
@@ -119,6 +119,14 @@ class SetUp:
             if node.func.attr in _FILLS:
                 self._assign(node.func.value, True, place, scope, aliases)
         spelling = ast.unparse(node.func) if program.chain(node.func) else ""
+        if spelling.endswith(("environ.update", "environ.setdefault")):
+            texts = (
+                getattr(part, "value", None)
+                for arg in node.args[:1]
+                for part in (arg, *getattr(arg, "keys", ()))
+            )
+            names = (*texts, *(keyword.arg for keyword in node.keywords))
+            self.variables.update((name, place) for name in names if isinstance(name, str))
         match node.args:
             case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
                 return self._assign(ast.Attribute(holder, name), False, place, scope, aliases)
@@ -133,7 +141,7 @@ class SetUp:
         module, steps = found
         dotted = ".".join([module, *(str(name) for _, name in steps)]) + "."
         if dotted.startswith("os.environ.") and steps[1:]:
-            self.variables.add(str(steps[1][1]))
+            self.variables[str(steps[1][1])] = place
         if MISSING in (keys := [key for _, key in steps]):  # any key may have been set, so take them all
             steps, in_place = steps[: keys.index(MISSING)], True
         if steps and not dotted.startswith(tuple(f"{name}." for name in _LEFT)):

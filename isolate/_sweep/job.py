@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from .._backend import Backend, known_backends, known_libraries
 from .._errors import warn
 from .._host import origins
+from .._node.variables import PORTABLE
 from .._options import Options
 from .._shipping import code, lost_writes, parcel, program, seeding, sources, surroundings
 from .._shipping.reach import Reach, called_from, met_by
@@ -22,6 +23,8 @@ from .._wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
 from .._wire.pieces import HUGE, LARGE, Parcel, Pieces
 from .keys import digest
 from .rerun import refuse_rerun
+
+_capturing = threading.RLock()  # a capture sets the warning filters aside for moments
 
 
 class PackedCall(NamedTuple):
@@ -81,10 +84,10 @@ class JobBuilder:
         if isinstance(main.get("__file__"), str) and _folder():
             environment[SCRIPT_VARIABLE] = os.path.realpath(main["__file__"])
         variables = {name: value for backend in self.backends for name, value in backend.variables.items()}
-        # The rest of the environment describes the caller's machine, or may be secret.
-        travelling = {*variables, *self._first.capture.set_up.variables} if o.cluster else set()
+        if o.cluster:
+            self._remark_on_variables({*variables, *PORTABLE, *o.env})
         return Job(
-            Script(list(sys.argv), path, _folder(), attributes, frozenset(travelling)),
+            Script(list(sys.argv), path, _folder(), attributes),
             sources.snapshot(path),
             backends=parcel.pack({"backends": self.backends, "backend": self._chosen}, ()),
             frameworks=tuple(backend.module for backend in self._frameworks),
@@ -147,7 +150,9 @@ class JobBuilder:
         self, roots: list[Any], reach: Reach, share_from: int, like: _Captured | None = None
     ) -> _Captured:
         backends = self._imported()
-        capture = Capture(roots, reach, backends, like.capture if like else None)
+        with _capturing:
+            capture = Capture(roots, reach, backends, like.capture if like else None)
+            interpreter = surroundings.capture(self._loggers)
         now = dict(os.environ) if not self._options.cluster else self._environment
         state = State(
             modules={name: pickle.dumps(entries, 5) for name, entries in capture.modules.items()},
@@ -157,7 +162,7 @@ class JobBuilder:
             edited=frozenset(capture.edited),
             imports=tuple(capture.set_up.imports),
             texts=tuple(text.source for text in program.texts()),
-            surroundings=surroundings.capture(self._loggers),
+            surroundings=interpreter,
             random=seeding.for_sweep(backends, self._turns),
             variables={name: now.get(name) for name, _ in now.items() ^ self._environment.items()},
             host=socket.gethostname(),
@@ -194,6 +199,14 @@ class JobBuilder:
             set_up = {id(each) for each in called_from([self._options.initializer])}
             functions = [each for each in capture.called if id(each) not in set_up]
             self._say(lost_writes.find(functions, fn or self._entry, self._fixed))
+
+    def _remark_on_variables(self, sent: set[str]) -> None:
+        """Others stay behind on a cluster, since they may be secrets or describe the caller's machine."""
+        self._say(
+            f"{place}: {name} is set on this machine only, not on the cluster's nodes. Fix: name it in env=."
+            for name, place in self._first.capture.set_up.variables.items()
+            if name in os.environ and name not in sent and not name.startswith(("CUDA_", "RAY_", "ISOLATE_"))
+        )
 
     def _say(self, remarks: Iterable[str]) -> None:
         for text in remarks:

@@ -19,7 +19,6 @@ class Script(NamedTuple):
     path: list[str]
     folder: str | None
     main: dict[str, Any]  # __file__ and its like
-    variables: frozenset[str]  # of the environment: those that follow trials to another machine
 
 
 class Sources(NamedTuple):
