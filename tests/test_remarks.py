@@ -91,6 +91,20 @@ def test_a_write_that_others_would_read_is_named(program, name):
     program.said(f"{code}\nrun(f, [0, 1])", line, "own copy")
 
 
+def test_a_callbacks_change_to_what_the_objective_reads_is_named(program):
+    code = """
+        import optuna
+        limit = value = 0
+        def objective(trial): return limit + trial.study.trials[0].number
+        def tighten(study, trial):
+            global limit, number
+            limit = number = 1
+        number = 0
+        isolate.optimize(optuna.create_study(), objective, 2, callbacks=[tighten], n_jobs=1, devices="cpu")
+    """
+    program.said(code, "def objective", "reads `limit`")
+
+
 def test_a_write_to_a_fixed_argument_is_named(program):
     code = "def f(n, out):\n    out.append(n)\nrun(f, [0], fixed={'out': []})"
     program.said(code, "out.append", "`out`")

@@ -46,11 +46,21 @@ class Random(Row):
 
 
 class Python(Row):
-    """Logging, warning filters and the recursion limit are carried by isolate itself."""
+    """isolate itself carries logging, warning filters and the recursion limit. The rest is each process's own."""
 
     module, carries = (
         "builtins",
-        ("logging.*", "warnings.*", "faulthandler.*", "signal.*", "atexit.*", "gc.*"),
+        (
+            "logging.*",
+            "warnings.*",
+            "faulthandler.*",
+            "signal.*",
+            "atexit.*",
+            "gc.*",
+            "os.*",
+            "sys.*",
+            "resource.*",
+        ),
     )
 
 

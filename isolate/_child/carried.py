@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from .._backend import Backend
 from .._shipping import functions, places, surroundings
+from .._shipping.module_state import Entries, ModuleState, refill
 from .._wire.messages import Entry, State
 from . import environment
 from .imports import ImportHook
-from .module_state import Entries, ModuleState, refill
 
 if TYPE_CHECKING:
-    from .provenance import Provenance
+    from .._shipping.provenance import Provenance
 
 
 class Carried:
@@ -127,7 +127,7 @@ class Carried:
             )
 
     def _provenance(self) -> Provenance:
-        from .provenance import Provenance  # few workers need it
+        from .._shipping.provenance import Provenance  # few workers need it
 
         self._known = self._known or Provenance(
             self._imports.source_of, self._entries.state.texts, self._differs

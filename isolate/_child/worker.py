@@ -17,12 +17,12 @@ from .. import _context
 from .._backend import Settings
 from .._errors import PACKAGE_FOLDER, IsolateError
 from .._host import origins, tree
-from .._shipping import functions, pickling
+from .._shipping import bindings, functions, pickling
 from .._shipping.parcel import unpack
 from .._wire import messages
 from .._wire.channel import Channel
 from .._wire.orders import STACK_SIGNAL
-from . import bindings, environment, patches, script
+from . import environment, patches, script
 from .carried import Carried
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
@@ -63,6 +63,7 @@ class Worker:
         self._function: Callable[..., Any] | None = None
         self._fixed: dict[str, Any] = {}
         self._initialized: set[bindings.Key] = set()  # variables that no later call may set back
+        self._cells: dict[tuple[int, str], Any] = {}  # the job's
         self._seeds_itself = False  # the initializer does
         self.context = _context.Context()
 

@@ -57,6 +57,16 @@ def is_users(name: str) -> bool:
     return bool(path and not is_installed_path(path)) and not is_ours(name)
 
 
+def users_modules() -> list[str]:
+    """Return the names of the user's imported modules, without the script."""
+    return _among(tuple(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _among(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name != "__main__" and is_users(name)]
+
+
 def is_own(name: object) -> bool:
     """Tell whether a module is the script or one of the user's."""
     return isinstance(name, str) and (name == "__main__" or is_users(name))

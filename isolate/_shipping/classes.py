@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any
 
 from .._host import origins
@@ -56,17 +57,26 @@ def with_fields(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
 
     cloudpickle makes the class empty and fills it afterwards, when `__init_subclass__` has run.
     """
-    fields = vars(cls).get("__dataclass_fields__")
-    if fields and any("__init_subclass__" in vars(base) for base in cls.__mro__[1:-1]):
-        own = [fields[name] for name in vars(cls).get("__annotations__", ()) if name in fields]
-        own = [field for field in own if field in dataclasses.fields(cls)]
-        namespace = reduced[1][3]
-        namespace["__annotations__"] = dict.fromkeys((field.name for field in own), "object")
-        for field in own:
-            # The real default may refer to the class itself, and comes with the rest.
-            default: Any = {} if field.default is field.default_factory else {"default_factory": tuple}
-            if default or field.metadata:
-                namespace[field.name] = dataclasses.field(
-                    **default, kw_only=bool(field.kw_only), metadata=dict(field.metadata)
-                )
-    return reduced
+    if "__dataclass_fields__" not in vars(cls) or not any(
+        "__init_subclass__" in vars(b) for b in cls.__mro__[1:-1]
+    ):
+        return reduced
+    own = [field for field in dataclasses.fields(cls) if field.name in vars(cls).get("__annotations__", ())]
+    namespace: dict[str, Any] = {"__annotations__": {field.name: "object" for field in own}}
+    for field in own:
+        # The real default may refer to the class itself, and comes with the rest.
+        default: Any = {} if field.default is field.default_factory else {"default_factory": tuple}
+        if default or field.metadata:
+            metadata = dict(field.metadata)
+            namespace[field.name] = dataclasses.field(
+                **default, kw_only=bool(field.kw_only), metadata=metadata
+            )
+    return _make_with_fields, (*reduced[:2], namespace), *reduced[2:]
+
+
+def _make_with_fields(make: Callable[..., type], arguments: tuple[Any, ...], fields: dict[str, Any]) -> type:
+    metaclass, name, bases, namespace, *rest = arguments
+    try:
+        return make(metaclass, name, bases, namespace | fields, *rest)
+    except Exception:  # a base class may add fields of its own, and refuse to find them there already
+        return make(*arguments)

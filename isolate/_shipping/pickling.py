@@ -115,7 +115,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             token = _sent_tokens.setdefault(obj, os.urandom(8).hex())
             _sent[token] = obj
             self.definitions.append((token, obj))
-        return self._sharing.adjust(obj, reduced) if is_function else classes.with_fields(obj, reduced)
+        if is_function:
+            return self._sharing.adjust(obj, reduced)
+        return reduced if self.returning else classes.with_fields(obj, reduced)
 
     def _reduce_wrapper(self, fn: Any) -> Any:
         """Have a library's function found or made again, where a copy would drag its internals along."""

@@ -155,7 +155,11 @@ def _scope_of(fn: FunctionType) -> Mapping[str, Any]:
 
 def _full_name(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> str | None:
     """Return the dotted name of something in an installed package."""
-    if (found := _locate(node, scope, aliases)) and origins.is_installed(found[0]):
+    if (
+        (found := _locate(node, scope, aliases))
+        and origins.is_installed(found[0])
+        and not origins.is_ours(found[0])
+    ):
         return ".".join([found[0], *(str(name) for _, name in found[1])])
     return None
 

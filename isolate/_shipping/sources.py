@@ -20,8 +20,7 @@ _GLANCE = 200  # entries read in a folder that is not a package
 
 def snapshot(search_path: list[str]) -> Sources:
     """Read every loaded module of the user's, and the others that an import could find."""
-    loaded = {name: origins.location(module) or "" for name, module in list(sys.modules.items())}
-    loaded = {name: path for name, path in loaded.items() if name != "__main__" and origins.is_users(name)}
+    loaded = {name: origins.location(sys.modules.get(name)) or "" for name in origins.users_modules()}
     packages = [os.path.dirname(path) for path in loaded.values() if path.endswith("__init__.py")]
     roots = [folder for folder in search_path if not origins.is_installed_path(folder)]
     texts = {path: _read(path) for path in loaded.values() if path.endswith(".py")}

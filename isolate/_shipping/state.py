@@ -1,7 +1,7 @@
 """Writing down what the caller has changed since it started: its own modules, and libraries' settings.
 
 Each value is an entry of its own, so one that cannot be sent costs no other. A worker keeps what its
-own import made wherever that is equal (`_child/carried_state.py`).
+own import made wherever that is equal (`module_state.py`).
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from .._backend import Backend
 from .._host import origins
 from .._text import one_line, shorten
 from .._wire.messages import Entry, Path
+from .._wire.pieces import LARGE
 from . import by_name, code, edits, parcel, pickling, places
 from .functions import is_the_scripts
 from .pickling import SCALARS
@@ -76,10 +77,10 @@ class Capture:
         entries = {name: self._entry((name, name in late), value) for name, value in named.items()}
         self.by_name = {name: entry for name, entry in entries.items() if entry[1] != "unsendable"}
         self._add_modules()
-        for name in [name for name in list(sys.modules) if name not in self.modules and _is_users(name)]:
+        for name in [name for name in origins.users_modules() if name not in self.modules]:
             # What only an import reads: `from config import PATH` leaves no other trace of `config`.
             simple = [item for item in vars(sys.modules[name]).items() if item[0][:2] != "__"]
-            self.modules[name] = [((name, k), "plain", v) for k, v in simple if pickling.is_plain(v)]
+            self.modules[name] = [((name, k), "plain", v) for k, v in simple if _is_small(v)]
             self.edited.update([name] if self.modules[name] and edits.is_edited(sys.modules[name]) else [])
         self._remark_on_calls()
 
@@ -129,15 +130,13 @@ class Capture:
         return entry[2] if users and not makes else None
 
     def _entry(self, path: Path, value: Any) -> Entry:
-        if type(value) in SCALARS and sys.getsizeof(value) < 1 << 16:
+        if type(value) in SCALARS and _is_small(value):
             return path, "plain", value
         if id(value) in self.homes:
             return path, "same", self.homes[id(value)]
         if (name := name_for(value)) and (not origins.is_users(name[0]) or name[0] in self.reach.modules):
             return path, "named", name
-        if pickling.is_plain(value) and not any(
-            id(p) in self.homes for _, p in places.with_identity(path, value)
-        ):
+        if _is_small(value) and not any(id(p) in self.homes for _, p in places.with_identity(path, value)):
             return path, "plain", value
         try:
             with warnings.catch_warnings():
@@ -227,5 +226,6 @@ class Capture:
 _IN_INITIALIZER = "do it inside the function, or in one that you pass as initializer=."
 
 
-def _is_users(name: str) -> bool:
-    return name != "__main__" and origins.is_users(name)
+def _is_small(value: Any) -> bool:
+    """Tell what may be copied into every trial's first message."""
+    return pickling.is_plain(value) and sys.getsizeof(value) < LARGE

@@ -16,7 +16,7 @@ class Task(NamedTuple):
     call: Parcel
     seed: int | None
     imports: StaticImports
-    function: State | None = None
+    state: State | None = None  # if not the job's
 
 
 class Failure(NamedTuple):

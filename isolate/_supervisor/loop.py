@@ -185,7 +185,7 @@ class Supervisor:
     def _start(self, start: Start) -> None:
         slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
         self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now())
-        run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.function, start.failures)
+        run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.state, start.failures)
         if not start.new:
             return self._node.send(slot.number, 0, run)
         booking, cap = slot.share

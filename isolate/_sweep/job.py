@@ -17,6 +17,7 @@ from .._host import origins
 from .._node.variables import PORTABLE
 from .._options import Options
 from .._shipping import code, lost_writes, parcel, program, seeding, sources, surroundings
+from .._shipping.later_changes import LaterChanges
 from .._shipping.reach import Reach, called_from, met_by
 from .._shipping.state import Capture
 from .._wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
@@ -30,7 +31,7 @@ _capturing = threading.RLock()  # a capture sets the warning filters aside for m
 class PackedCall(NamedTuple):
     call: Parcel
     imports: StaticImports
-    function: State | None
+    state: State | None  # if not the job's
 
 
 class _Captured(NamedTuple):
@@ -56,6 +57,7 @@ class JobBuilder:
             self._chosen = [options.backend] if options.backend else []
         self.reached: list[FunctionType] = []  # the user's code that the job's function can reach
         self._said: set[str] = set()
+        self._state: State | None = None
         self._thread = threading.get_ident()
         self._environment = dict(os.environ)
 
@@ -74,6 +76,7 @@ class JobBuilder:
         self._first = self._latest = self._capture(self._roots, reach, LARGE)
         self._remark(pickled.notes, entry, self._first.capture)
         self._imports = self._static_imports(entry, reach)
+        self._changes = LaterChanges(self._first.capture.called)
         self._specs = {name: sys.modules[name].__spec__ for name in self._first.state.modules}
         main = vars(sys.modules["__main__"])
         path = [os.path.abspath(each) for each in sys.path if isinstance(each, str) and (each or _folder())]
@@ -104,6 +107,8 @@ class JobBuilder:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fn: Any = None) -> PackedCall:
         """Pack one call as it is now, with its own function if it has one. Any thread may call this."""
         values = {"arguments": args, "keywords": kwargs}
+        if fn is None:
+            self._say(self._changes.find())
         if fn is None and not self._first.capture.homes and (plain := parcel.pack_plain((args, kwargs))):
             return PackedCall(plain, self._imports, None)
         # In one pickle, so that an argument which the function also captures is one object.
@@ -168,7 +173,9 @@ class JobBuilder:
             host=socket.gethostname(),
         )
         capture.pieces.clear()
-        return _Captured(state, capture)
+        if state != self._state:  # or each queued call would hold its own copy
+            self._state = state
+        return _Captured(self._state or state, capture)
 
     def _with_state(
         self, values: Mapping[str, Any], pickled: parcel.Pickled, captured: _Captured

@@ -174,14 +174,14 @@ class Sweep:
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
         packed = self._builder.call(args, kwargs or {}, None)
-        self.start(Call(Task(index, packed.call, seed, packed.imports, packed.function), params))
+        self.start(Call(Task(index, packed.call, seed, packed.imports, packed.state), params))
         return None
 
     def prepare(self, fn: Any, params: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         """Pack a call of any function as it is now, for `start`. Any thread may call this."""
         packed = self._builder.call(args, kwargs, fn)
         seed = self._points.seed(params)
-        task = Task(next(self._numbers), packed.call, seed, packed.imports, packed.function)
+        task = Task(next(self._numbers), packed.call, seed, packed.imports, packed.state)
         return Call(task, params, contextvars.copy_context())
 
     def start(self, call: Call) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._backend import Backend
-from .._shipping import code, functions, parcel, pickling
+from . import code, functions, parcel, pickling
 
 
 class Binding(NamedTuple):
@@ -54,7 +54,7 @@ def changed_by(
     function: Callable[..., Any], arguments: Sequence[Any], backends: Sequence[Backend]
 ) -> set[Key]:
     """Call the function. Return the variables that it has assigned, or whose objects it has changed."""
-    from .._shipping.reach import called_from
+    from .reach import called_from
 
     names = {name for fn in called_from([function]) for name in code.variables(fn.__code__)}
     before = current()

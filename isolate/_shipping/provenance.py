@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._host import origins
-from .._shipping import program
-from .._shipping.writes import spelling
 from .._wire.messages import Path
+from . import program
+from .writes import spelling
 
 # Words in the names of calls that ask about the process, in any library.
 PROCESS = re.compile(

@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._backend import Backend
-from .._shipping import functions, parcel, pickling, places
-from .._shipping.places import MISSING
 from .._wire.blob import same_bytes
 from .._wire.messages import Entry, Path, State
-from . import bindings
+from . import bindings, functions, parcel, pickling, places
+from .places import MISSING
 
 if TYPE_CHECKING:
     from .provenance import Provenance
