@@ -44,6 +44,84 @@ def test_changes_to_modules_classes_and_objects_arrive_by_every_entry_point(prog
     program.same(code, [[2, 2, 3, 4, lr, 5, "new", [8, 4], 6, True] for lr in (7, 8)], EVERY_WAY)
 
 
+def test_parts_of_a_modules_objects_keep_their_identity_at_any_depth(program):
+    program.write(
+        model="import random, types\nsame = {'stages': [{'opt': {'lr': 0}}]}\n"
+        "drawn = types.SimpleNamespace(layers=[[[random.random()]]])"
+    )
+    code = """
+        import model
+        AUTO = object()
+        opt, weights = model.same["stages"][0]["opt"], model.drawn.layers[0][0]
+        def trial(point):
+            opt["lr"] = weights[0] = 5
+            return [opt["lr"], weights[0], model.same["stages"][0]["opt"]["lr"], model.drawn.layers, point is AUTO]
+        tell(run(trial, [AUTO]))
+    """
+    program.same(code, [[5, 5, 5, [[[5]]], True]], ["map", "reusing pool"])
+
+
+def test_caches_overloads_context_variables_and_subclasses(program):
+    program.write(
+        parts="""
+            import contextvars, functools, os, types
+            PRECISION = contextvars.ContextVar("precision", default=32)
+            @functools.lru_cache
+            def settings(name, *, kind=0): return types.SimpleNamespace(epochs=1)
+            @functools.cache
+            def pid(): return os.getpid()
+            @functools.singledispatch
+            def show(value): return "object"
+            class Base: pass
+        """,
+        user="from parts import settings\ndef epochs(): return settings('a', kind=1).epochs",
+    )
+    code = """
+        import csv, functools, parts, sqlite3, user
+        parts.settings("a", kind=1).epochs, _ = 50, parts.pid()
+        parts.PRECISION.set(16)
+        parts.show.register(int, lambda value: "int")
+        csv.field_size_limit(7)
+        class Mine(parts.Base): pass
+        @functools.cache
+        def rows(): return [1]
+        @functools.cache
+        def database(): return sqlite3.connect(":memory:")
+        rows().append(2), database()
+        def trial(_):
+            hidden = [user.epochs(), parts.pid() == os.getpid(), parts.PRECISION.get(), parts.show(1), rows()]
+            names = [cls.__name__ for cls in parts.Base.__subclasses__()]
+            return [*hidden, bool(database()), names, csv.field_size_limit()]
+        tell(run(trial, [0, 1]))
+    """
+    program.same(code, [[50, True, 16, "int", [1, 2], True, ["Mine"], 7]] * 2, ["map", "reusing pool"])
+
+
+def test_a_modules_second_import_undoes_no_file(program):
+    program.write(
+        utils="""
+            import logging, os, shutil, sys, tempfile
+            OUT = os.environ["WAYS"]
+            shutil.rmtree(OUT, ignore_errors=True)
+            os.makedirs(OUT)
+            with tempfile.TemporaryDirectory(dir=OUT) as scratch:
+                open(f"{scratch}/own", "w").close()
+            TABLE = open(f"{OUT}/table", "w", buffering=1)
+            TABLE.write("head\\n")
+            LOG = logging.getLogger("fit")
+            LOG.addHandler(logging.FileHandler(f"{OUT}/log", "w"))
+        """
+    )
+    code = """
+        import utils
+        def note(n):
+            utils.LOG.warning(n), utils.TABLE.write(f"{n}\\n"), Path(utils.OUT, str(n)).touch()
+        note(0), run(note, [1, 2], n_jobs=1), note(3)
+        tell([sorted(os.listdir(utils.OUT)), *(Path(utils.OUT, name).read_text().split() for name in ("log", "table"))])
+    """
+    program.same(code, [[*"0123", "log", "table"], [*"0123"], ["head", *"0123"]])
+
+
 def test_a_later_import_reads_what_the_script_set_before_it(program):
     program.write(config=CONFIG, data="from config import PATH\nROWS = open(PATH).read()")
     code = """

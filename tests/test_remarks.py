@@ -76,6 +76,13 @@ LOST = {
         "def f(n):\n    global model\n    model = n\n    return model\ndef keep(): return model",
         "model = n",
     ),
+    "handed to a helper": ("log = []\ndef note(to, n): to.append(n)\ndef f(n): note(log, n)", "def note"),
+    "a method": (
+        "class Log:\n    def __init__(self): self.rows = []\n    def add(self, n): self.rows.append(n)\n"
+        "log = Log()\ndef f(n): log.add(n)",
+        "def add",
+    ),
+    "an iterator": ("import itertools\nids = itertools.count()\ndef f(n): return next(ids)", "next(ids)"),
     "a closure": ("def make():\n    seen = set()\n    return lambda n: seen.add(n)\nf = make()", "seen.add"),
     "an object's": (
         "class Objective:\n    def __call__(self, n):\n        self.last = n\n"
@@ -166,6 +173,29 @@ def test_a_modules_value_that_cannot_be_sent_is_named_only_if_trials_miss_it(pro
     program.said(code + "run(lambda _: store.db, [0, 1])", None, "store.db cannot be sent")
 
 
+def test_a_captured_generator_is_named_unless_the_trial_seeds_it_or_leaves_it_alone(program):
+    code = """
+        import random
+        class Data:
+            def __init__(self):
+                self.source = random.Random(0)
+                self.rows = [self.source.random()]
+        rng, data = random.Random(0), Data()
+        def careful(n):
+            rng.seed(n)
+            return rng.random() + data.rows[0]
+        def careless(n): return rng.random()
+        run(careful, [0]), run(careless, [0])
+    """
+    program.said(code, "def careless", "`rng`", "same numbers")
+
+
+def test_an_import_that_works_only_once_is_explained(program):
+    program.write(once="import sqlite3\nsqlite3.connect('db').execute('create table t (a)')\ndef f(n): pass")
+    code = "import once\ntell(str(run(once.f, [0], on_error='keep')[0]))"
+    assert "Each trial imports once again. Fix:" in program.run(code, ["map"])[0][0]
+
+
 def test_an_edit_without_a_reload_is_named(program):
     program.write(model="SIZE = 1")
     code = "import model\nrun(lambda _: model.SIZE, [0])\nPath('model.py').write_text('SIZE = 22')\n"
@@ -201,7 +231,7 @@ def test_a_notebooks_cells_are_read_like_a_script(program):
         for cell in [
             "import config, lib, random\\nfrom runner import run\\n%time 1",
             "config.EPOCHS = lib.LIMIT = 5\\nlib.set_mode(1)",
-            "table = {}\\ndef f(n):\\n    table[n] = 1\\n    return [config.EPOCHS, lib.LIMIT, random.random()]",
+            "%%time\\ntable = {}\\ndef f(n):\\n  table[n] = 1\\n  return config.EPOCHS, lib.LIMIT, random.random()",
             *["random.seed(0)\\nrun(f, [0])"] * 2,
         ]:
             if value := shell.run_cell(cell, store_history=True).result:

@@ -57,7 +57,9 @@ class Python(Row):
             "signal.*",
             "atexit.*",
             "gc.*",
-            "os.*",
+            "os.set*",
+            "os.register*",
+            "os.add_*",
             "sys.*",
             "resource.*",
         ),
@@ -72,6 +74,30 @@ class Decimal(Row):
 
     def restore(self, state: Any) -> None:
         self.lib.setcontext(state)
+
+
+class Csv(Row):
+    module, carries = "csv", ("csv.register_dialect",)
+
+    def capture(self) -> Any:
+        options = (
+            "delimiter",
+            "doublequote",
+            "escapechar",
+            "lineterminator",
+            "quotechar",
+            "quoting",
+            "skipinitialspace",
+        )
+        dialects = {name: self.lib.get_dialect(name) for name in self.lib.list_dialects()}
+        return self.lib.field_size_limit(), {
+            n: {o: getattr(d, o) for o in options} for n, d in dialects.items()
+        }
+
+    def restore(self, state: Any) -> None:
+        self.lib.field_size_limit(state[0])
+        for name, options in state[1].items():
+            self.lib.register_dialect(name, **options)
 
 
 class Locale(Row):
@@ -363,6 +389,7 @@ LIBRARIES = tuple(
         Random,
         Python,
         Decimal,
+        Csv,
         Locale,
         Multiprocessing,
         NumPy,

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -19,6 +19,8 @@ from .._shipping.parcel import remember_source
 from .._wire.messages import Sources
 from . import patches
 from .environment import inside_installed_import
+
+_Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class ImportHook:
@@ -33,8 +35,9 @@ class ImportHook:
         self._noted: dict[str, bool] = {}
         self._tainted = False
         # Entered for each outermost import of an installed package, which preloading may take away.
-        self.around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        self.repeated: Collection[str] = ()  # and for these of the user's, which the caller has run already
+        self.around: _Context = contextlib.nullcontext
+        # The same for a module of the user's that the caller has imported.
+        self.around_repeated: _Context = contextlib.nullcontext
         origins.installed_folders()  # it imports, which must not happen from inside this finder
         sys.meta_path.insert(0, self)
 
@@ -82,24 +85,14 @@ class ImportHook:
             spec.loader = _SnapshotLoader(name, spec.origin, self._texts[spec.origin])
         elif not self._tainted and sys.path == self._path:
             self._note(name)
+        if spec and type(spec.loader) is _SnapshotLoader and name in self._sources.modules:
+            _surround(spec.loader, self.around_repeated)
         if spec and spec.loader and name in self._hooks:
             self._run_hooks_after(spec.loader, name)
         if spec and type(spec.loader) is SourceFileLoader and origins.is_third_party(name):
             if origins.is_installed_path(spec.loader.path) and not inside_installed_import(sys._getframe()):
-                self._surround(spec.loader)
-        elif spec and name in self.repeated and type(spec.loader) is _SnapshotLoader:
-            self._surround(spec.loader)
+                _surround(spec.loader, self.around)
         return spec
-
-    def _surround(self, loader: Any) -> None:
-        execute = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            vars(loader).pop("exec_module", None)  # the module keeps its loader, which must stay plain
-            with self.around():
-                execute(module)
-
-        loader.exec_module = exec_module
 
     def _note(self, name: str) -> None:
         frame: FrameType | None = sys._getframe(2)
@@ -145,6 +138,17 @@ class ImportHook:
                 found = ModuleSpec(name, None, is_package=True)
                 found.submodule_search_locations = [s for s in stems if matches[0].startswith(s + os.sep)]
         return found
+
+
+def _surround(loader: Any, context: _Context) -> None:
+    execute = loader.exec_module
+
+    def exec_module(module: ModuleType) -> None:
+        vars(loader).pop("exec_module", None)  # the module keeps its loader, which must stay plain
+        with context():
+            execute(module)
+
+    loader.exec_module = exec_module
 
 
 class _SnapshotLoader(SourceFileLoader):

@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import functools
 import importlib
+import io
 import os
 import random
 import sys
@@ -118,6 +119,40 @@ def noting_calls(note: Callable[[str, Any], None]) -> Iterator[None]:
         yield
     finally:
         os.mkdir, atexit.register, active = mkdir, register, False
+
+
+@contextlib.contextmanager
+def file_operations(
+    opening: Callable[..., Any], making: Callable[..., Any], removing: Callable[..., Any]
+) -> Iterator[None]:
+    """Send these through the given functions, which get the real one first. `making` also gets the path's position."""
+    import shutil
+
+    routes: list[tuple[Any, str, Callable[..., Any], tuple[int, ...]]] = [
+        *((module, "open", opening, ()) for module in (builtins, io)),
+        *((os, name, making, (position,)) for name, position in (("mkdir", 0), ("symlink", 1))),
+        *((os, name, removing, ()) for name in ("remove", "unlink", "rmdir", "rename", "replace")),
+        (shutil, "rmtree", removing, ()),
+    ]
+    active = True  # `from shutil import rmtree` outlasts the patch
+
+    class Routed:  # not a function, which a class would bind
+        def __init__(self, real: Any, route: Callable[..., Any], extra: tuple[int, ...]) -> None:
+            functools.update_wrapper(self, real)
+            self._real, self._route = real, functools.partial(route, real, *extra)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return (self._route if active else self._real)(*args, **kwargs)
+
+    originals = [(module, name, getattr(module, name)) for module, name, _, _ in routes]
+    for module, name, route, extra in routes:
+        setattr(module, name, Routed(getattr(module, name), route, extra))
+    try:
+        yield
+    finally:
+        active = False
+        for module, name, real in originals:
+            setattr(module, name, real)
 
 
 def spare_finalizers() -> None:

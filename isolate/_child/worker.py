@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import functools
 import os
 import socket
 import sys
@@ -10,7 +12,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .. import _context
@@ -26,6 +28,7 @@ from . import environment, patches, script
 from .carried import Carried
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
+from .repeated_import import sparing_files
 
 
 def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None = None) -> NoReturn:
@@ -121,8 +124,7 @@ class Worker:
         pinned = {**self._frameworks.environment(), **setup.pinned}
         environment.guard(pinned, job.frameworks, self._warn, imports.environment_changed)
         self._frameworks.install(imports)
-        if run.seed is None:  # with it, `_attempt` seeds after loading
-            imports.repeated = job.sources.modules
+        imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
         self._carried.begin()
@@ -136,6 +138,16 @@ class Worker:
             self._initialize(initializer, initargs, more_code=job.linger or type(run.call) is not bytes)
         self._cells = dict(functions.cells)
         return imports
+
+    @contextlib.contextmanager
+    def _repeating(self, imports: ImportHook, seed: int | None) -> Iterator[None]:
+        """Keep a module's second import from seeding again, or from writing over the caller's files."""
+        with contextlib.ExitStack() as stack:
+            if seed is None:  # with it, `_attempt` seeds after loading
+                stack.enter_context(imports.around())
+            if self._setup.job.state.host == socket.gethostname():
+                stack.enter_context(sparing_files())
+            yield
 
     def _initialize(self, initializer: Callable[..., Any], arguments: Any, more_code: bool) -> None:
         states = self._frameworks.random_states()
@@ -205,6 +217,13 @@ class Worker:
         except Exception:
             pickled = None
         text = "".join(traceback.format_exception(error))
+        importing = (
+            frame.f_globals.get("__name__")
+            for frame, _ in traceback.walk_tb(frames)
+            if frame.f_code.co_name == "<module>"
+        )
+        if again := [name for name in importing if name in self._setup.job.sources.modules]:
+            text += f"Each trial imports {again[-1]} again. Fix: move what must run only once out of its top level.\n"
         return messages.Raised(
             stage, summary[:2000], text[-20_000:], pickled, self._frameworks.diagnose(error), at
         )

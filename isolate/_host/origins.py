@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
 from types import ModuleType
 
 _DEPENDENCIES = ("cloudpickle", "psutil", "pynvml", "tblib")
+# Words in the names of calls that ask about the process, in any library.
+PROCESS = re.compile(
+    r"(?i)cuda|gpu|nvml|nvidia-smi|device|accelerator|strategy|(?<![a-z])(?:rank|pid|node|current)(?![a-z])|getp?pid"
+    r"|world_size|process_(?:index|count)|is_main|is_master|hostname|uname|cpu_count|affinity|num_threads|default_backend"
+)
 
 
 @functools.cache

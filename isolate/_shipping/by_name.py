@@ -40,9 +40,9 @@ def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[
         found.update(word for text in strings for word in re.findall(r"(?<!\w)@(\w+)", text))
     if "__main__" in names:
         found |= names
-    late = set()
-    if names & _LOADERS:  # a saved object may be of one of the script's classes
-        late = {
-            name for name, value in main.items() if isinstance(value, type) and value.__module__ == "__main__"
-        }
+    classes_here = {
+        n for n, value in main.items() if isinstance(value, type) and value.__module__ == "__main__"
+    }
+    found |= classes_here if "__subclasses__" in names else set()
+    late = classes_here if names & _LOADERS else set()  # a saved object may be of one of them
     return {name: value for name, value in main.items() if name in found | late}, late - found

@@ -77,6 +77,12 @@ def _displaced(module: str, name: str) -> Any:
     return replaced.get((module, name)) or functools.reduce(getattr, name.split("."), holder)
 
 
+@functools.cache
+def sentinel(number: int) -> object:
+    """Return the one object that stands for a script's `AUTO = object()`, in whichever pickle."""
+    return object()
+
+
 def _globals_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
@@ -21,21 +22,26 @@ _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "STORE_
 
 def find(functions: Sequence[FunctionType], entry: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
     """Yield a warning for each variable. `functions` are those that `entry` may call."""
-    said: set[str] = set()
     functions = _without_other_methods(functions, code.underlying(entry))
-    for fn in functions:
-        if not code.has(fn.__code__, *_STORES) and code.names(fn.__code__).isdisjoint(writes.METHODS):
-            continue
-        passed = _passed(entry, fn, fixed)
+    called = {id(fn) for fn in functions}
+    queue = [(fn, _passed(entry, fn, fixed)) for fn in functions]
+    said: set[str] = set()
+    for turn, (fn, passed) in enumerate(queue):
         assigned = code.operands(fn.__code__, "STORE_GLOBAL")
         own = {name for part in code.nested(fn.__code__) for name in (*part.co_varnames, *part.co_cellvars)}
         outer = {name: fn.__globals__.get(name, MISSING) for name in code.names(fn.__code__) - own}
         outer |= code.closure(fn) | passed
-        if not assigned and not fn.__closure__ and not any(map(_is_copied, outer.values())):
+        stores = code.has(fn.__code__, *_STORES)
+        copied = [value for value in outer.values() if _is_copied(value)]
+        if not assigned and not (stores and (copied or fn.__closure__)) and all(map(_is_definition, copied)):
             continue  # which spares parsing its file
         text, node = program.definition(fn.__code__)
+        is_handed_on = turn >= len(functions)
+        if node and not is_handed_on:
+            queue += [call for call in _handed_on(node, outer) if id(call[0]) in called]
         for write in writes.of(node) if node else ():
-            if write.variable in said:
+            # A helper that is handed the object may be given a trial's own elsewhere, so only growth counts.
+            if write.variable in said or (is_handed_on and write.kind != "accumulates"):
                 continue
             rebinds = write.variable in (*assigned, *fn.__code__.co_freevars)
             lost = _changes_a_copy(write, outer) if write.holder else rebinds
@@ -43,9 +49,31 @@ def find(functions: Sequence[FunctionType], entry: Any, fixed: Mapping[str, Any]
                 said.add(write.variable)
                 yield (
                     f"{text.place(write.target)}: {fn.__name__}() changes `{write.spelling}`, but each trial has "
-                    "its own copy, so neither the caller nor later trials see the change. Fix: return the value "
-                    "(with Optuna, use trial.set_user_attr), and give each trial's files their own names."
+                    "its own copy, so neither the caller nor later trials see the change. Fix: have the function "
+                    f"return what it found{', or use trial.set_user_attr' if 'optuna' in sys.modules else ''}, "
+                    "and compare or collect it in the caller."
                 )
+
+
+def _is_definition(value: Any) -> bool:
+    return issubclass(type(value), (type, ModuleType))
+
+
+def _handed_on(function: ast.AST, outer: Mapping[str, Any]) -> Iterator[tuple[FunctionType, dict[str, Any]]]:
+    """Yield the functions that this one passes outside data to, each with the parameters that get it."""
+    for call in [node for node in program.nodes(function) if isinstance(node, ast.Call)]:
+        if type(callee := program.value_of(call.func, outer)) is FunctionType:
+            owner = program.value_of(call.func.value, outer) if isinstance(call.func, ast.Attribute) else ast
+            values = [
+                *([] if _is_definition(owner) else [owner]),
+                *(program.value_of(a, outer) for a in call.args),
+            ]
+            given = dict(
+                zip(callee.__code__.co_varnames[: callee.__code__.co_argcount], values, strict=False)
+            )
+            given |= {k.arg: program.value_of(k.value, outer) for k in call.keywords if k.arg}
+            if passed := {name: v for name, v in given.items() if _is_copied(v) and not _is_definition(v)}:
+                yield callee, passed
 
 
 def _without_other_methods(
@@ -80,7 +108,9 @@ def _changes_a_copy(write: Write, outer: Mapping[str, Any]) -> bool:
         holder = holder.value
     if isinstance(root := outer.get(write.variable), ModuleType) and not origins.is_own(root.__name__):
         return False  # a trial sets a library up for itself
-    by_method = write.target is write.holder and not hasattr(type(value), "__len__")
+    by_method = write.target is write.holder and not any(
+        hasattr(type(value), name) for name in ("__len__", "__next__")
+    )
     return _is_copied(value) and not by_method  # `add` may mean anything to an object of the user's
 
 
@@ -91,6 +121,8 @@ def _is_copied(value: Any) -> bool:
         return origins.is_own(value.__name__ if kind is ModuleType else value.__module__)
     if hasattr(kind, "__array__") and hasattr(kind, "__setitem__"):
         return not is_shared(value)
+    if kind.__module__ == "itertools":
+        return True
     if issubclass(kind, (dict, list, set, deque)):
         return kind.__module__ in ("builtins", "collections") or origins.is_own(kind.__module__)
     return value is not MISSING and fields(value) is not None
@@ -101,12 +133,14 @@ def _is_missed(write: Write, text: Text, functions: Sequence[FunctionType], pass
     words = {write.variable, getattr(write.target, "attr", write.variable)}
     involved = [fn.__code__ for fn in functions if not words.isdisjoint(code.variables(fn.__code__))]
     inside = [node for part in involved if (node := program.definition(part)[1])]
-    alike = [other for node in inside for other in writes.of(node) if other.spelling == write.spelling]
+    mentioned = {name for fn in functions for name in code.names(fn.__code__)} - {"__init__"}
+    run = [node for node in inside if write.variable != "self" or getattr(node, "name", "") in mentioned]
+    alike = [other for node in run for other in writes.of(node) if other.spelling == write.spelling]
     if write.kind == "accumulates" and all(other.kind != "overwrites" for other in alike):
         return True
     written = {other.root for node in inside for other in writes.of(node)}
     loads = [part for node in inside for part in _loads(node) if part not in written]
-    if write.kind != "caches" and not any(_last_word(part) in words for part in loads):
+    if write.kind != "caches" and not any(writes.last_word(part) in words for part in loads):
         return (
             program.is_interactive()
             or write.target is write.holder
@@ -164,10 +198,6 @@ def _end_of_call(scope: ast.AST, line: int) -> tuple[int, int]:
 
 def _loads(scope: ast.AST) -> list[ast.AST]:
     return [node for node in program.nodes(scope) if isinstance(getattr(node, "ctx", None), ast.Load)]
-
-
-def _last_word(node: ast.AST) -> str:
-    return str(getattr(node, "id", getattr(node, "attr", "")))
 
 
 def _position(node: Any) -> tuple[int, int]:

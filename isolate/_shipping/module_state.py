@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._backend import Backend
+from .._host import origins
 from .._wire.blob import same_bytes
 from .._wire.messages import Entry, Path, State
-from . import bindings, functions, parcel, pickling, places
-from .places import MISSING
+from . import bindings, functions, hidden, parcel, pickling, places
+from .places import MISSING, ROOT
 
 if TYPE_CHECKING:
     from .provenance import Provenance
@@ -39,7 +40,7 @@ class Entries:
         stream, *buffers = (self._pieces[position] for position in entry[2][0])
         return [stream[: entry[2][1]], *buffers]
 
-    def load(self, entry: Entry, find: Callable[[Path], Any]) -> Any:
+    def load(self, entry: Entry, find: Callable[[Path], Any], parts: dict[int, Any] | None = None) -> Any:
         _, how, content = entry
         if how == "plain":
             return content
@@ -50,7 +51,7 @@ class Entries:
             return getattr(module, content[1]) if content[1] else module
         stream, *buffers = (self._pieces[position] for position in content[0])
         with bindings.keeping():
-            return parcel.load(stream, buffers, find)[0]
+            return parcel.load(stream, buffers, find, parts)[0]
 
     def has_changed(self, entry: Entry, earlier: Entries, old: Entry | None) -> bool:
         if old and entry[1] == old[1] == "pickled":
@@ -70,21 +71,21 @@ class ModuleState:
         self._backends = backends
         self._provenance = provenance
         self._warn = warn
-        self._objects: dict[Path, Any] = {}  # what each of the caller's objects is here
+        self._objects: dict[Path, dict[int, Any]] = {}  # what the caller's objects and their parts are here
+        self._contents: dict[Path, Any] = {}  # of containers, as the caller has them
         self._homes: dict[int, Path] = {}
         self._unsettled: list[str] = []
         self._applied: set[str] = set()
 
-    def find(self, path: Path) -> Any:
+    def find(self, home: Path) -> Any:
         """Return one of the caller's objects. Its module is not imported just for that."""
-        if path not in self._objects:
-            for entry in self.entries.of_module(path[0]):
-                if entry[0] == path[: len(entry[0])] and entry[1] in ("plain", "pickled"):
-                    value = self.entries.load(entry, self.find)
-                    if entry[0] not in self._objects:  # else loading has imported the module
-                        self._note(entry[0], value)
-                    return self._objects.get(path, _part(value, path[len(entry[0]) :]))
-        return self._objects[path]
+        path, number = home
+        if number not in self._objects.get(path, ()):
+            entry = next(entry for entry in self.entries.of_module(path[0]) if entry[0] == path)
+            parts: dict[int, Any] = {}
+            parts[ROOT] = self.entries.load(entry, self.find, parts)
+            self._note(path, parts)  # unless loading has imported the module, and that got there first
+        return self._objects[path][number]
 
     def imported(self, name: str) -> None:
         """Set the module's values now, since the next import may read them, and again when all have run."""
@@ -102,15 +103,19 @@ class ModuleState:
     def advance(self, entries: Entries) -> None:
         """Take on what the caller has changed since the last state, and nothing else."""
         earlier, self.entries = self.entries, entries
-        changed = []
+        changed: list[Entry] = []
+        stale: set[Path] = set()
         for name in entries.state.modules:
-            old = {entry[0]: entry for entry in earlier.of_module(name)} if name in self._applied else {}
-            changed += [e for e in entries.of_module(name) if entries.has_changed(e, earlier, old.get(e[0]))]
-        stale = {entry[0] for entry in changed}
-        for path in [
-            path for path in self._objects if any(path[:n] in stale for n in range(2, len(path) + 1))
-        ]:
-            self._homes.pop(id(self._objects.pop(path)), None)
+            old = {entry[0]: entry for entry in earlier.of_module(name)}
+            for entry in entries.of_module(name):
+                path, how, content = entry
+                sources = content[3] if how == "pickled" else content[:1] if how == "same" else ()
+                if entries.has_changed(entry, earlier, old.get(path)) or not stale.isdisjoint(sources):
+                    changed.append(entry)
+                    stale.add(path)
+                    self._contents.pop(path, None)
+                    for part in self._objects.pop(path, {}).values():
+                        self._homes.pop(id(part), None)
         for entry in changed:
             if entry[0][0] in self._applied:
                 self._apply_or_say(entry)
@@ -138,39 +143,48 @@ class ModuleState:
             if content and (type(own).__name__ != content[0] or (how != "parts" and self._is_assigned(path))):
                 self._say_lost(path, content[1])
             return
+        parts: dict[int, Any] = {}
         is_edited = path[0] in state.edited and not self._is_assigned(path)
-        if (value := own if is_edited else self._value_for(own, entry)) is not own:
+        if (value := own if is_edited else self._value_for(own, entry, parts)) is not own:
             if callable(own):
                 functions.replaced.setdefault((path[0], places.spelling(path[1:])), own)
             places.put(path, value)
         if how in ("plain", "pickled") and value is not MISSING:
-            self._note(path, value)
+            self._note(path, parts | {ROOT: value})
         if how == "pickled" and content[2] == (True, True) and not self._draws_afresh(own, entry):
             self._warn(
                 f"{places.spelling(path)} holds a random generator. Every trial starts with it in the same state, "
                 "so they all draw the same numbers. Fix: create it inside the function."
             )
 
-    def _value_for(self, own: Any, entry: Entry) -> Any:
+    def _value_for(self, own: Any, entry: Entry, parts: dict[int, Any]) -> Any:
         path, how, _ = entry
-        known = self._objects.get(path, MISSING)
-        if known is not MISSING and (known is not own or how == "pickled"):  # others hold it already
+        if (known := self._objects.get(path, {}).get(ROOT, MISSING)) is not MISSING:  # others hold it already
+            if path[-1] in hidden.STEPS:
+                return own
+            if known is own and path in self._contents:  # later imports may have added to it again
+                return refill(own, self._contents[path])
             return self._choose(own, known, path)
-        if how == "pickled" and (self._is_as_imported(own, entry) or self._draws_afresh(own, entry)):
-            return own
-        theirs = self.entries.load(entry, self.find)
-        if how != "same" and _equal(own, theirs):
-            return own
-        is_anothers = how == "same" or (id(own) in self._homes and known is not own)
-        theirs = self._choose(own, theirs, path)
-        return theirs if is_anothers else refill(own, theirs)
+        if how == "pickled" and (self._is_as_imported(own, entry, parts) or self._draws_afresh(own, entry)):
+            value = own
+        else:
+            value = self._choose(own, self.entries.load(entry, self.find, parts), path)
+            if how != "same" and id(own) not in self._homes:
+                if path[-1] not in hidden.STEPS:  # those are read as copies
+                    value = own if places.is_flat(own) and _equal(own, value) else refill(own, value)
+        if type(value) in (list, dict, set) and how != "same":
+            self._contents[path] = value.copy()
+        return value
 
-    def _note(self, path: Path, value: Any) -> None:
-        for part_path, part in places.with_identity(path, value):
-            self._objects[part_path] = part
-            self._homes.setdefault(id(part), part_path)
+    def _note(self, path: Path, parts: dict[int, Any]) -> None:
+        known = self._objects.setdefault(path, {})
+        if places.has_identity(root := parts[ROOT]):
+            self._homes.setdefault(id(known.setdefault(ROOT, root)), (path, ROOT))
+        for number, part in parts.items():
+            if places.has_identity(part):
+                self._homes.setdefault(id(known.setdefault(number, part)), (path, number))
 
-    def _is_as_imported(self, own: Any, entry: Entry) -> bool:
+    def _is_as_imported(self, own: Any, entry: Entry, parts: dict[int, Any]) -> bool:
         """Tell whether the caller has left the value alone. Then no copy, however faithful, is as good."""
         if own is MISSING or type(own) in pickling.SCALARS:
             return False
@@ -180,7 +194,9 @@ class ModuleState:
                 mine = parcel.dump((own,), self._backends, self._homes, self.entries.state.whole)
         except Exception:
             return False
-        return _same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry))
+        if same := _same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry)):
+            parts.update(mine.parts())
+        return same
 
     def _draws_afresh(self, own: Any, entry: Entry) -> bool:
         """Tell an unseeded generator, of which the caller's copy would make all trials draw alike."""
@@ -195,12 +211,11 @@ class ModuleState:
         mine, parts = places.fields(own), places.fields(theirs)
         if mine is not None and parts is not None:
             for name in [name for name in parts if name in mine] if depth else ():
-                if (part := self._choose(mine[name], parts[name], (*path, name), depth - 1)) is not parts[
-                    name
-                ]:
+                part = self._choose(mine[name], parts[name], (*path, name), depth - 1)
+                if part is not parts[name]:
                     parts[name] = part
             return theirs
-        name = path[-2] if path[-2] == "__defaults__" else path[-1]
+        name = path[-2] if path[-2] == "__defaults__" or path[-1] == "__cache__" else path[-1]
         if not self._may_be_per_process(own) or not self._provenance().is_per_process(path[0], name):
             return theirs
         if self._is_assigned(path):
@@ -213,8 +228,6 @@ class ModuleState:
         return own
 
     def _may_be_per_process(self, value: Any) -> bool:
-        from .provenance import PROCESS
-
         if type(value) in (list, tuple):
             return all(map(self._may_be_per_process, value))
         kind = type(value)
@@ -222,7 +235,7 @@ class ModuleState:
             kind in pickling.SCALARS
             or hasattr(kind, "__fspath__")
             or kind.__name__ == "dtype"
-            or bool(PROCESS.search(kind.__name__))
+            or bool(origins.PROCESS.search(kind.__name__))
         )
 
     def _is_assigned(self, path: Path) -> bool:
@@ -233,10 +246,6 @@ class ModuleState:
             f"{places.spelling(path)} cannot be sent to trials ({reason}), so they have it as the module's import "
             "leaves it. Fix: set it inside the function, or in one that you pass as initializer=."
         )
-
-
-def _part(value: Any, steps: Path) -> Any:
-    return functools.reduce(lambda holder, name: (places.fields(holder) or {}).get(name), steps, value)
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -9,7 +9,7 @@ import linecache
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from .._wire.messages import Path
 from .._wire.pieces import HUGE, LARGE, Packed, Parcel, Pieces
 from . import pickling
 
+_MOST_PARTS = 100_000  # of one value that keep their identity; a dataset may have millions
 _by_value_lock = threading.RLock()
 
 
@@ -33,8 +34,16 @@ class Pickled(NamedTuple):
     buffers: list[memoryview]
     notes: pickling.Pickler
 
+    def parts(self) -> dict[int, Any]:
+        """Return the pickled objects by number. Equal pickles, and `load`, number them alike."""
+        return _first(self.notes.memo.copy().values())
+
     def packed(self, share_from: int = HUGE) -> Packed:
         return Packed(Pieces.of([self.stream], share_from), Pieces.of(self.buffers, share_from))
+
+
+def _first(numbered: Iterable[tuple[int, Any]]) -> dict[int, Any]:
+    return {number: obj for number, obj in numbered if number < _MOST_PARTS}
 
 
 def pack(variables: Mapping[str, Any], backends: Sequence[Backend]) -> Parcel:
@@ -119,11 +128,13 @@ def unpack(parcel: Parcel, find: Callable[[Path], Any] | None = None) -> tuple[A
     """In a worker: rebuild the values. `find` returns the objects that travelled with their modules."""
     if isinstance(parcel, bytes):
         return tuple(pickle.loads(parcel))
-    return load(parcel.stream.open()[0], parcel.buffers.open(), find)
+    return load(parcel.stream.open()[0], parcel.buffers.open(), find, None)
 
 
-def load(stream: Any, buffers: Sequence[Any], find: Callable[[Path], Any] | None) -> tuple[Any, ...]:
-    """Rebuild what `dump` wrote, and make its definitions findable as in the caller."""
+def load(
+    stream: Any, buffers: Sequence[Any], find: Callable[[Path], Any] | None, parts: dict[int, Any] | None
+) -> tuple[Any, ...]:
+    """Rebuild what `dump` wrote, and make its definitions findable as in the caller. Fills `parts`, if given."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, path: Path) -> Any:
@@ -133,6 +144,8 @@ def load(stream: Any, buffers: Sequence[Any], find: Callable[[Path], Any] | None
     unpickler = Unpickler(io.BytesIO(stream), buffers=buffers)
     values = tuple(unpickler.load())
     definitions, sources = unpickler.load()
+    if parts is not None:
+        parts.update(_first(unpickler.memo.copy().items()))
     main = vars(sys.modules["__main__"])
     for token, definition in definitions:
         pickling.received_tokens[definition] = token

@@ -17,13 +17,13 @@ from typing import Any
 import cloudpickle
 
 from .._backend import Backend
+from .._host import origins
 from .._public import public
-from . import classes, functions
+from . import classes, functions, hidden
 from .arrays import reduce_array
 
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
-_CACHED = type(functools.lru_cache(len))
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 # Classes and functions that were sent by value, by token. They go back by reference: a copy
@@ -60,6 +60,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     `whole` names the user's modules whose state travels too.
     """
 
+    is_probe = False
+
     def __init__(
         self,
         file: Any,
@@ -75,6 +77,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[tuple[str, Any]] = []  # sent by value
         self.referenced: list[Any] = []  # modules, classes and functions sent by name
         self.generators: list[Any] = []
+        self.sources: set[Any] = set()  # the paths that it refers to
         self.loggers: list[Any] = []
         self.remarks: list[str] = []  # what will not be the same in a trial
         self._sharing = functions.Sharing(whole, returning)
@@ -144,8 +147,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise pickle.PicklingError("an open file cannot be used from another process")
         if obj is os.environ:
             return getattr, (os, "environ")
-        if kind is _CACHED and super().reducer_override(obj.__wrapped__) is not NotImplemented:
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is hidden.CACHED and _is_imported_by_name(obj):
+            self.referenced.append(obj)
+        elif kind is hidden.CACHED:
+            arguments = obj.__wrapped__, obj.cache_parameters()
+            if calls := self._sendable_calls(obj):
+                return hidden.cache, arguments, calls, None, None, hidden.fill
+            return _cached, arguments
+        if (
+            kind is object
+            and not self.returning
+            and any(obj is v for v in vars(sys.modules["__main__"]).values())
+        ):
+            return functions.sentinel, (id(obj),)
         if kind is functools.cached_property:
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind.__module__ == "logging" and kind.__name__ == "Logger":
@@ -154,14 +168,50 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_array(obj, self.returning, self.remarks)
         return NotImplemented
 
+    def _sendable_calls(self, cached: Any) -> hidden.Calls:
+        """Return what a cache holds, unless a trial had better work it out: its device, say, or a connection."""
+        if self.returning or self.is_probe or any(map(origins.PROCESS.search, _words(cached.__wrapped__))):
+            return []
+        probe = Pickler(types.SimpleNamespace(write=len), self.backends, buffer_callback=lambda _: False)
+        probe.is_probe = True
+        try:
+            probe.dump(calls := hidden.cached_calls(cached))
+        except Exception:
+            return []
+        return calls
+
+
+def _is_imported_by_name(cached: Any) -> bool:
+    module = getattr(cached, "__module__", None)
+    if module == "__main__" or module in cloudpickle.list_registry_pickle_by_value():
+        return False
+    steps = getattr(cached, "__qualname__", "<").split(".")
+    return (
+        functools.reduce(
+            lambda holder, name: getattr(holder, name, None), steps, sys.modules.get(module or "")
+        )
+        is cached
+    )
+
+
+def _words(function: Any) -> list[str]:
+    code = getattr(function, "__code__", None)
+    return (
+        [*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isupper())]
+        if code
+        else []
+    )
+
 
 class Referring(Pickler):
-    """Sends the objects in `homes`, which holds paths by id, as their paths."""
+    """Sends the objects in `homes`, which holds a path and a part's number by id, as just those."""
 
     homes: Mapping[int, Any]
 
     def persistent_id(self, obj: Any) -> Any:
-        return self.homes.get(id(obj))
+        if home := self.homes.get(id(obj)):
+            self.sources.add(home[0])
+        return home
 
 
 def _pickles(kind: type[Backend]) -> bool:

@@ -5,18 +5,23 @@ A place is named by a path, which means the same in the caller and in a worker.
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import sys
 from collections.abc import Iterator, MutableMapping
+from contextvars import ContextVar
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from .._host import origins
 from .._wire.messages import Path
+from .._wire.pieces import LARGE
+from . import hidden
 from .functions import is_the_scripts
-from .pickling import SCALARS
+from .pickling import SCALARS, is_plain
 
 MISSING: Any = type("Missing", (), {})()
+ROOT = -1  # the number of a value itself, among its parts
 _MOST_FIELDS = 200
 _BAGS = ("argparse", "types")  # the homes of Namespace and SimpleNamespace
 
@@ -43,7 +48,11 @@ def _of_namespace(namespace: Any, path: Path, seen: set[int]) -> Iterator[tuple[
             inner, here = getattr(value, step), (*here, step)
         if is_the_scripts(inner):
             yield (*path, name), value
-        elif type(inner) not in SCALARS and _is_defined_at(inner, (*path, name)):
+        elif type(inner) is ContextVar or (
+            type(inner) not in SCALARS and _is_defined_at(inner, (*path, name))
+        ):
+            if inner is value:
+                yield from (((*here, step), hidden.read(inner, step)) for step in hidden.steps(inner))
             yield from _of_definition(inner, here, seen)
         elif name[:2] != "__" or name[-2:] != "__":
             if len(path) == 1 or type(value) is FunctionType or not hasattr(type(value), "__get__"):
@@ -91,15 +100,22 @@ def fields(value: Any) -> MutableMapping[Any, Any] | None:
     return None
 
 
-def with_identity(path: Path, value: Any, depth: int = 3) -> Iterator[tuple[Path, Any]]:
-    """Yield the value and its parts, if it matters that whoever else holds them holds the same."""
+def has_identity(value: Any) -> bool:
+    """Tell whether it matters that whoever else holds the value holds the same one."""
     kind = type(value)
-    if kind in SCALARS or issubclass(kind, (type, ModuleType, enum.Enum, tuple, frozenset)):
-        return
-    if kind is object or hasattr(kind, "__setitem__") or kind is set or attributes(value):
-        yield path, value
-        for name, part in (fields(value) or {}).items() if depth else ():
-            yield from with_identity((*path, name), part, depth - 1)
+    if kind in SCALARS or issubclass(kind, (type, FunctionType, ModuleType, enum.Enum, tuple, frozenset)):
+        return False
+    if issubclass(kind, ctypes.Array):  # a window on memory, made for the pickle
+        return False
+    return kind in (object, set) or hasattr(kind, "__setitem__") or bool(kind.__dictoffset__)
+
+
+def is_flat(value: Any) -> bool:
+    """Tell a small value none of whose parts can change."""
+    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    if not is_plain(value) or sys.getsizeof(value) >= LARGE:
+        return False
+    return all(type(part) in SCALARS or (type(part) is tuple and is_flat(part)) for part in parts)
 
 
 def get(path: Path) -> Any:
@@ -110,6 +126,8 @@ def get(path: Path) -> Any:
 
 
 def _step(holder: Any, step: Any) -> Any:
+    if step in hidden.STEPS and holder is not MISSING:
+        return hidden.read(holder, step)
     if issubclass(type(holder), dict):
         return dict.get(holder, step, MISSING)
     if type(holder) is tuple:
@@ -124,7 +142,10 @@ def _step(holder: Any, step: Any) -> Any:
 
 def put(path: Path, value: Any) -> None:
     holder, step = get(path[:-1]), path[-1]
-    if type(holder) is tuple:
+    if step in hidden.STEPS:
+        if (other := hidden.write(holder, step, value)) is not holder:
+            put(path[:-1], other)
+    elif type(holder) is tuple:
         put(path[:-1], (*holder[:step], value, *holder[step + 1 :]))
     elif issubclass(type(holder), dict):
         holder[step] = value

@@ -28,7 +28,7 @@ class Text(NamedTuple):
     def tree(self) -> ast.Module:
         return parse(self.source)
 
-    def place(self, node: ast.AST) -> str:
+    def place(self, node: ast.AST | None) -> str:
         return f"{self.name}, line {getattr(node, 'lineno', 1)}"
 
 
@@ -62,8 +62,20 @@ def texts() -> list[Text]:
         return [] if origins.is_installed_path(path) else [Text(path, source)]
     if shell := _shell():
         cells = enumerate(shell.history_manager.input_hist_parsed)
-        return [Text(f"Cell In[{number}]", source) for number, source in cells if source]
+        return [Text(f"Cell In[{number}]", _without_magic(source)) for number, source in cells if source]
     return [text_of("<string>")] if sys.argv[:1] == ["-c"] else []
+
+
+def _without_magic(cell: str) -> str:
+    """Return the Python in a cell that starts with %%time or %%capture."""
+    match parse(cell).body:
+        case [
+            ast.Expr(
+                ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant("time" | "capture"), _, body])
+            )
+        ]:
+            return str(getattr(body, "value", ""))
+    return cell
 
 
 def text_of(filename: str) -> Text:
@@ -79,12 +91,13 @@ def _source(filename: str) -> str:
 
 def definition(code: CodeType) -> tuple[Text, Any]:
     """Return the text that the code is in, and its node there: a function, the module, or None."""
-    text = text_of(code.co_filename)
-    if code.co_name == "<module>":
-        return text, text.tree
-    return text, _functions(text.tree).get(
-        (code.co_firstlineno, code.co_name, code.co_varnames[: code.co_argcount])
-    )
+    # Code from %%time does not say which cell it is from.
+    candidates = texts()[::-1] if code.co_filename.startswith("<timed ") else []
+    for text in candidates or [text_of(code.co_filename)]:
+        key = code.co_firstlineno, code.co_name, code.co_varnames[: code.co_argcount]
+        if node := text.tree if code.co_name == "<module>" else _functions(text.tree).get(key):
+            break
+    return text, node
 
 
 @functools.lru_cache(maxsize=4096)

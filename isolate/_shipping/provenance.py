@@ -16,12 +16,6 @@ from .._wire.messages import Path
 from . import program
 from .writes import spelling
 
-# Words in the names of calls that ask about the process, in any library.
-PROCESS = re.compile(
-    r"(?i)cuda|gpu|nvml|nvidia-smi|device|accelerator|strategy|(?<![a-z])(?:rank|pid|node|current)(?![a-z])|getp?pid"
-    r"|world_size|process_(?:index|count)|is_main|is_master|hostname|uname|cpu_count|affinity|num_threads|default_backend"
-)
-
 
 class Provenance:
     """`differs` tells whether an environment variable may be another here than in the caller."""
@@ -125,7 +119,7 @@ class Provenance:
             words = spelling(node.func).split(".")
             # `torch.device("cpu")` asks nothing, and neither does `model.cuda()`.
             asks = words[-1] != "cuda" and not (words[-1] == "device" and node.args)
-            return asks and any(map(PROCESS.search, words[-2:]))
+            return asks and any(map(origins.PROCESS.search, words[-2:]))
         return False
 
 

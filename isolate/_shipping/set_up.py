@@ -22,7 +22,7 @@ from .reach import called_from
 _VERBS = (
     r"set(?:_\w+|[A-Z]\w+|up|locale|defaulttimeout)?|(?:un)?register\w*|parse_?(?:config|flag|args|command)\w*|parse"
     r"|init|initiali[sz]e\w*|(?:en|dis)able(?:_\w+)?|configure\w*|use(?:_\w+)?|bind(?:_\w+)?|install\w*"
-    r"|\w*seed(?:_all|_everything)?|autolog|add_safe_globals|(?:monkey_)?patch_\w+|monkey_patch|activate"
+    r"|\w*seed(?:_all|_everything)?|autolog|add_\w+|(?:monkey_)?patch_\w+|monkey_patch|activate"
 )
 _SETS_UP = re.compile(_VERBS)
 _FILLS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
@@ -74,9 +74,7 @@ class SetUp:
 
     def _read_program(self) -> None:
         main, frames = vars(sys.modules["__main__"]), program.frames()
-        running = {
-            program.text_of(f.f_code.co_filename).name for f in frames if f.f_code.co_name == "<module>"
-        }
+        running = {program.definition(f.f_code)[0].name for f in frames if f.f_code.co_name == "<module>"}
         for text in program.texts():
             if text.name not in running:
                 self._read(text, text.tree.body, main)
@@ -128,6 +126,9 @@ class SetUp:
             names = (*texts, *(keyword.arg for keyword in node.keywords))
             self.variables.update((name, place) for name in names if isinstance(name, str))
         match node.args:
+            case [ast.Constant(str(path)), *_] if spelling.rpartition(".")[2] in ("setattr", "patch"):
+                target = getattr(next(iter(program.parse(path).body), None), "value", None)
+                return self._assign(target, False, place, sys.modules, {})
             case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
                 return self._assign(ast.Attribute(holder, name), False, place, scope, aliases)
         if (full := _full_name(node.func, scope, aliases)) and _sets_up(full, node, statement, scope):

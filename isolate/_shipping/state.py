@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,13 +20,13 @@ from .._host import origins
 from .._text import one_line, shorten
 from .._wire.messages import Entry, Path
 from .._wire.pieces import LARGE
-from . import by_name, code, edits, parcel, pickling, places
+from . import by_name, code, edits, hidden, parcel, pickling, places, surroundings
 from .functions import is_the_scripts
 from .pickling import SCALARS
 from .reach import Reach, called_from, imported_by, met_by
 from .set_up import Assignment, SetUp
 
-_NAMED = (type, FunctionType, BuiltinFunctionType)
+_NAMED = (type, FunctionType, BuiltinFunctionType, hidden.CACHED)
 
 
 def name_for(value: Any) -> tuple[str, str] | None:
@@ -80,7 +81,11 @@ class Capture:
         for name in [name for name in origins.users_modules() if name not in self.modules]:
             # What only an import reads: `from config import PATH` leaves no other trace of `config`.
             simple = [item for item in vars(sys.modules[name]).items() if item[0][:2] != "__"]
-            self.modules[name] = [((name, k), "plain", v) for k, v in simple if _is_small(v)]
+            self.modules[name] = [
+                ((name, k), "plain", v)
+                for k, v in simple
+                if pickling.is_plain(v) and sys.getsizeof(v) < LARGE
+            ]
             self.edited.update([name] if self.modules[name] and edits.is_edited(sys.modules[name]) else [])
         self._remark_on_calls()
 
@@ -104,10 +109,14 @@ class Capture:
         entry = self._entry(path, value)
         if entry[1] != "unsendable":
             entries.append(entry)
-            if entry[1] in ("plain", "pickled") and type(value) not in SCALARS:
-                for part_path, part in places.with_identity(path, value):
-                    self._alive.append(part)
-                    self.homes.setdefault(id(part), part_path)
+            if entry[1] in ("plain", "pickled"):
+                for number, part in {
+                    places.ROOT: value,
+                    **(self._last.parts() if entry[1] == "pickled" else {}),
+                }.items():
+                    if places.has_identity(part):
+                        self._alive.append(part)
+                        self.homes.setdefault(id(part), (path, number))
         elif depth and (parts := places.fields(value)):
             self._unsendable.add(path)
             entries.append((path, "parts", self._if_missed(entry)))
@@ -115,6 +124,8 @@ class Capture:
                 self._add_place((*path, name), part, entries, depth - 1)
         else:
             self._unsendable.add(path)
+            if type(value) is io.TextIOWrapper and value.mode == "w" and not value.closed:
+                surroundings.write_at_the_end(value)
             entries += [entry] if self._if_missed(entry) else []
 
     def _if_missed(self, entry: Entry) -> Any:
@@ -130,13 +141,13 @@ class Capture:
         return entry[2] if users and not makes else None
 
     def _entry(self, path: Path, value: Any) -> Entry:
-        if type(value) in SCALARS and _is_small(value):
+        if type(value) in SCALARS and places.is_flat(value):
             return path, "plain", value
         if id(value) in self.homes:
             return path, "same", self.homes[id(value)]
         if (name := name_for(value)) and (not origins.is_users(name[0]) or name[0] in self.reach.modules):
             return path, "named", name
-        if _is_small(value) and not any(id(p) in self.homes for _, p in places.with_identity(path, value)):
+        if places.is_flat(value):
             return path, "plain", value
         try:
             with warnings.catch_warnings():
@@ -147,6 +158,7 @@ class Capture:
         except Exception as error:
             reason = shorten(one_line(f"{type(error).__name__}: {error}"), 200)
             return path, "unsendable", (type(value).__name__, reason)
+        self._last = pickled
         self.reach.add(met_by(pickled.notes))
         used = path[-1] in self._names
         self.remarks += pickled.notes.remarks if used else []
@@ -154,7 +166,12 @@ class Capture:
         return (
             path,
             "pickled",
-            ([self._hold(b) for b in (pickled.stream, *pickled.buffers)], pickled.length, draws),
+            (
+                [self._hold(b) for b in (pickled.stream, *pickled.buffers)],
+                pickled.length,
+                draws,
+                pickled.notes.sources,
+            ),
         )
 
     def _hold(self, buffer: memoryview) -> int:
@@ -224,8 +241,3 @@ class Capture:
 
 
 _IN_INITIALIZER = "do it inside the function, or in one that you pass as initializer=."
-
-
-def _is_small(value: Any) -> bool:
-    """Tell what may be copied into every trial's first message."""
-    return pickling.is_plain(value) and sys.getsizeof(value) < LARGE

@@ -117,15 +117,19 @@ def _handlers(logger: logging.Logger, held: set[logging.Logger]) -> list[Any]:
     return [found for handler in logger.handlers if wanted and (found := _describe_handler(handler))]
 
 
+def write_at_the_end(file: Any) -> None:
+    """Opened with mode "w", a file's next line would overwrite those that trials have added."""
+    file.flush()
+    fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
+
+
 def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:
     layout = handler.formatter if type(handler.formatter) is logging.Formatter else None
     if layout and "converter" in vars(layout):
         layout = None
-    if type(handler) is logging.FileHandler:
-        if handler.stream:  # opened with mode "w", its next line would overwrite those of the trials
-            fcntl.fcntl(
-                handler.stream, fcntl.F_SETFL, fcntl.fcntl(handler.stream, fcntl.F_GETFL) | os.O_APPEND
-            )
+    if isinstance(handler, logging.FileHandler):  # only the caller may rotate it
+        if handler.stream:
+            write_at_the_end(handler.stream)
         return handler.baseFilename, handler.level, layout
     if type(handler) is logging.StreamHandler:
         return "<stdout>" if handler.stream is sys.stdout else "<stderr>", handler.level, layout

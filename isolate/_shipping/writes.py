@@ -10,6 +10,7 @@ from . import program
 
 ADDING = ("append", "appendleft", "extend", "insert", "add", "pop", "popleft", "remove", "put")
 METHODS = (*ADDING, "update", "setdefault", "clear")
+FUNCTIONS = ("next", "shuffle")
 _INDEXERS = ("loc", "iloc", "at", "iat")
 
 
@@ -40,6 +41,12 @@ def of(scope: ast.AST) -> list[Write]:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in METHODS:
             target = holder = node.func.value
             adds = node.func.attr in ADDING
+        elif isinstance(node, ast.Call) and node.args and last_word(node.func) in FUNCTIONS:
+            target = holder = node.args[0]
+            adds = True
+        elif isinstance(node, ast.keyword) and node.arg == "out":
+            target = holder = node.value
+            adds = False
         elif isinstance(node, (ast.Attribute, ast.Subscript, ast.Name)) and not isinstance(
             node.ctx, ast.Load
         ):
@@ -73,6 +80,10 @@ def _builds_on_itself(target: ast.AST, nodes: list[ast.AST]) -> bool:
                 if spelling(target) in map(spelling, operands):
                     return True
     return False
+
+
+def last_word(node: ast.AST) -> str:
+    return str(getattr(node, "id", getattr(node, "attr", "")))
 
 
 def _orders(comparison: ast.Compare) -> bool:

@@ -16,7 +16,7 @@ from .._errors import warn
 from .._host import origins
 from .._node.variables import PORTABLE
 from .._options import Options
-from .._shipping import code, lost_writes, parcel, program, seeding, sources, surroundings
+from .._shipping import code, generators, lost_writes, parcel, program, seeding, sources, surroundings
 from .._shipping.later_changes import LaterChanges
 from .._shipping.reach import Reach, called_from, met_by
 from .._shipping.state import Capture
@@ -194,12 +194,7 @@ class JobBuilder:
     def _remark(self, notes: Any, fn: Any, capture: Capture, in_call: bool = False) -> None:
         self._say(notes.remarks)
         if notes.generators and not in_call:
-            self._say(
-                [
-                    f"The function captures a random generator ({type(notes.generators[0]).__name__}). Every trial "
-                    "gets a copy in the same state, so they all draw the same numbers. Create it inside the function."
-                ]
-            )
+            self._say(generators.find(notes.generators, capture.called, self._fixed))
         if capture.is_new:
             capture.is_new = False
             self._say(capture.remarks)
