@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -18,9 +19,7 @@ from isolate import Backend, IsolateWarning, current, devices
 from .common import is_users
 from .tensorflow import is_started
 
-# Keras sets these itself; the last three belong to one process's compiled functions.
-_KERAS_OWN = ("name", "built", "compiled", "history", "loss", "optimizer", "activity_regularizer", "training")
-_KERAS_OWN += ("train_function", "test_function", "predict_function")  # type: ignore[assignment]
+_KERAS_OWN = re.compile(r"_.*|name|built|compiled|history|loss|optimizer|activity_regularizer|\w+_function")
 
 
 class KerasBackend(Backend):
@@ -112,7 +111,7 @@ def _own_attributes(model: Any) -> list[dict[str, Any]]:
         )
 
     def of(layer: Any) -> dict[str, Any]:
-        own = {name: plain(v) for name, v in vars(layer).items() if name[0] != "_" and name not in _KERAS_OWN}
+        own = {name: plain(v) for name, v in vars(layer).items() if not _KERAS_OWN.fullmatch(name)}
         return {name: value for name, value in own.items() if value is not ...}
 
     return [of(layer) if is_users(type(layer)) else {} for layer in model._flatten_layers()]

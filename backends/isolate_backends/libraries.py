@@ -321,7 +321,7 @@ def _training_arguments(kind: type, attributes: dict[str, Any]) -> Any:
     return arguments
 
 
-class Quiet(Row):
+class Helpers(Row):
     """Calls that only seed the generators above, or set a logger's level."""
 
     name, module = "seeding helpers", "builtins"
@@ -380,6 +380,8 @@ class MLflow(Row):
 
 
 class WandB(Row):
+    """Its open run is not carried, so `wandb.init` gets a warning. One is enough."""
+
     module, carries = "wandb", ("wandb.config.*", "wandb.run.*", "wandb.summary.*", "wandb.*.setup")
 
 
@@ -403,7 +405,7 @@ LIBRARIES = tuple(
         OmegaConf,
         Absl,
         Transformers,
-        Quiet,
+        Helpers,
         MLflow,
         WandB,
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
-import functools
 import io
 import os
 import pickle
@@ -16,6 +15,8 @@ from types import FunctionType
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage, device
+
+from . import torch_settings
 
 _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 _SHARE_FROM = 1 << 16
@@ -91,18 +92,10 @@ class TorchBackend(Backend):
         return bytes(torch.default_generator.get_state().tolist())
 
     def capture(self) -> Any:
-        state = {}
-        for name, (read, _) in _settings().items():
-            # Some are missing in older releases, or raise once old and new precision switches were mixed.
-            with contextlib.suppress(RuntimeError, AttributeError):
-                state[name] = read()
-        return state
+        return torch_settings.read()
 
     def restore(self, state: Any) -> None:
-        settings, now = _settings(), self.capture()
-        for name, value in state.items():
-            if value != now.get(name):
-                settings[name][1](value)
+        torch_settings.write(state)
 
     def preload(self, names: Collection[str]) -> Sequence[str]:
         # The first optimizer imports it, which takes seconds.
@@ -182,72 +175,6 @@ class TorchBackend(Backend):
         import torch
 
         return type(obj) is torch.Generator
-
-
-def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Return how to read and how to write each global setting."""
-    import torch
-
-    def attribute(holder: Any, name: str) -> Any:
-        return functools.partial(getattr, holder, name), functools.partial(setattr, holder, name)
-
-    def default_device() -> str | None:
-        if torch._C._get_default_device() == "cuda":  # from set_default_tensor_type
-            return "cuda"
-        # Not get_default_device(), which starts CUDA to learn the number.
-        modes = torch.overrides._get_current_function_mode_stack()
-        return next(
-            (mode.device.type for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None
-        )
-
-    def enter(context: Any) -> None:
-        _kept_alive.append(context)
-        context.__enter__()
-
-    def autocast(kind: str) -> Any:
-        return (
-            lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)),
-            lambda state: (
-                torch.set_autocast_enabled(kind, state[0]),
-                torch.set_autocast_dtype(kind, state[1]),
-            ),
-        )
-
-    cuda, printing, saving = torch.backends.cuda, torch._tensor_str.PRINT_OPTS, torch.serialization
-    return {
-        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "device": (default_device, torch.set_default_device),
-        "inference": (torch.is_inference_mode_enabled, lambda on: enter(torch.inference_mode(on))),
-        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
-        "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
-        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        "printing": (lambda: dict(vars(printing)), vars(printing).update),
-        "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
-        "safe globals": (
-            lambda: [
-                each
-                for each in saving.get_safe_globals()
-                if not str(getattr(each, "__module__", "")).startswith("torch")
-            ],
-            lambda state: saving.add_safe_globals(state),
-        ),
-        **{f"autocast {kind}": autocast(kind) for kind in ("cpu", "cuda")},
-        **{
-            name: attribute(torch.backends.cudnn, name)
-            for name in ("benchmark", "deterministic", "enabled", "allow_tf32")
-        },
-        **{
-            kernel: (getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"))
-            for kernel in ("flash", "math", "mem_efficient")
-        },
-    }
-
-
-def _set_determinism(mode: int) -> None:
-    import torch
-
-    torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def _devices_in_use() -> list[int]:
