@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import os
-import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -137,7 +136,7 @@ class Carried:
     def _differs(self, variable: str) -> bool:
         if not variable.isidentifier():
             return False
-        elsewhere = self._entries.state.host != socket.gethostname()
+        elsewhere = self._entries.state.on_cluster  # the caller's variables are not known there
         return os.environ.get(variable) != self._caller_environment.get(variable) or (
             elsewhere and variable.isupper() and variable in os.environ
         )

@@ -142,11 +142,8 @@ class Worker:
     @contextlib.contextmanager
     def _repeating(self, imports: ImportHook, seed: int | None) -> Iterator[None]:
         """Keep a module's second import from seeding again, or from writing over the caller's files."""
-        with contextlib.ExitStack() as stack:
-            if seed is None:  # with it, `_attempt` seeds after loading
-                stack.enter_context(imports.around())
-            if self._setup.job.state.host == socket.gethostname():
-                stack.enter_context(sparing_files())
+        # With `seed=`, `_attempt` seeds after loading.
+        with imports.around() if seed is None else contextlib.nullcontext(), sparing_files():
             yield
 
     def _initialize(self, initializer: Callable[..., Any], arguments: Any, more_code: bool) -> None:

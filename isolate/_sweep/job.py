@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import socket
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -170,7 +169,7 @@ class JobBuilder:
             surroundings=interpreter,
             random=seeding.for_sweep(backends, self._turns),
             variables={name: now.get(name) for name, _ in now.items() ^ self._environment.items()},
-            host=socket.gethostname(),
+            on_cluster=bool(self._options.cluster),
         )
         capture.pieces.clear()
         if state != self._state:  # or each queued call would hold its own copy

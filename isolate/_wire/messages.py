@@ -45,7 +45,7 @@ class State(NamedTuple):
     surroundings: bytes  # logging, warning filters and the recursion limit
     random: dict[str, int]  # stands for each global generator's state, by backend name
     variables: dict[str, str | None]  # changed since the sweep began
-    host: str
+    on_cluster: bool
 
 
 class Job(NamedTuple):
