@@ -110,4 +110,3 @@ def settle() -> None:
     patches.spare_finalizers()
     # Unfrozen, the first collection in each worker would touch, and so copy, every page.
     gc.freeze()
-    gc.collect()  # it empties the free lists, whose scattered pages each worker's would otherwise copy
