@@ -156,9 +156,12 @@ def start(repeats):
 
 def state(repeats):
     print("\nA project of 100 modules")
-    first, later, each = map(median, zip(*[measure("project") for _ in range(repeats)], strict=True))
-    print(f"  packing: {first:.0f} ms for the first call, {later:.0f} ms for a later one")
-    print(f"  a whole later call of one trial, which imports them all: {each:.0f} ms", flush=True)
+    runs = [measure("project") for _ in range(repeats)]
+    without, carried = map(median, zip(*runs, strict=True))
+    each = " ".join(f"{b - a:.0f}" for a, b in runs)
+    print(
+        f"  a call takes {without:.0f} ms with no state to carry, and {carried:.0f} ms with it (added: {each})"
+    )
 
 
 def between(repeats):

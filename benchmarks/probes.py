@@ -64,31 +64,33 @@ def between_trials():
 
 
 def project():
-    """Milliseconds to pack a function with the state of 100 modules, at first and later; and for a later call."""
-    from isolate._sweep.job import JobBuilder
+    """Milliseconds for a call whose trial imports 100 modules: without their state to carry, and with it."""
 
-    def timed(owner, name):
-        function, spent = getattr(owner, name), []
+    def trial(_):
+        import part99
 
-        def call(*args, **kwargs):
-            began = time.perf_counter()
-            value = function(*args, **kwargs)
-            spent.append(1000 * (time.perf_counter() - began))
-            return value
+        return part99.depth(0)
 
-        setattr(owner, name, call)
-        return spent
+    def call(expected):
+        began = time.perf_counter()
+        assert tools.run_isolate(trial, [0]) == [expected]
+        return 1000 * (time.perf_counter() - began)
 
     with tempfile.TemporaryDirectory() as folder:
         sys.path.insert(0, folder)
-        for number in range(100):
-            Path(folder, f"part{number}.py").write_text(workloads.project_module(number))
-        last = __import__("part99")
+        sys.dont_write_bytecode = False
+        names = [f"part{number}" for number in range(100)]
+        for number, name in enumerate(names):
+            Path(folder, f"{name}.py").write_text(workloads.project_module(number))
+        __import__("part99")
         sys.modules["part0"].SETTINGS["depth"] = 7
-        spent, whole = timed(JobBuilder, "job"), timed(tools, "run_isolate")
-        for _ in range(6):
-            assert tools.run_isolate(last.depth, [0]) == [7]
-    tell([spent[0], median(spent[1:]), median(whole[1:])])
+        times = []
+        for _ in range(25):
+            modules = {name: sys.modules.pop(name) for name in names}  # the caller has never imported them
+            without = call(1)
+            sys.modules.update(modules)
+            times.append((without, call(7)))
+    tell([median(column) for column in zip(*times, strict=True)])
 
 
 def shared_data(kind):

@@ -67,6 +67,7 @@ class Worker:
         self._fixed: dict[str, Any] = {}
         self._initialized: set[bindings.Key] = set()  # variables that no later call may set back
         self._cells: dict[tuple[int, str], Any] = {}  # the job's
+        self._is_repeating = False
         self._seeds_itself = False  # the initializer does
         self.context = _context.Context()
 
@@ -142,9 +143,16 @@ class Worker:
     @contextlib.contextmanager
     def _repeating(self, imports: ImportHook, seed: int | None) -> Iterator[None]:
         """Keep a module's second import from seeding again, or from writing over the caller's files."""
-        # With `seed=`, `_attempt` seeds after loading.
-        with imports.around() if seed is None else contextlib.nullcontext(), sparing_files():
+        if self._is_repeating:  # the outermost import covers those within it
             yield
+            return
+        self._is_repeating = True
+        try:
+            # With `seed=`, `_attempt` seeds after loading.
+            with imports.around() if seed is None else contextlib.nullcontext(), sparing_files():
+                yield
+        finally:
+            self._is_repeating = False
 
     def _initialize(self, initializer: Callable[..., Any], arguments: Any, more_code: bool) -> None:
         states = self._frameworks.random_states()

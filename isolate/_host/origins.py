@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from types import ModuleType
 
+_users: dict[str, tuple[int, bool]] = {}  # each module's id, and whether it is the user's
 _DEPENDENCIES = ("cloudpickle", "psutil", "pynvml", "tblib")
 # Words in the names of calls that ask about the process, in any library.
 PROCESS = re.compile(
@@ -59,8 +60,12 @@ def is_installed(name: str) -> bool:
 
 
 def is_users(name: str) -> bool:
-    path = location(sys.modules.get(name))
-    return bool(path and not is_installed_path(path)) and not is_ours(name)
+    module = sys.modules.get(name)
+    if (known := _users.get(name)) is None or known[0] != id(module):
+        path = location(module)
+        known = id(module), bool(path and not is_installed_path(path)) and not is_ours(name)
+        _users.update({name: known} if path else {})
+    return known[1]
 
 
 def users_modules() -> list[str]:

@@ -7,10 +7,12 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _IMPORT_STEPS = ("IMPORT_", "STORE_", "LOAD_CONST", "LOAD_SMALL_INT", "POP_TOP", "SWAP", "ROT_TWO")
 _PREAMBLE = ("RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG")
 
@@ -31,6 +33,21 @@ def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
+def _remembered(function: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
+    """Like `functools.cache`, but by id: hashing code takes as long as reading it."""
+    known: dict[int, tuple[CodeType, _T]] = {}
+
+    @functools.wraps(function)
+    def call(code: CodeType) -> _T:
+        if (found := known.get(id(code))) is None:
+            if len(known) > 50_000:
+                known.clear()
+            found = known[id(code)] = code, function(code)
+        return found[1]
+
+    return call
+
+
 def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -38,9 +55,10 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+@_remembered
 def names(code: CodeType) -> frozenset[str]:
     """Return the globals, attributes and modules that the code mentions."""
-    return frozenset(name for part in nested(code) for name in part.co_names)
+    return frozenset(code.co_names).union(*[names(part) for part in code.co_consts if type(part) is CodeType])
 
 
 def variables(code: CodeType) -> frozenset[str]:
@@ -75,11 +93,12 @@ def global_names(code: CodeType) -> frozenset[str]:
     return operands(code, "LOAD_GLOBAL", "LOAD_NAME")
 
 
+@_remembered
 def imports(code: CodeType) -> list[str]:
     """Return the modules that the code may import; relative ones with their dots."""
-    parts = [part for part in nested(code) if has(part, "IMPORT_NAME")]
-    found = [statement for part in parts for statement in _import_statements(part)]
-    return [
+    found = _import_statements(code) if _IMPORT in code.co_code[::2] else []
+    inner = [name for part in code.co_consts if type(part) is CodeType for name in imports(part)]
+    return inner + [
         "." * level + ".".join(filter(None, (module, member)))
         for _, level, module, members in found
         for member in ("", *members)

@@ -9,6 +9,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .._backend import Backend
@@ -16,6 +17,7 @@ from .._host import origins
 from .._wire.blob import same_bytes
 from .._wire.messages import Entry, Path, State
 from . import bindings, functions, hidden, parcel, pickling, places
+from .pickling import SCALARS
 from .places import MISSING, ROOT
 
 if TYPE_CHECKING:
@@ -74,7 +76,7 @@ class ModuleState:
         self._objects: dict[Path, dict[int, Any]] = {}  # what the caller's objects and their parts are here
         self._contents: dict[Path, Any] = {}  # of containers, as the caller has them
         self._homes: dict[int, Path] = {}
-        self._unsettled: list[str] = []
+        self._unsettled: list[tuple[str, list[Entry], list[int]]] = []
         self._applied: set[str] = set()
 
     def find(self, home: Path) -> Any:
@@ -90,15 +92,36 @@ class ModuleState:
     def imported(self, name: str) -> None:
         """Set the module's values now, since the next import may read them, and again when all have run."""
         self._applied.add(name)
-        self._unsettled.append(name)
+        entries = self._to_apply(name)
         if self._is_inside_another():
-            for entry in self.entries.of_module(name):
+            for entry in entries:
                 with contextlib.suppress(Exception):  # it may need a module that is only half imported
                     self._apply(entry)
+            self._unsettled.append((name, entries, _bound(name)))
             return
-        names, self._unsettled = self._unsettled, []
-        for entry in [entry for name in names for entry in self.entries.of_module(name)]:
+        earlier, self._unsettled = self._unsettled, []
+        again = [
+            entry
+            for each, left, bound in earlier
+            for entry in (left if bound == _bound(each) else self._to_apply(each))
+        ]
+        for entry in (*again, *entries):
             self._apply_or_say(entry)
+
+    def _to_apply(self, name: str) -> list[Entry]:
+        """Return the module's entries, less the many constants and imports that are right already."""
+        own, left = places.of_module(name) if name in sys.modules else {}, []
+        for entry in self.entries.of_module(name):
+            path, how, content = entry
+            value = own.get(path, MISSING)
+            if how == "named":
+                is_right = (
+                    type(value) is ModuleType and not content[1] and value is sys.modules.get(content[0])
+                )
+            else:
+                is_right = how == "plain" and type(value) is type(content) in SCALARS and value == content
+            left += [] if is_right else [entry]
+        return left
 
     def advance(self, entries: Entries) -> None:
         """Take on what the caller has changed since the last state, and nothing else."""
@@ -186,7 +209,7 @@ class ModuleState:
 
     def _is_as_imported(self, own: Any, entry: Entry, parts: dict[int, Any]) -> bool:
         """Tell whether the caller has left the value alone. Then no copy, however faithful, is as good."""
-        if own is MISSING or type(own) in pickling.SCALARS:
+        if own is MISSING or type(own) in SCALARS:
             return False
         try:
             with warnings.catch_warnings():
@@ -232,7 +255,7 @@ class ModuleState:
             return all(map(self._may_be_per_process, value))
         kind = type(value)
         return (
-            kind in pickling.SCALARS
+            kind in SCALARS
             or hasattr(kind, "__fspath__")
             or kind.__name__ == "dtype"
             or bool(origins.PROCESS.search(kind.__name__))
@@ -246,6 +269,11 @@ class ModuleState:
             f"{places.spelling(path)} cannot be sent to trials ({reason}), so they have it as the module's import "
             "leaves it. Fix: set it inside the function, or in one that you pass as initializer=."
         )
+
+
+def _bound(module: str) -> list[int]:
+    """Return something that changes when any of the module's globals is assigned."""
+    return list(map(id, places.attributes(sys.modules.get(module)).values()))
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -85,6 +85,8 @@ def dump(
     whole: Collection[str] = (),
 ) -> Pickled:
     """Pickle the values. An object in `homes` travels with its module, and is only referred to."""
+    if pickling.is_plain(values, 4):
+        return _dump(values, (), homes, whole)
     pickled = _dump(values, backends, homes, whole)
     unreachable: list[ModuleType] = []
     while more := _unreachable_modules(pickled.notes.referenced, unreachable):

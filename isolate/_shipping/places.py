@@ -8,8 +8,9 @@ from __future__ import annotations
 import ctypes
 import enum
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from contextvars import ContextVar
+from logging import Logger
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +23,8 @@ from .pickling import SCALARS, is_plain
 
 MISSING: Any = type("Missing", (), {})()
 ROOT = -1  # the number of a value itself, among its parts
+_DEEPEST = 12  # a function may be an attribute of itself
+_PYTHONS_OWN = frozenset({*vars(ModuleType("")), "__builtins__", "__dict__", "__weakref__", "_abc_impl"})
 _MOST_FIELDS = 200
 _BAGS = ("argparse", "types")  # the homes of Namespace and SimpleNamespace
 
@@ -34,29 +37,44 @@ def attributes(obj: Any) -> Any:
         return {}
 
 
-def of_module(name: str) -> Iterator[tuple[Path, Any]]:
-    return _of_namespace(attributes(sys.modules[name]), (name,), set())
+def of_module(name: str) -> dict[Path, Any]:
+    """Return the value in each of the module's places."""
+    found: dict[Path, Any] = {}
+    _add_namespace(attributes(sys.modules[name]), (name,), found, set())
+    return found
 
 
-def _of_namespace(namespace: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+def _add_namespace(namespace: Any, path: Path, found: dict[Path, Any], seen: set[int]) -> None:
+    own_globals = attributes(sys.modules[path[0]])
     for name, value in list(namespace.items()):
-        if not isinstance(name, str) or not name.isidentifier() or name == "_abc_impl":
+        if type(name) is not str or name in _PYTHONS_OWN:
             continue
-        inner, here = value, (*path, name)
-        if type(value) in (staticmethod, classmethod, property):
-            step = "fget" if type(value) is property else "__func__"
-            inner, here = getattr(value, step), (*here, step)
-        if is_the_scripts(inner):
-            yield (*path, name), value
-        elif type(inner) is ContextVar or (
-            type(inner) not in SCALARS and _is_defined_at(inner, (*path, name))
-        ):
-            if inner is value:
-                yield from (((*here, step), hidden.read(inner, step)) for step in hidden.steps(inner))
-            yield from _of_definition(inner, here, seen)
-        elif name[:2] != "__" or name[-2:] != "__":
-            if len(path) == 1 or type(value) is FunctionType or not hasattr(type(value), "__get__"):
-                yield (*path, name), value
+        kind, here = type(value), (*path, name)
+        if kind is FunctionType and value.__globals__ is own_globals and value.__name__ == name:
+            _add_function(value, here, found, seen)  # the usual case, spared the checks below
+        elif kind is Logger and value.name == path[0]:
+            continue
+        elif kind in SCALARS or kind is ModuleType or not _add_if_defined(value, here, found, seen):
+            is_data = len(path) == 1 or kind is FunctionType or not hasattr(kind, "__get__")
+            if is_data and (name[:2] != "__" or name[-2:] != "__") and name.isidentifier():
+                found[here] = value
+
+
+def _add_if_defined(value: Any, path: Path, found: dict[Path, Any], seen: set[int]) -> bool:
+    """Add the places within a class or a function that the module defines here, or the script's patch for it."""
+    inner, inside = value, path
+    if type(value) in (staticmethod, classmethod, property):
+        step = "fget" if type(value) is property else "__func__"
+        inner, inside = getattr(value, step), (*path, step)
+    if is_the_scripts(inner):
+        found[path] = value
+        return True
+    if type(inner) is not ContextVar and not _is_defined_at(inner, path):
+        return False
+    if inner is value:
+        found.update(((*path, step), hidden.read(value, step)) for step in hidden.steps(value))
+    _add_definition(inner, inside, found, seen)
+    return True
 
 
 def _is_defined_at(value: Any, path: Path) -> bool:
@@ -67,26 +85,34 @@ def _is_defined_at(value: Any, path: Path) -> bool:
     return bool(module == path[0] and isinstance(name, str) and name.rpartition(".")[2] == path[-1])
 
 
-def _of_definition(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+def _add_definition(value: Any, path: Path, found: dict[Path, Any], seen: set[int]) -> None:
     if id(value) in seen or isinstance(value, enum.EnumMeta):
         return
     seen.add(id(value))
-    own = attributes(value)
     if issubclass(type(value), type):
-        yield from _of_namespace(own, path, seen)
+        _add_namespace(vars(value), path, found, seen)
     elif type(value) is FunctionType and origins.is_own(value.__globals__.get("__name__")):
-        if own:
-            yield from _of_namespace(own, path, seen)
-        yield from (((*path, "__defaults__", i), item) for i, item in enumerate(value.__defaults__ or ()))
-        yield from (((*path, "__kwdefaults__", k), item) for k, item in (value.__kwdefaults__ or {}).items())
-        for position, cell in enumerate(value.__closure__ or ()):
-            content, here = _step(cell, "cell_contents"), (*path, "__closure__", position, "cell_contents")
-            if type(content) is FunctionType and not is_the_scripts(content):
-                yield from _of_definition(content, here, seen)
-            elif content is not MISSING:
-                yield here, content
-    if "__wrapped__" in own:
-        yield from _of_definition(own["__wrapped__"], (*path, "__wrapped__"), seen)
+        _add_function(value, path, found, seen)
+    elif "__wrapped__" in attributes(value):
+        _add_definition(attributes(value)["__wrapped__"], (*path, "__wrapped__"), found, seen)
+
+
+def _add_function(fn: FunctionType, path: Path, found: dict[Path, Any], seen: set[int]) -> None:
+    for position, item in enumerate(fn.__defaults__ or ()):
+        found[(*path, "__defaults__", position)] = item
+    for name, item in fn.__kwdefaults__.items() if fn.__kwdefaults__ else ():
+        found[(*path, "__kwdefaults__", name)] = item
+    for position, cell in enumerate(fn.__closure__ or ()):
+        content, here = _step(cell, "cell_contents"), (*path, "__closure__", position, "cell_contents")
+        if type(content) is FunctionType and not is_the_scripts(content):
+            _add_definition(content, here, found, seen)
+        elif content is not MISSING and fn.__code__.co_freevars[position] != "__class__":
+            found[here] = content
+    if own := fn.__dict__:
+        if len(path) < _DEEPEST:
+            _add_namespace(own, path, found, seen)
+        if "__wrapped__" in own:
+            _add_definition(own["__wrapped__"], (*path, "__wrapped__"), found, seen)
 
 
 def fields(value: Any) -> MutableMapping[Any, Any] | None:

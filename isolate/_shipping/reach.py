@@ -16,6 +16,7 @@ from .pickling import SCALARS, Pickler
 from .places import attributes
 
 _DEFINITIONS = (type, FunctionType, ModuleType)
+_DYNAMIC = frozenset({"import_module", "__import__"})
 _MOST = 20_000
 
 
@@ -38,7 +39,9 @@ class Reach:
                 continue
             self._seen[id(obj)] = obj
             name = module_of(obj)
-            if (kind := self._kind(name)) == "installed":
+            if type(obj) is FunctionType and name in self.modules:  # the usual case
+                self.functions.append(obj)
+            elif (kind := self._kind(name)) == "installed":
                 self.installed.add(name)
             elif kind == "own":
                 if isinstance(obj, FunctionType):
@@ -60,9 +63,9 @@ class Reach:
             functions, self._widened = self.functions[self._widened :], len(self.functions)
             names = {name for fn in functions for name in imported_by(fn)}
             names.update(name.rpartition(".")[0] for name in self.modules)
-            if any(code.names(fn.__code__) & {"import_module", "__import__"} for fn in functions):
+            if not all(_DYNAMIC.isdisjoint(code.names(fn.__code__)) for fn in functions):
                 names.update(list(sys.modules))
-            kinds, self._instances = self._instances, []
+            kinds, self._instances = list({id(kind): kind for kind in self._instances}.values()), []
             self.add(kind for kind in kinds if self._kind(module_of(kind)) == "own")
             self.add(sys.modules[name] for name in names if self._kind(name) == "own" and name != "__main__")
 
@@ -78,8 +81,9 @@ def met_by(pickler: Pickler) -> list[Any]:
 
 
 def imported_by(fn: FunctionType) -> list[str]:
+    if not (found := code.imports(fn.__code__)):
+        return found
     package = fn.__globals__.get("__package__")
-    found = code.imports(fn.__code__)
     return [importlib.util.resolve_name(name, package) for name in found if name[0] != "." or package]
 
 

@@ -65,7 +65,7 @@ def _read(path: str) -> bytes | None:
     try:
         if not os.path.isfile(path):  # reading a named pipe would wait for ever
             return None
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return None

@@ -26,6 +26,7 @@ from .pickling import SCALARS
 from .reach import Reach, called_from, imported_by, met_by
 from .set_up import Assignment, SetUp
 
+_NUMBERS = frozenset({type(None), bool, int, float})
 _NAMED = (type, FunctionType, BuiltinFunctionType, hidden.CACHED)
 
 
@@ -95,8 +96,11 @@ class Capture:
             # A module is listed once its import has ended, so whoever made an object comes first.
             for name in [name for name in list(sys.modules) if name in new]:
                 entries = self.modules[name] = []
-                for path, value in places.of_module(name):
-                    self._add_place(path, value, entries)
+                for path, value in places.of_module(name).items():
+                    if type(value) in _NUMBERS:
+                        entries.append((path, "plain", value))
+                    else:
+                        self._add_place(path, value, entries)
                 if edits.is_edited(sys.modules[name]):
                     self.edited.add(name)
                     self.remarks.append(

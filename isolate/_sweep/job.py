@@ -224,7 +224,7 @@ class JobBuilder:
         # An initializer runs first, and may set variables that these imports read.
         if entry and self._options.initializer is None:
             modules += code.leading_imports(entry.__code__)
-        names = {name for part in reach.functions for name in code.names(part.__code__)}
+        names: set[str] = set().union(*[code.names(part.__code__) for part in reach.functions])
         names.update(piece for name in modules for piece in name.replace(":", ".").split("."))
         packages = {origins.top(name.partition(":")[0]) for name in modules}
         for backend in self.backends:
