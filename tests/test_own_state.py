@@ -332,6 +332,23 @@ def test_a_subclass_keeps_attributes_that_its_librarys_pickling_drops(program):
     program.same(code, [[8, "file", 1], 8])
 
 
+def test_an_attribute_that_the_script_set_survives_a_librarys_lossy_pickling(program):
+    program.install(
+        lib="""
+            class Env:
+                def __init__(self): self.gravity, self.pid = 10, __import__("os").getpid()
+                def __reduce__(self): return Env, ()
+        """
+    )
+    code = """
+        import lib, pandas
+        env, table = lib.Env(), pandas.DataFrame({"a": [1]})
+        env.gravity, table.name = 5, "train"
+        tell(run(lambda _: [env.gravity, env.pid == os.getpid(), table.name], [0]))
+    """
+    program.same(code, [[5, True, "train"]])
+
+
 def test_writes_to_shared_memory_reach_the_caller(program):
     code = """
         import multiprocessing, numpy

@@ -9,6 +9,7 @@ LIBRARY = """
     def set_mode(mode): _STATE["mode"] = mode
     def register(cls): _STATE[cls.__name__] = cls; return cls
     def init(): _STATE["run"] = 1
+    def config_context(**options): return __import__('contextlib').nullcontext()
     def parse(text): return text
     def set_label(graph, label): graph["label"] = label
     def mode(): return _STATE.get("mode")
@@ -37,6 +38,12 @@ def test_a_set_up_call_is_named_by_every_entry_point(program):
 )
 def test_other_spellings_of_set_up(program, code, line):
     program.said(f"import lib\n{code}{USES}", line, "initializer=")
+
+
+def test_a_block_of_settings_is_named_only_around_the_sweep(program):
+    before = "import lib, numpy\nwith lib.config_context(a=1):\n    pass\nwith numpy.errstate(all='raise'):\n"
+    code = before + "  with lib.config_context(b=1):\n    run(lambda _: (lib.mode(), numpy.pi), [0])"
+    program.said(code, "b=1", "lib.config_context()")
 
 
 def test_set_up_in_a_module_that_trials_do_not_import(program):

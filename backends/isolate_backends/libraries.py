@@ -128,7 +128,7 @@ class Multiprocessing(Row):
 
 
 class NumPy(Row):
-    module, carries = "numpy", ("numpy.seterr", "numpy.set_printoptions")
+    module, carries = "numpy", ("numpy.seterr*", "numpy.errstate", "numpy.*printoptions")
 
     def capture(self) -> Any:
         return {
@@ -169,7 +169,7 @@ class PyArrow(Row):
 
 
 class Pandas(Row):
-    module, carries = "pandas", ("pandas.*set_option", "pandas.options.*")
+    module, carries = "pandas", ("pandas.*set_option", "pandas.*option_context", "pandas.options.*")
 
     def capture(self) -> Any:
         config = self.lib._config.config
@@ -187,7 +187,7 @@ class Pandas(Row):
 
 
 class ScikitLearn(Row):
-    module, carries = "sklearn", ("sklearn.*set_config",)
+    module, carries = "sklearn", ("sklearn.*set_config", "sklearn.*config_context")
 
     def capture(self) -> Any:
         return self.lib.get_config()
@@ -197,14 +197,17 @@ class ScikitLearn(Row):
 
 
 class XGBoost(ScikitLearn):
-    module, carries = "xgboost", ("xgboost.*set_config",)
+    module, carries = "xgboost", ("xgboost.*set_config", "xgboost.*config_context")
 
     def capture(self) -> Any:
         return {key: value for key, value in self.lib.get_config().items() if key != "nthread"}
 
 
 class Matplotlib(Row):
-    module, carries = "matplotlib", ("matplotlib.*use", "matplotlib.*rcParams*", "seaborn.set*")
+    module, carries = (
+        "matplotlib",
+        ("matplotlib.*use", "matplotlib.*rcParams*", "matplotlib.*context", "seaborn.set*"),
+    )
 
     def capture(self) -> Any:
         # The backend is left out: a window or a notebook is the caller's.
@@ -322,7 +325,7 @@ def _training_arguments(kind: type, attributes: dict[str, Any]) -> Any:
 
 
 class Helpers(Row):
-    """Calls that only seed the generators above, or set a logger's level."""
+    """Calls that only seed the generators above, set a logger's level, or say where the sweep runs."""
 
     name, module = "seeding helpers", "builtins"
     carries = (
@@ -332,7 +335,7 @@ class Helpers(Row):
             "optuna.logging.*",
             "datasets.*_progress_bar*",
         ),
-        *("datasets.*set_verbosity*", "ray.init"),
+        *("datasets.*set_verbosity*", "ray.init", "joblib.*parallel_config"),
     )
 
 

@@ -40,7 +40,7 @@ class TorchBackend(Backend):
             "torch.serialization.add_safe_globals",
             "torch.backends.cuda.enable_*_sdp",
         ),
-        *("torch.multiprocessing.set_sharing_strategy", "torch.set_autocast_*"),
+        *("torch.multiprocessing.set_sharing_strategy", "torch.set_autocast_*", "torch.*inference_mode"),
         # A trial's own are set by isolate.
         *(
             "torch.set_num_*threads",

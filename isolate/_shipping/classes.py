@@ -1,11 +1,14 @@
-"""The user's subclasses of a library's classes, which the library's own pickling knows nothing of."""
+"""What the user adds to a library's classes and objects, which the library's own pickling knows nothing of."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
+
+from cloudpickle import Pickler
 
 from .._host import origins
 from .._public import public
@@ -13,22 +16,39 @@ from .._public import public
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
-def with_own_attributes(obj: Any) -> Any:
-    """Reduce an instance as its library does, and add the attributes that this may leave out."""
-    kind = type(obj)
-    if not origins.is_own(kind.__module__) or issubclass(kind, enum.Enum):
-        return NotImplemented
-    authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
-    if not authors or any(origins.is_own(base.__module__) for base in authors):
-        return NotImplemented
-    attributes = getattr(obj, "__dict__", {})
-    own = {name: value for name, value in attributes.items() if name[:1] != "_" and _is_data(value)}
-    if not own or isinstance(reduced := obj.__reduce_ex__(5), str) or len(reduced) > 5:
-        return NotImplemented
-    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    if state is attributes:
-        return reduced
-    return make, arguments, (state, own), items, pairs, _restore
+class OwnAttributes:
+    """Adds to one pickle the user's attributes that a class's own way of pickling may leave out."""
+
+    def __init__(self) -> None:
+        self._authors: dict[type, list[type]] = {}
+
+    @functools.cached_property
+    def _assigned(self) -> frozenset[str]:
+        from .program import assigned_attributes  # it needs the pickler's own module
+
+        return assigned_attributes()
+
+    def reduce(self, obj: Any) -> Any:
+        if (kind := type(obj)) not in self._authors:
+            bases = () if issubclass(kind, enum.Enum) or not kind.__dictoffset__ else kind.__mro__[:-1]
+            self._authors[kind] = [base for base in bases if any(name in vars(base) for name in _PICKLING)]
+        if not (authors := self._authors[kind]) or not (attributes := getattr(obj, "__dict__", None)):
+            return NotImplemented
+        names = [name for name in attributes if isinstance(name, str) and name[:1] != "_"]
+        if not origins.is_own(kind.__module__) or any(origins.is_own(base.__module__) for base in authors):
+            names = [name for name in names if name in self._assigned]  # its author knew of the others
+        own = {name: attributes[name] for name in names if _is_data(attributes[name])}
+        if (
+            not own
+            or kind in Pickler.dispatch_table
+            or isinstance(reduced := obj.__reduce_ex__(5), str)
+            or len(reduced) > 5
+        ):
+            return NotImplemented
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if isinstance(state, dict) and own.keys() <= state.keys():
+            return reduced
+        return make, arguments, (state, own), items, pairs, _restore
 
 
 def _is_data(value: Any, depth: int = 4) -> bool:

@@ -251,13 +251,14 @@ class ModuleState:
         return own
 
     def _may_be_per_process(self, value: Any) -> bool:
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple, set):
             return all(map(self._may_be_per_process, value))
         kind = type(value)
         return (
             kind in SCALARS
             or hasattr(kind, "__fspath__")
             or kind.__name__ == "dtype"
+            or kind.__module__ == "isolate"  # what `current()` returned
             or bool(origins.PROCESS.search(kind.__name__))
         )
 

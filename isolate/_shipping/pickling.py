@@ -80,6 +80,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: set[Any] = set()  # the paths that it refers to
         self.loggers: list[Any] = []
         self.remarks: list[str] = []  # what will not be the same in a trial
+        self._attributes = classes.OwnAttributes()
         self._sharing = functions.Sharing(whole, returning)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -101,7 +102,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if backend.is_generator(obj):
                 self.generators.append(obj)
         reduced = self._reduce_instance(obj, kind)
-        return classes.with_own_attributes(obj) if reduced is NotImplemented else reduced
+        return self._attributes.reduce(obj) if reduced is NotImplemented else reduced
 
     def _reduce_definition(self, obj: Any) -> Any:
         if self.returning and (token := received_tokens.get(obj)):

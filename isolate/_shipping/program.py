@@ -66,6 +66,19 @@ def texts() -> list[Text]:
     return [text_of("<string>")] if sys.argv[:1] == ["-c"] else []
 
 
+def assigned_attributes() -> frozenset[str]:
+    """Return the attributes that the program sets from outside a class, as in `table.name = "train"`."""
+    return _assigned_in(tuple(texts()))
+
+
+@functools.lru_cache(maxsize=4)
+def _assigned_in(program: tuple[Text, ...]) -> frozenset[str]:
+    parts = (node for text in program for node in nodes(text.tree) if isinstance(node, ast.Attribute))
+    return frozenset(
+        n.attr for n in parts if isinstance(n.ctx, ast.Store) and getattr(n.value, "id", "") != "self"
+    )
+
+
 def _without_magic(cell: str) -> str:
     """Return the Python in a cell that starts with %%time or %%capture."""
     match parse(cell).body:

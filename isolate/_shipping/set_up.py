@@ -20,11 +20,12 @@ from .program import FUNCTIONS, Text
 from .reach import called_from
 
 _VERBS = (
-    r"set(?:_\w+|[A-Z]\w+|up|locale|defaulttimeout)?|(?:un)?register\w*|parse_?(?:config|flag|args|command)\w*|parse"
-    r"|init|initiali[sz]e\w*|(?:en|dis)able(?:_\w+)?|configure\w*|use(?:_\w+)?|bind(?:_\w+)?|install\w*"
+    r"set(?:_\w+|[A-Z]\w+|up|err|locale|default\w+)?|(?:un)?register\w*|parse_?(?:config|flag|args|command)\w*|parse"
+    r"|init(?:_run|_process_group)?|initiali[sz]e\w*|(?:en|dis)able(?:_\w+)?|configure\w*|use(?:_\w+)?|bind(?:_\w+)?|install\w*"
     r"|\w*seed(?:_all|_everything)?|autolog|add_\w+|(?:monkey_)?patch_\w+|monkey_patch|activate"
 )
 _SETS_UP = re.compile(_VERBS)
+_SETS_UP_A_BLOCK = re.compile(rf"{_VERBS}|\w*(?:config|option|setting|_context|_scope|_mode|errstate)\w*")
 _FILLS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
 _WORTH_PARSING = re.compile(
     rf"^\s*(?:@|\w+ = )?(?:[\w.]*\.)?(?:{_VERBS})\(|^(?!self)\w+\.[\w.]+(?:\[.*\])? = ", re.M
@@ -101,6 +102,15 @@ class SetUp:
                         aliases[name], bound[name] = (module, members), value
             for part in _of_interest(node):
                 self._note(part, node, text, scope, aliases)
+            if (
+                isinstance(node, ast.With) and last and last <= (node.end_lineno or 0)
+            ):  # the sweep is inside it
+                for call in [
+                    item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)
+                ]:
+                    name = _full_name(call.func, scope, aliases) or ""
+                    if origins.is_third_party(name) and _SETS_UP_A_BLOCK.fullmatch(name.rpartition(".")[2]):
+                        self.calls.append(Call(name, text.place(call), ast.unparse(call.func)))
             stack += [] if isinstance(node, FUNCTIONS) else _blocks(node, scope, last)[::-1]
 
     def _note(
@@ -209,7 +219,7 @@ def _sets_up(name: str, call: ast.Call, statement: ast.stmt, scope: Mapping[str,
     for_effect = getattr(statement, "value", None) is call and isinstance(statement, ast.Expr)
     return (
         for_effect
-        or verb in ("init", "autolog")
+        or verb in ("init", "init_run", "autolog")
         or (isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and "register" in verb)
     )
 
