@@ -29,15 +29,26 @@ class TemplateKey(NamedTuple):
 
     env: Mapping[str, str]
     path: tuple[str, ...]
-    installed: tuple[int, ...]  # when each folder of packages last changed
+    installed: tuple[int, ...]  # changes with what is in each folder of packages
     gpus: int
 
     @classmethod
     def of(cls, env: Mapping[str, str], path: Iterable[str], gpus: int) -> TemplateKey:
         path = tuple(path)
-        folders = [folder for folder in path if origins.is_installed_path(folder) and os.path.exists(folder)]
+        folders = [folder for folder in path if origins.is_installed_path(folder) and os.path.isdir(folder)]
         steady = {name: value for name, value in env.items() if name not in VOLATILE}
-        return cls(steady, path, tuple(os.stat(folder).st_mtime_ns for folder in folders), gpus)
+        return cls(steady, path, tuple(map(_contents, folders)), gpus)
+
+
+def _contents(folder: str) -> int:
+    # Not the folders' own times: an import changes those when it first writes bytecode.
+    def stamp(entry: os.DirEntry[str]) -> int:
+        is_code = entry.is_dir() and not entry.name.endswith("-info")
+        return 0 if is_code else entry.stat(follow_symlinks=False).st_mtime_ns
+
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:  # pip may be at work
+        return hash(frozenset((entry.name, stamp(entry)) for entry in entries if entry.name != "__pycache__"))
+    return 0
 
 
 class TemplateHandle:
