@@ -4,6 +4,7 @@ import json
 import pickle
 import pickletools
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import isolate
 
 STORED = Path(__file__).parent / "data" / "v0.1.0"
 DEFINITIONS = (STORED / "program.py").read_text().partition('if __name__ == "__main__"')[0]
+# The files hold bytecode, and so do the keys of some points.
+written_here = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Python 3.11 wrote the files")
 
 
 @pytest.fixture
@@ -32,6 +35,7 @@ def resume(script, tmp_path):
     return run
 
 
+@written_here
 def test_a_resume_file_of_plain_values(resume):
     checks = """
 score, nested, cached, dispatching, ours = results
@@ -44,6 +48,7 @@ tell([nested[0], nested[1].summary, cached(1), cached.cache_info().maxsize, disp
 
 
 @pytest.mark.frameworks
+@written_here
 def test_a_resume_file_of_tensors_and_models(resume):
     checks = """
 import torch
@@ -68,6 +73,7 @@ def test_pickled_results_load_and_are_written_again_under_public_names():
     assert "isolate" in texts and not [text for text in texts if text.startswith("isolate.")]
 
 
+@written_here
 def test_seeded_trials_keep_their_values(script):
     expected = json.loads((STORED / "seeds.json").read_text())
     assert script(f"{DEFINITIONS}\ntell(seeded_values())").finish() == [expected]

@@ -64,6 +64,16 @@ def _is_unfinished(inherited: set[tuple[int, int]], is_own: Callable[[str], bool
     return bool(files_open_for_writing() - inherited) or any(is_own(base.__module__) for base in bases)
 
 
+def _close_archives() -> None:
+    """Shutdown finalizes a cycle in no set order, and may close the file under an archive first."""
+    for obj in gc.get_objects():
+        finalizer = vars(type(obj)).get("__del__")
+        if type(finalizer) is types.FunctionType and "close" in finalizer.__code__.co_names:
+            if finalizer.__module__ in sys.stdlib_module_names:
+                with contextlib.suppress(Exception):  # its own finalizer will say so
+                    obj.close()
+
+
 def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None]) -> NoReturn:
     """Wait for threads and run exit hooks, as a script's exit does. `let_go` drops our hold on the user's objects.
 
@@ -82,6 +92,7 @@ def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None]) -> NoRetu
             for name in own:
                 sys.modules.pop(name, None)
             gc.collect()  # finalizers run first, and find every global in place
+            _close_archives()
         for name in own & sys.modules.keys():
             # A thread keeps the globals alive. Shutdown stops it, and then empties those modules that still exist.
             vars(sys.modules[name])["__module_itself__"] = sys.modules[name]

@@ -63,7 +63,7 @@ def imap(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Generator[T
     binder, grid = CallBinder(fn, settings.fixed, settings.unpack), expand(param_grid)
     points = iter(grid.points)
     first = list(itertools.islice(points, 1))
-    constants = grid.constants if all(binder.takes_keywords(point) for point in first) else {}
+    constants = grid.constants if not first or binder.takes_keywords(first[0]) else {}
     hint = spellings.review(fn, param_grid)
     owner = contextlib.ExitStack()
 

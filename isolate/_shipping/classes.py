@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,13 @@ class OwnAttributes:
 
     def reduce(self, obj: Any) -> Any:
         if (kind := type(obj)) not in self._authors:
-            bases = () if issubclass(kind, enum.Enum) or not kind.__dictoffset__ else kind.__mro__[:-1]
+            # Even looking at the attributes of some built-in objects changes their pickles, and so their seeds.
+            is_pythons = origins.top(str(kind.__module__)) in sys.stdlib_module_names
+            bases = (
+                ()
+                if is_pythons or issubclass(kind, enum.Enum) or not kind.__dictoffset__
+                else kind.__mro__[:-1]
+            )
             self._authors[kind] = [base for base in bases if any(name in vars(base) for name in _PICKLING)]
         if not (authors := self._authors[kind]) or not (attributes := getattr(obj, "__dict__", None)):
             return NotImplemented

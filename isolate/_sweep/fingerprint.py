@@ -101,7 +101,7 @@ class _Walk:
             for key, item in sorted(zip(keys, value.values(), strict=True), key=lambda pair: pair[0]):
                 words.append(f"{key}:{(yield item)}")
             return ["dict", *sorted(words)]
-        if isinstance(value, (type, FunctionType)):
+        if issubclass(type(value), (type, FunctionType)):  # on Python 3.10, list[int] claims to be a class
             return (yield from _each("definition", self._definition(value)))
         return (yield from _each("object", self._object(value, kind)))
 

@@ -73,6 +73,8 @@ class _Unsound(Exception):
 
 def _is_misread(value: Any, use: Use) -> bool:
     """Tell whether `_spell` drops what this object is, or takes in what differs from process to process."""
+    if isinstance(value, type) and not issubclass(type(value), type):  # list[int], on Python 3.10
+        return True
     if isinstance(value, (type, FunctionType)):
         return not is_named(value) and (isinstance(value, type) or "<" not in value.__qualname__)
     if isinstance(value, enum.Enum):
