@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -83,6 +84,8 @@ def imap(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Generator[T
             raise _sweep_error(sweep, Results(failed), hint)
 
     stream = run()
+    # On Python 3.10 an interrupt from a tracing hook can end a generator without unwinding it.
+    weakref.finalize(stream, owner.close).atexit = False
     try:
         next(stream)  # into its `with` block, so that dropping it unread also ends the sweep
         return stream
