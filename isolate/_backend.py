@@ -23,6 +23,8 @@ class Settings:
     """Bytes that the framework may allocate on each GPU."""
     memory_total: int = 0
     """Bytes on the largest of those GPUs."""
+    measuring: bool = False
+    """Whether `per_device="auto"` is still finding out what trials need. Take memory only as it is used."""
     threads: int | None = None
     """CPU threads; None when the user's own thread variables decide."""
     rank: int = 0
@@ -51,6 +53,8 @@ class Fault:
     kind: Literal["gpu_memory", "host_memory", "hardware"]
     requested: int = 0
     """Size of the allocation that failed, if known."""
+    certain: bool = True
+    """False if the error has other causes too. Such a trial gets one larger retry, if it was capped."""
 
 
 @public

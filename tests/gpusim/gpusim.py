@@ -38,7 +38,8 @@ _MAX_SLICES = 64
 _MAX_SLICES_PER_CARD = 7
 # In the order of the enums in state.h.
 _DRIVERS = ("ok", "mismatch", "no_cuda")
-_PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids")
+_PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids", "zero_memory")
+_MPS_SERVER_MIB = 30  # as in state.h
 _COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _PRELOAD = "libgpusim_cudart13.so"
 # TensorFlow ignores every GPU unless it can open these, so stand-ins are provided.
@@ -64,20 +65,27 @@ class Card:
     """Kept by the driver: part of NVML's total but not of CUDA's."""
     used_mib: int = 0
     """Held by someone outside the simulation."""
-    utilization: int = 0
+    utilization: int | None = 0
+    """Percent caused outside the simulation, to which `client.work` adds. None: NVML gives none."""
     compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
     mig: tuple[int, ...] = ()
     """Sizes of its MIG slices, in MiB. With any, only the slices can be used."""
     memory_info: bool = True
     """Whether NVML answers memory queries."""
-    process_info: Literal["full", "none", "no_memory", "foreign_pids"] = "full"
-    """NVML lists processes: fully, not at all, without sizes, or by another namespace's pids."""
+    process_info: Literal["full", "none", "no_memory", "foreign_pids", "zero_memory"] = "full"
+    """NVML lists processes: fully, not at all, without sizes, by another namespace's pids, or with size 0."""
+    mps: bool = False
+    """Whether every process on it is a client of an MPS server."""
+    garbled_name: bool = False
+    """Whether NVML's name for it is not UTF-8."""
 
     def __post_init__(self) -> None:
         if self.mib <= 0 or min(self.reserved_mib, self.used_mib) < 0:
             raise ValueError("mib must be positive, reserved_mib and used_mib not negative")
-        if self.reserved_mib + self.used_mib > self.mib:
+        if self.reserved_mib + self.used_mib + self.mps * _MPS_SERVER_MIB > self.mib:
             raise ValueError("reserved_mib + used_mib exceeds the card's size")
+        if not 0 <= (self.utilization or 0) <= 100:
+            raise ValueError("utilization must be from 0 to 100, or None")
         if not (self.name.strip() and self.name.isprintable() and len(self.name.encode()) < 96):
             raise ValueError("name must be 1 to 95 bytes of printable text")
         if self.compute_mode not in _COMPUTE_MODES:
@@ -121,7 +129,7 @@ class Event:
 class Machine:
     """Cards, in PCI order, shared by every process started with `env()`.
 
-    Creating a machine clears any ledger and lost cards already in `directory`.
+    Creating a machine clears any ledger, work and lost cards already in `directory`.
     """
 
     def __init__(
@@ -130,6 +138,7 @@ class Machine:
         cards: Sequence[int | Card],
         *,
         context_mib: int = 500,
+        context_seconds: float = 0.0,
         kernels: Literal["error", "skip"] = "error",
         driver: Literal["ok", "mismatch", "no_cuda"] = "ok",
     ) -> None:
@@ -137,6 +146,8 @@ class Machine:
             raise ValueError(f"at most {_MAX_CARDS} cards are supported")
         if context_mib < 0:
             raise ValueError("context_mib must not be negative")
+        if not 0 <= context_seconds <= 3600:
+            raise ValueError("context_seconds must be from 0 to 3600")
         if kernels not in ("error", "skip"):
             raise ValueError("kernels must be 'error' or 'skip'")
         if driver not in _DRIVERS:
@@ -150,7 +161,9 @@ class Machine:
         self.slice_uuids = tuple(
             f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpusim slice {i}')}" for i in range(len(self._slices))
         )
-        lines = [f"{context_mib * MIB} {int(kernels == 'skip')} {_DRIVERS.index(driver)}"]
+        lines = [
+            f"{context_mib * MIB} {context_seconds * 1e6:.0f} {kernels == 'skip':d} {_DRIVERS.index(driver)}"
+        ]
         lines += [_describe(card, index, self.uuids[index]) for index, card in enumerate(self.cards)]
         for (index, size), slice_uuid in zip(self._slices, self.slice_uuids, strict=True):
             card = self.cards[index]
@@ -160,8 +173,8 @@ class Machine:
         (self.directory / "machine").write_text("\n".join(lines) + "\n", encoding="utf-8")
         (self.directory / "ledger").write_text("")
         (self.directory / "events").write_text("")
-        for marker in self.directory.glob("lost-*"):
-            marker.unlink()
+        for leftover in (*self.directory.glob("lost-*"), *self.directory.glob("time-[0-9]*")):
+            leftover.unlink()
 
     def lose(self, index: int) -> None:
         """Make a card fall off the bus, for running processes too.
@@ -207,10 +220,12 @@ class Machine:
 
 def _describe(card: Card, index: int, identity: str) -> str:
     """Return the line that state.c reads for card `index`, or for a slice of it."""
+    utilization = -1 if card.utilization is None else card.utilization
     return (
         f"{card.mib * MIB:d} {card.reserved_mib * MIB:d} {card.used_mib * MIB:d} {card.speed:d} "
-        f"{_COMPUTE_MODES[card.compute_mode]} {card.utilization:d} {index + 1} {card.memory_info:d} "
-        f"{_PROCESS_INFO.index(card.process_info)} {index} {identity} {card.name}"
+        f"{_COMPUTE_MODES[card.compute_mode]} {utilization:d} {index + 1} {card.memory_info:d} "
+        f"{_PROCESS_INFO.index(card.process_info)} {card.mps:d} {card.garbled_name:d} "
+        f"{index} {identity} {card.name}"
     )
 
 
@@ -263,8 +278,8 @@ def _compile_all(out: Path) -> None:
         ]
         subprocess.run(command, cwd=out, check=True)
 
-    link("libnvidia-ml.so.1", ["state.c", "nvml.c"])
-    link("libcuda.so.1", ["state.c", "driver.c", "driver_memory.c", "driver_work.c"], "-ldl")
+    link("libnvidia-ml.so.1", ["state.c", "turns.c", "nvml.c"])
+    link("libcuda.so.1", ["state.c", "turns.c", "driver.c", "driver_memory.c", "driver_work.c"], "-ldl")
     link("libcudart.so.12", ["runtime.c"], "-DRUNTIME_MAJOR=12", "libcuda.so.1")
     link(_PRELOAD, ["runtime.c"], "-DRUNTIME_MAJOR=13", "libcuda.so.1", version="libcudart.so.13")
     for name in _PLACEHOLDERS:
@@ -281,6 +296,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Run a command on a machine with simulated GPUs.")
     parser.add_argument("--cards", type=sizes, default="16384", help="sizes in MiB, as 16384,8192")
     parser.add_argument("--context-mib", type=int, default=500, help="cost of one CUDA context")
+    parser.add_argument("--context-seconds", type=float, default=0.0, help="time to open one")
     parser.add_argument("--kernels", choices=("error", "skip"), default="error")
     parser.add_argument("--ledger", action="store_true", help="print the ledger to stderr at the end")
     parser.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
@@ -288,7 +304,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory(prefix="gpusim-") as directory:
         try:
-            machine = Machine(directory, args.cards, context_mib=args.context_mib, kernels=args.kernels)
+            machine = Machine(
+                directory,
+                args.cards,
+                context_mib=args.context_mib,
+                context_seconds=args.context_seconds,
+                kernels=args.kernels,
+            )
             process = subprocess.Popen(args.command, env=machine.env())
         except (ValueError, OSError) as error:
             parser.error(str(error))

@@ -18,12 +18,14 @@ from typing import Any
 
 import pytest
 
+import client
 import gpusim
 from gpusim import MIB, Card, Machine
 
 CONTEXT = 500  # MiB, the default overhead
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, UNAVAILABLE = 1, 2, 3, 46
 NO_DEVICE, INVALID_DEVICE, DRIVER_MISMATCH, UNKNOWN = 100, 101, 803, 999
+INVALID_CONTEXT, CONTEXT_IS_DESTROYED = 201, 709
 
 COMMON = """
 import json, os, sys, traceback
@@ -281,6 +283,96 @@ class TestDriver:
         assert run(machine, DRIVER, "report(open_context())") == [0]
 
 
+class TestTime:
+    def test_context_queries_open_nothing(self, machine: Machine) -> None:
+        code = """
+            def look():
+                flags, active, current, size = c_int(), c_int(), c_void_p(), c_size_t()
+                report([cuda.cuDevicePrimaryCtxGetState(0, byref(flags), byref(active)), active.value,
+                        cuda.cuCtxGetCurrent(byref(current)), bool(current),
+                        cuda.cuMemGetInfo_v2(byref(size), byref(size))])
+            context = c_void_p()
+            look()
+            cuda.cuInit(0); look()
+            cuda.cuDevicePrimaryCtxRetain(byref(context), 0); look()
+            cuda.cuCtxSetCurrent(context); look()
+            in_fork(look)
+            cuda.cuDevicePrimaryCtxRelease(0); look()
+        """
+        no_driver = [NOT_INITIALIZED, 0, NOT_INITIALIZED, False, NOT_INITIALIZED]
+        assert run(machine, DRIVER, code) == [
+            no_driver,
+            [0, 0, 0, False, INVALID_CONTEXT],
+            [0, 1, 0, False, INVALID_CONTEXT],
+            [0, 1, 0, True, 0],
+            no_driver,
+            [0, 0, 0, True, CONTEXT_IS_DESTROYED],
+        ]
+        assert len(machine.ledger()) == 1
+
+    def test_a_context_takes_its_time_once(self, tmp_path: Path) -> None:
+        code = """
+            import time
+            began = time.monotonic()
+            report(open_context(), time.monotonic() - began >= 0.2)
+            report(any(open_context() for _ in range(10000)))  # would outlast the test's time limit
+        """
+        assert run(Machine(tmp_path, [1024], context_seconds=0.2), DRIVER, code) == [0, True, False]
+
+    def test_opening_a_context_holds_up_nobody_else(self, tmp_path: Path) -> None:
+        machine = Machine(tmp_path, [4096], context_seconds=3600)
+        openers = [start(machine, DRIVER, "open_context()") for _ in range(2)]
+        try:
+            code = "while len(users(handles[0])) < 2: os.sched_yield()"
+            run(machine, NVML, code)
+            assert [opener.poll() for opener in openers] == [None, None]
+        finally:
+            for opener in openers:
+                opener.kill()
+                opener.communicate()
+
+    def test_processes_take_turns_asleep(self, machine: Machine) -> None:
+        code = """
+            import client, time
+            client.hold()
+            print(flush=True)
+            sys.stdin.readline()
+            began, used = time.monotonic(), time.process_time()
+            client.work(0.3)
+            report(began, time.monotonic(), time.process_time() - used)
+        """
+        workers: list[Any] = [start(machine, "", code, **client.ENV) for _ in range(3)]
+        for worker in workers:
+            worker.stdout.readline()
+        for worker in workers:
+            print(file=worker.stdin, flush=True)
+        began, ended, used = zip(*map(finish, workers), strict=True)
+        assert max(ended) - min(began) >= 0.899
+        assert max(used) < 0.1
+
+    def test_utilization_follows_work_and_a_death_frees_the_card(self, tmp_path: Path) -> None:
+        machine = Machine(tmp_path, [4096, Card(4096, utilization=7)])
+        code = """
+            import client, time
+            def busy(card):
+                return nv.nvmlDeviceGetUtilizationRates(handles[card]).gpu
+            if (pid := os.fork()) == 0:
+                client.work(3600)
+            while busy(0) < 100:
+                time.sleep(0.02)
+            report(busy(1))
+            os.kill(pid, 9)
+            while busy(0):
+                time.sleep(0.02)
+            began = time.monotonic()
+            client.work(0.1)
+            report(busy(0), time.monotonic() - began, error_of(client.work, -1))
+        """
+        other, share, taken, error = run(machine, NVML, code, **client.ENV)
+        assert (other, error) == (7, "RuntimeError: CUDA_ERROR_INVALID_VALUE")
+        assert share == 20 or (taken > 0.49 and share < 20)  # a late reading misses some of the work
+
+
 class TestNvml:
     def test_lists_every_card_in_pci_order(self, tmp_path: Path) -> None:
         fast = Card(2048, name="Fast one", speed=1, utilization=40, compute_mode="exclusive")
@@ -390,6 +482,26 @@ class TestFaults:
             [None, None, "NotSupported"],
             [[pid, None]],
             [[pid + 5_000_000, CONTEXT * MIB]],
+        ]
+
+    def test_mps_and_odd_answers(self, tmp_path: Path) -> None:
+        odd = Card(1024, utilization=None, garbled_name=True, process_info="zero_memory")
+        machine = Machine(tmp_path, [Card(4096, mps=True, compute_mode="exclusive"), odd])
+        code = """
+            report(os.getpid(), open_context(0), open_context(1))
+            for h in handles:
+                clients = nv.nvmlDeviceGetMPSComputeRunningProcesses(h)
+                report(users(h), [[p.pid, p.usedGpuMemory // MIB] for p in clients])
+            for ask in nv.nvmlDeviceGetUtilizationRates, nv.nvmlDeviceGetName:
+                report(error_of(ask, handles[1]).split(":")[0])
+        """
+        with holding(machine, 100) as other:
+            pid, *seen = run(machine, DRIVER + NVML, code)
+        assert seen == [
+            *(0, 0),
+            *([[4_999_999, 30 * MIB]], [[other.pid, CONTEXT + 100], [pid, CONTEXT]]),
+            *([[pid, 0]], []),
+            *("NVMLError_NotSupported", "UnicodeDecodeError"),
         ]
 
     def test_running_process_notices_a_lost_card(self, machine: Machine) -> None:
