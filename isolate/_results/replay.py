@@ -1,0 +1,64 @@
+"""What `debug` needs, besides the parameters, to run a trial again.
+
+Trials, their errors and the records keep it as a plain tuple that JSON can hold. It is stored, so new
+fields go at the end, with defaults.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from .._options import Options
+
+Stored = Sequence[Any]
+Call = Literal["keywords", "argument", "arguments", "objective"]
+
+
+class Replay(NamedTuple):
+    call: Call  # how the function got the parameters
+    seed: int | None
+    random: Mapping[str, int]  # what seeds follow where there is no `seed=`
+    fixed: Sequence[str]  # the names in `fixed=`
+    set_up: Sequence[str]  # the options that prepared its process
+    attempt: int = 1
+    failures: int = 0
+    memory_limit: int | None = None
+    rank: int = 0  # the one that failed
+    world_size: int = 1
+
+
+class Replays:
+    """Describes the calls of one sweep. They share what they have in common, since there may be millions."""
+
+    def __init__(self, options: Options, random: Mapping[str, int], objective: bool) -> None:
+        self._random, self._objective = random, objective
+        self._fixed = tuple(options.fixed)
+        self._set_up = tuple(name for name in ("initializer", "env") if getattr(options, name))
+
+    def of(
+        self, params: Any, args: Sequence[Any], seed: int | None, random: Mapping[str, int] | None
+    ) -> Replay:
+        """`random` is None unless the call has a state of its own."""
+        call: Call
+        if self._objective:
+            call = "objective"
+        elif len(args) == 1 and args[0] is params:
+            call = "argument"
+        else:
+            call = "keywords" if isinstance(params, Mapping) else "arguments"
+        random = {} if seed is not None else self._random if random is None else random
+        return Replay(call, seed, random, self._fixed, self._set_up)
+
+
+def completed(
+    replay: Replay | None, attempt: int, failures: int, memory_limit: int | None, rank: int, world_size: int
+) -> Stored | None:
+    """Add what the trial's last attempt was given."""
+    return (*replay[:5], attempt, failures, memory_limit, rank, world_size) if replay else None
+
+
+def attach(trial: Any) -> None:
+    """Let a trial's error stand for it. The trial itself would make a cycle, which pickles badly."""
+    if trial.error is not None and trial.replay:
+        vars(trial.error)["_replay"] = trial.replay, trial.gpus, trial.directory
