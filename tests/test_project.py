@@ -1,7 +1,6 @@
 """The layers, and the manual's agreement with the code."""
 
 import ast
-import dataclasses
 import importlib.util
 import re
 import string
@@ -9,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from isolate._options import Options
+from isolate._options import OPTIONS
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "_public",
     "_text",
+    "_lines",
     "_errors",
     "_context",
     "_backend",
@@ -35,7 +35,7 @@ LAYERS = [
     "_optuna",
     "_entry",
 ]
-FRONT = ["__init__", "__main__", "_parts"]  # above every layer
+FRONT = ["__init__", "__main__", "_parts", "callbacks"]  # above every layer
 # Keys keep the spelling that they had in version 0.1.0.
 OLD_PATHS = (("_sweep/keys.py", "_sweep/fingerprint.py"), "isolate._parts")
 FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
@@ -90,7 +90,14 @@ def frameworks_named(source):
 
 def impurities(file, source):
     """Return the ways in which the source could reach state that it was not given."""
-    records = ("_errors.DeviceError", "_options.Options", "_text.", "_node.protocol.", "_scheduler.")
+    records = (
+        "_errors.DeviceError",
+        "_options.Options",
+        "_options.Request",
+        "_text.",
+        "_node.protocol.",
+        "_scheduler.",
+    )
     found = [
         name
         for name in imports_of(file, source)
@@ -110,7 +117,8 @@ def test_imports_point_down():
 
 
 def test_the_core_names_no_framework():
-    assert {file: found for file, text in SOURCES.items() if (found := frameworks_named(text))} == {}
+    core = {file: text for file, text in SOURCES.items() if file != "callbacks.py"}
+    assert {file: found for file, text in core.items() if (found := frameworks_named(text))} == {}
 
 
 def test_the_scheduler_reads_no_global():
@@ -185,7 +193,7 @@ def test_backends_use_only_the_public_interface():
 def test_every_option_is_documented():
     page = (ROOT / "docs" / "options.md").read_text()
     rows = "".join(line.split("|")[1] for line in page.splitlines() if line.startswith("| `"))
-    assert set(re.findall(r"`(\w+)`", rows)) == {field.name for field in dataclasses.fields(Options)}
+    assert set(re.findall(r"`(\w+)`", rows)) == OPTIONS.keys()
 
 
 def test_links_lead_somewhere():

@@ -29,6 +29,7 @@ from .carried import Carried
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
 from .repeated_import import sparing_files
+from .title import set_title
 
 
 def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None = None) -> NoReturn:
@@ -77,9 +78,9 @@ class Worker:
         try:
             imports = self._prepare(run, preloaded)
         except BaseException as error:
-            self._send(messages.Returned(None, self._describe(error, "starting"), None, None))
+            self.send(messages.Returned(None, self._describe(error, "starting"), None, None))
             return
-        self._send(messages.Ready())
+        self.send(messages.Ready())
         first = True
         while type(run) is messages.Run:
             if not first:
@@ -87,11 +88,11 @@ class Worker:
             done, first = self._attempt(run, first), False
             script.flush_output()
             if imported := imports.take_imported():
-                self._send(messages.Imported(imported))
+                self.send(messages.Imported(imported))
             with self._receiving:  # a thread that the trial left behind must not take the next message
                 self._running = False
-            self._send(done)
-            run = self._channel.receive() if self._setup.job.linger and not done.error else None
+            self.send(done)
+            run = self._channel.receive() if self._setup.linger and not done.error else None
 
     def let_go(self) -> None:
         self._function, self._fixed, self._cells = None, {}, {}
@@ -104,6 +105,7 @@ class Worker:
             run.number, run.attempt, s.gpus, s.memory_limit, run.seed, s.rank, s.world_size
         )
         self._running = True
+        set_title(f"isolate trial {run.number}" + f" rank {s.rank}" * (s.world_size > 1))
 
     def _prepare(self, run: messages.Run, preloaded: dict[str, set[str]]) -> ImportHook:
         setup, job = self._setup, self._setup.job
@@ -136,7 +138,7 @@ class Worker:
         if run.seed is None:
             self._frameworks.seed(self._seeds(run))
         if initializer is not None:
-            self._initialize(initializer, initargs, more_code=job.linger or type(run.call) is not bytes)
+            self._initialize(initializer, initargs, more_code=job.reuse or type(run.call) is not bytes)
         self._cells = dict(functions.cells)
         return imports
 
@@ -233,7 +235,7 @@ class Worker:
             stage, summary[:2000], text[-20_000:], pickled, self._frameworks.diagnose(error), at
         )
 
-    def _send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         if os.getpid() == self._pid:  # a forked child shares the socket, and would garble it
             with self._sending:
                 self._channel.send(message)
@@ -241,16 +243,16 @@ class Worker:
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self._send(messages.Warn(text))
+            self.send(messages.Warn(text))
 
     def _restart(self, package: str) -> None:
         if os.getpid() == self._pid:
-            self._send(messages.Stale(package))
+            self.send(messages.Stale(package))
             os._exit(0)
 
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
-            self._send(messages.Report(metrics))
+            self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:
         if os.getpid() != self._pid:
@@ -258,7 +260,7 @@ class Worker:
         with self._receiving:
             if not self._running:
                 raise IsolateError("this trial has ended")
-            self._send(messages.Question(pickling.dumps(question, self._frameworks.backends)))
+            self.send(messages.Question(pickling.dumps(question, self._frameworks.backends)))
             answer = self._channel.receive()
         if type(answer) is not messages.Answer:
             os._exit(1)  # the caller is gone

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from .._errors import require, warn
 from .._gpu.visibility import devices
 from .._host.resources import usable_cores
-from .._options import Options, parse
+from .._options import OPTIONS, parse
 from .._text import suggestion
 from .pool import Pool
 
@@ -27,6 +26,13 @@ def register_joblib() -> None:
     joblib.register_parallel_backend("isolate", backend)
 
 
+def _check(options: dict[str, Any]) -> None:
+    for name in parse("The isolate backend", options, without=_WITHOUT).by_point:
+        raise TypeError(
+            f"The isolate backend cannot take a function for {name}=: joblib sends calls in batches"
+        )
+
+
 class _Methods:
     """joblib's backend interface, kept apart from its base class so that joblib is imported only on use."""
 
@@ -36,7 +42,7 @@ class _Methods:
 
     def __init__(self, nesting_level: int | None = None, **options: Any) -> None:
         super().__init__(nesting_level=nesting_level)  # type: ignore[call-arg]
-        parse("The isolate backend", options, without=_WITHOUT)
+        _check(options)
         self._configured = self._options = options
         self._pool: Pool | None = None
         self._n_jobs: int | None = None
@@ -50,11 +56,11 @@ class _Methods:
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **given: Any) -> int:
         """`given` holds the keywords of this `Parallel`, which win over those of `parallel_config`."""
-        names = [field.name for field in dataclasses.fields(Options)]
+        names = list(OPTIONS)
         for name in sorted(given.keys() - _JOBLIBS - set(names)):
             warn(f"The isolate backend has no option {name!r}, and ignores it.{suggestion(name, names)}")
         self._options = self._configured | {name: given[name] for name in names if name in given}
-        parse("The isolate backend", self._options, without=_WITHOUT)
+        _check(self._options)
         self.parallel = parallel
         self._n_jobs = n_jobs if n_jobs and n_jobs > 0 else None
         self._open()

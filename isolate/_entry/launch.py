@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._options import parse, whole
+from .._options import LaunchOptions, parse, takes, whole
 from .._results.results import Trial
 from .._sweep.sweep import Sweep
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def launch(fn: Callable[..., Any], *args: Any, ranks: int, **options: Any) -> list[Any]:
+_T = TypeVar("_T")
+
+
+@takes(LaunchOptions)
+def launch(fn: Callable[..., _T], *args: Any, ranks: int, **options: Unpack[LaunchOptions]) -> list[_T]:
     """Run `fn(*args)` in `ranks` processes, one GPU each, with torchrun's variables set.
 
     Returns their values in rank order, or raises the `TrialError` of the first rank to fail.

@@ -7,24 +7,30 @@ import gc
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._errors import SerializationError, TrialCancelled, TrialFailed
-from .._options import parse
+from .._errors import DeviceError, SerializationError, TrialCancelled, TrialFailed
+from .._options import MapOptions, parse, takes
 from .._results.results import Results, SweepError, Trial
+from .._sweep.sizes import NoSizes, Sizes
 from .._sweep.sweep import Sweep
 from .._text import count
 from . import spellings
 from .grid import CallBinder, expand, read_whole
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_T = TypeVar("_T")
 _latest: _Gathered | None = None
 
 
-def map(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Results:
+@takes(MapOptions)
+def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -> Results[_T]:
     """Run `fn` once for each point of the grid, each in its own process on its own device.
 
-    Returns the values in grid order. docs/options.md lists the options.
+    Returns the values in grid order.
     """
     settings = parse("map", options)
     binder, grid = CallBinder(fn, settings.fixed, settings.unpack), expand(param_grid)
@@ -39,7 +45,8 @@ def map(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Results:
         gathered = _Gathered(points)
         owner.callback(gathered.publish)  # runs last, and even if a second Ctrl-C cuts the stop short
         sweep = gathered.sweep = Sweep(owner, settings, fn, constants=constants, total=len(points))
-        for trial in _Feed(sweep, points, constants, binder).trials():
+        sizes = [sweep.sizes_of(*item) for item in enumerate(points)] if settings.by_point else []
+        for trial in _Feed(sweep, points, constants, binder, sizes).trials():
             gathered.trials[trial.index] = trial
             if not trial.ok and settings.on_error == "stop":
                 break
@@ -55,7 +62,10 @@ def map(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Results:
     return results
 
 
-def imap(fn: Callable[..., Any], param_grid: Any, **options: Any) -> Generator[Trial, None, None]:
+@takes(MapOptions)
+def imap(
+    fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]
+) -> Generator[Trial[_T], None, None]:
     """Yield each `Trial` as it ends, failed ones too. The grid is read lazily, so it may be endless.
 
     Closing the iterator stops its trials.
@@ -144,11 +154,18 @@ class _Gathered:
 
 
 class _Feed:
-    """Feeds a grid to a sweep, two rounds of slots ahead."""
+    """Feeds a grid to a sweep, a little ahead of its slots."""
 
     def __init__(
-        self, sweep: Sweep, points: Iterable[Any], constants: Iterable[str], binder: CallBinder
+        self,
+        sweep: Sweep,
+        points: Iterable[Any],
+        constants: Iterable[str],
+        binder: CallBinder,
+        sizes: Sequence[Sizes] = (),
     ) -> None:
+        """`sizes` are the points', if they have been asked for already."""
+        self._sizes = sizes
         self._sweep = sweep
         self._points = enumerate(points)
         self._constants = constants
@@ -158,7 +175,7 @@ class _Feed:
     def trials(self) -> Iterator[Trial]:
         sweep, unread = self._sweep, True
         while True:
-            while unread and sweep.outstanding < 2 * sweep.capacity and not sweep.aborted:
+            while unread and sweep.outstanding < sweep.window and not sweep.aborted:
                 if (item := self._next_point()) is None:
                     unread = False
                 elif known := self._submit(*item):
@@ -183,11 +200,14 @@ class _Feed:
     def _submit(self, index: int, point: Any) -> Trial | None:
         """Submit the point, or return its trial if there is nothing to run."""
         try:
+            sizes = self._sizes[index] if self._sizes else self._sweep.sizes_of(index, point)
             if self._binder.takes_keywords(point):
-                return self._sweep.submit(index, point, kwargs=_varying(point, self._constants))
-            return self._sweep.submit(index, point, (point,))
-        except SerializationError as problem:  # only in imap, which cannot look at its points beforehand
-            error = TrialFailed(f"Trial {index} could not be sent: {problem}", index, point)
+                return self._sweep.submit(index, point, kwargs=_varying(point, self._constants), sizes=sizes)
+            return self._sweep.submit(index, point, (point,), sizes=sizes)
+        # Only in imap, which cannot look at its points beforehand.
+        except (SerializationError, DeviceError, NoSizes) as problem:
+            what = "be sent" if isinstance(problem, SerializationError) else "start"
+            error = TrialFailed(f"Trial {index} could not {what}: {problem}", index, point)
             error.__cause__ = problem
             trial = Trial(index, point, error=error)
             self._sweep.count(trial)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -12,29 +13,35 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .._errors import SerializationError, TrialCancelled, TrialError
-from .._options import parse
+from .._options import Options, PoolOptions, Request, SizeOptions, parse, takes
 from .._results.results import Trial
 from .._sweep.interrupts import interrupt_deferred
 from .._sweep.sweep import Call, Sweep, Vacancy
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
 class Pool(Executor):
-    """Runs each submitted call in an isolated process, on a device slot. docs/options.md lists the options.
+    """Runs each submitted call in an isolated process, on a device slot.
 
     A future raises what the function raised. A crash, a timeout, or an exception that cannot be
     rebuilt in this process is a `TrialError`.
     """
 
-    def __init__(self, **options: Any) -> None:
+    @takes(PoolOptions)
+    def __init__(self, **options: Unpack[PoolOptions]) -> None:
+        """A call's point is its keywords, or its argument if it has just one."""
         if "max_workers" in options:
             raise TypeError("Pool() has no option 'max_workers'. Did you mean 'n_jobs'?")
-        settings = parse("Pool", options, without=("unpack", "on_error", "resume"))
+        self._origin: Pool | None = None
+        settings = self._settings = parse("Pool", options, without=("unpack", "on_error", "resume"))
         with contextlib.ExitStack() as owner:
             # Failures are the futures' to raise.
             sweep = Sweep(owner, settings, None, on_demand=True, show_failures=False, live=False)
@@ -50,11 +57,19 @@ class Pool(Executor):
         """How many calls can run at once."""
         return self._dispatcher.sweep.capacity
 
+    @takes(SizeOptions)
+    def options(self, **options: Unpack[SizeOptions]) -> Pool:
+        """Return a view of this pool whose calls ask for other sizes. Shutting it down shuts the pool down."""
+        view = copy.copy(self)
+        view._settings = self._settings.with_sizes("Pool.options", options)
+        view._origin = self._origin or self  # a pool that nobody holds shuts down
+        return view
+
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Schedule `fn(*args, **kwargs)`. The function and its arguments are sent as they are now."""
         if not callable(fn):
             raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
-        return self._dispatcher.submit(fn, args, kwargs)
+        return self._dispatcher.submit(fn, args, kwargs, self._settings)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._dispatcher.close(cancel=cancel_futures)
@@ -82,7 +97,7 @@ class _Dispatcher:
         self.sweep = sweep
         self._pid = os.getpid()
         self._lock = threading.RLock()  # reentrant, because a finalizer can run at any allocation
-        self._waiting: deque[tuple[Call, Future[Any]]] = deque()
+        self._waiting: dict[Request, deque[tuple[Call, Future[Any]]]] = {}  # none of them is empty
         self._running: dict[int, Future[Any]] = {}
         self._last_failure: TrialError | None = None
         self._closing = self._stopping = False
@@ -91,17 +106,19 @@ class _Dispatcher:
         self._thread.start()
         _dispatchers.add(self)
 
-    def submit(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+    def submit(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sized: Options
+    ) -> Future[Any]:
         self._check_open()
         future: Future[Any] = Future()
         try:
-            call = self.sweep.prepare(fn, _shown(args, kwargs), args, kwargs)
+            call = self.sweep.prepare(fn, _shown(args, kwargs), args, kwargs, sized)
         except SerializationError as error:
             future.set_exception(error)
             return future
         with self._lock:
             self._check_open()
-            self._waiting.append((call, future))
+            self._waiting.setdefault(call.task.request, deque()).append((call, future))
         self.sweep.wake()
         return future
 
@@ -114,13 +131,16 @@ class _Dispatcher:
     def close(self, cancel: bool = False, stop: bool = False) -> None:
         with self._lock:
             self._closing = True
-            waiting = list(self._waiting.copy()) if cancel else []
-        for _, future in waiting:
+            waiting = self._unstarted() if cancel else []
+        for future in waiting:
             future.cancel()
         if stop:
             self._stopping = True
             self.sweep.interrupt()  # at once, even if a callback keeps our thread busy
         self.sweep.wake()
+
+    def _unstarted(self) -> list[Future[Any]]:
+        return [future for line in self._waiting.copy().values() for _, future in line.copy()]
 
     def join(self) -> None:
         if threading.current_thread() is self._thread or os.getpid() != self._pid:  # from a callback
@@ -148,26 +168,42 @@ class _Dispatcher:
             problem = error
         with self._lock:
             self._closing = True
-        unstarted = [future for _, future in self._waiting if future.set_running_or_notify_cancel()]
+        unstarted = [future for future in self._unstarted() if future.set_running_or_notify_cancel()]
         for future in [*self._running.values(), *unstarted]:
             future.set_exception(problem)
         self._ended.set()
 
     def _serve(self) -> None:
-        sweep, vacant = self.sweep, False
+        sweep, vacancy = self.sweep, None
         while not (
             self._stopping or sweep.closed or (self._closing and not self._waiting and not self._running)
         ):
             for event in sweep.poll():
                 if isinstance(event, Trial):
                     self._settle(event)
-                vacant |= isinstance(event, Vacancy)
-            while self._waiting and (vacant or sweep.aborted or self._waiting[0][1].cancelled()):
-                call, future = self._waiting.popleft()
+                elif isinstance(event, Vacancy):
+                    vacancy = event
+            while ready := self._take(vacancy):
+                call, future = ready
                 if future.set_running_or_notify_cancel():
                     self._running[call.number] = future
                     sweep.start(call)
-                    vacant = False
+                    vacancy = None
+
+    def _take(self, vacancy: Vacancy | None) -> tuple[Call, Future[Any]] | None:
+        """Remove the oldest call that need not wait any longer."""
+        with self._lock:
+            ready = [
+                (line[0][0].number, request)
+                for request, line in self._waiting.items()
+                if (vacancy and request not in vacancy.taken) or self.sweep.aborted or line[0][1].cancelled()
+            ]
+            if not ready:
+                return None
+            line = self._waiting[request := min(ready)[1]]
+            if len(line) == 1:
+                del self._waiting[request]
+            return line.popleft()
 
     def _settle(self, trial: Trial) -> None:
         future, error = self._running.pop(trial.index), trial.error

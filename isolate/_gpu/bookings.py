@@ -1,7 +1,7 @@
 """GPU memory that one user's sweeps on this machine have promised to their trials.
 
 Each sweep keeps its entry in NAME.bookings and holds NAME.lock. The kernel drops the lock when the
-sweep dies, so an entry without a held lock is void. docs/packing.md gives the format.
+sweep dies, so an entry without a held lock is void. docs/formats.md gives the format.
 
 Version 0.1.0 knows only NAME.json, the same fields by position, and passes over anything else in
 silence. So that file is read where it stands alone, and still written for such sweeps to see.
@@ -52,17 +52,23 @@ def _raise(text: str) -> None:
     raise OSError(text)
 
 
+def state_folder() -> Path:
+    """Return the folder in which one user's sweeps meet. Raises OSError if it cannot be used."""
+    # Not TMPDIR: two jobs of one user must meet in one place, and schedulers set it per job.
+    chosen = os.environ.get("ISOLATE_STATE_DIR")
+    folder = Path(chosen).resolve() if chosen else Path(f"/tmp/isolate-{os.getuid()}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    info = folder.lstat()
+    if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
+        raise PermissionError(f"{folder} is not a folder of yours")
+    return folder
+
+
 class BookingFiles:
     """Raises OSError if the shared folder cannot be used. Later trouble goes to `warn`, once for each file."""
 
     def __init__(self, warn: Callable[[str], None] = _raise) -> None:
-        # Not TMPDIR: two jobs of one user must meet in one place, and schedulers set it per job.
-        chosen = os.environ.get("ISOLATE_STATE_DIR")
-        self._folder = Path(chosen).resolve() if chosen else Path(f"/tmp/isolate-{os.getuid()}")
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        info = self._folder.lstat()
-        if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
-            raise PermissionError(f"{self._folder} is not a folder of yours")
+        self._folder = state_folder()
         self.name = f"{os.getpid()}-{os.urandom(4).hex()}"
         self._denied_since: float | None = None
         self._warn = warn

@@ -31,6 +31,7 @@ class GpuReading(NamedTuple):
     lost: bool = False
     wanted: bool = False  # another sweep is waiting for it
     used: int = 0  # by everyone
+    utilization: float | None = None  # the busy share of the last moments, if the driver tells
 
 
 class Reader:

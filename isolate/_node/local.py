@@ -106,7 +106,8 @@ class LocalNode:
                 "world_size": placement.ranks or 1,
             }
             own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
-            setups.append(Setup(self._job, own, pinned, settings, port, placement.imports, placement.measure))
+            rest = (placement.imports, placement.measure, self._job.reuse or placement.ranks > 0)
+            setups.append(Setup(self._job, own, pinned, settings, port, *rest))
             port = None
         return setups
 

@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._errors import require
+from .._options import PoolOptions, takes
 
 if TYPE_CHECKING:
     from optuna import Study
     from optuna.trial import FrozenTrial
+    from typing_extensions import Unpack
 
 
+@takes(PoolOptions, by_point=False)
 def optimize(
     study: Study,
     objective: Callable[..., Any],
@@ -27,13 +30,13 @@ def optimize(
     callbacks: Iterable[Callable[[Study, FrozenTrial], object]] | None = None,
     gc_after_trial: bool = False,
     show_progress_bar: bool = False,
-    **options: Any,
+    **options: Unpack[PoolOptions],
 ) -> None:
     """Do what `study.optimize` does, with each trial in its own process on its own device.
 
     An exception that is not in `catch` ends the study and is raised as itself. A crash, a timeout
     or running out of GPU memory marks that trial FAIL and the study goes on, until ten in a row
-    have ended so. See docs/optuna.md; docs/options.md lists the options.
+    have ended so. See docs/optuna.md.
     """
     require("optuna", "optimize()")
     from .driver import Driver

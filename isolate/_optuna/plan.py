@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import optuna
@@ -39,7 +39,7 @@ def make_plan(
     callbacks: Any,
     collect: bool,
     bar: bool,
-    options: dict[str, Any],
+    options: Mapping[str, Any],
 ) -> Plan:
     if not isinstance(study, optuna.Study):
         raise TypeError(f"optimize() takes an optuna.Study, then the objective; got {brief(study)} first")
@@ -64,4 +64,8 @@ def make_plan(
     if bar:
         options = {"progress": False, **options}  # two live displays would draw over each other
     settings = parse("optimize", options, without=_INSTEAD)
+    for name in settings.by_point:
+        raise TypeError(
+            f"optimize() cannot take a function for {name}=: parameters are chosen inside the trial"
+        )
     return Plan(objective, n_trials, timeout, kinds, hooks, bool(collect), bool(bar), settings)

@@ -6,11 +6,18 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from .._errors import IsolateError, TrialCancelled, TrialError
 from .._public import public
 from .._text import brief, count, keywords, suggestion
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    _T = typing_extensions.TypeVar("_T", default=Any)  # so that a bare `Results` stays a whole type
+else:
+    _T = TypeVar("_T")
 
 _FULL_ITEMS = 100
 _FULL_TEXT = 2000
@@ -30,12 +37,13 @@ class AttemptRecord(NamedTuple):
 
 @public
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Trial:
+class Trial(Generic[_T]):
     """One point of a sweep, and how it ended."""
 
     index: int
     params: Any
-    value: Any = None
+    value: _T = None  # type: ignore[assignment]
+    """What the function returned; None if the trial failed."""
     error: TrialError | None = None
     peak_memory: int | None = None
     """Bytes of GPU memory that its framework held at most; None if it used no GPU."""
@@ -71,14 +79,17 @@ class Trial:
 
 
 @public
-class Results(list[Any]):
+class Results(list[_T]):
     """The values in grid order. A trial that did not succeed has its `TrialError` in its place."""
 
-    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+    def __init__(self, trials: Iterable[Trial[_T]] = ()) -> None:
         self.trials = list(trials)
-        super().__init__(trial.value if trial.error is None else trial.error for trial in self.trials)
+        values: Any = (trial.value if trial.error is None else trial.error for trial in self.trials)
+        super().__init__(values)
 
-    def best(self, mode: Literal["min", "max"], key: str | int | Callable[[Any], Any] | None = None) -> Trial:
+    def best(
+        self, mode: Literal["min", "max"], key: str | int | Callable[[_T], Any] | None = None
+    ) -> Trial[_T]:
         """Return the trial with the lowest or highest value, skipping failures and NaN.
 
         `key` picks the score from a value: a key of dict values, or a function of the value.

@@ -19,7 +19,7 @@ from .._results.results import AttemptRecord
 from .._scheduler.slots import AttemptOutcome, Kind, Start
 from .._wire import messages
 from .deadlines import Deadlines, Moment, Progress
-from .events import Asked, Failure, Hung
+from .events import Asked, Failure, Hung, Reported, Shown
 from .evidence import Evidence, crashed, exit_warning
 
 
@@ -65,12 +65,13 @@ class Released(NamedTuple):
     stuck: bool
 
 
-Instruction = Do | Holding | Ended | Released | Asked | Hung | node.Notice
+Instruction = Do | Holding | Ended | Released | Asked | Hung | Reported | Shown | node.Notice
 
 
 class Attempt:
     def __init__(self, start: Start, options: Options, deadlines: Deadlines, now: Moment) -> None:
-        self.trial, self.slot, self._number = start.trial, start.slot, start.attempt
+        self.trial, self.slot, self.number = start.trial, start.slot, start.attempt
+        self.failures = start.failures
         self.state = State.FORKING if start.new else State.RUNNING
         self.began = now.wall
         self.evidence = Evidence(options, start.slot, ready=not start.new)
@@ -145,10 +146,13 @@ class Attempt:
             case messages.Report(dict(metrics)):
                 if rank == 0:
                     evidence.metrics = evidence.metrics | metrics  # a copy: the display reads the old one
+                    yield Reported(self.trial, self.number, now.wall, metrics)
+            case messages.Shown(dict(bundle)):
+                yield Shown(self.trial, rank, bundle)
             case messages.Question(data):
                 if rank == 0:
                     self._progress.asked = now.watched
-                yield Asked(self.trial, self._number, self.slot.number, rank, data)
+                yield Asked(self.trial, self.number, self.slot.number, rank, data)
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
             case messages.Stale(package):

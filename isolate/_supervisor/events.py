@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 from .._errors import TrialError
 from .._node.protocol import GpuReading
+from .._options import Request
 from .._results.results import AttemptRecord
 from .._wire.messages import State, StaticImports
 from .._wire.pieces import Parcel
+
+LOOK_AHEAD = 64  # waiting trials of different sizes among which the scheduler can choose
 
 
 class Task(NamedTuple):
@@ -16,7 +19,11 @@ class Task(NamedTuple):
     call: Parcel
     seed: int | None
     imports: StaticImports
-    state: State | None = None  # if not the job's
+    state: State | None  # if not the job's
+    request: Request
+    timeout: float | None
+    directory: str | None = None  # the trial's folder, which need not exist yet
+    replay: Any = None
 
 
 class Failure(NamedTuple):
@@ -30,6 +37,7 @@ class Failure(NamedTuple):
     code: int | None = None
     at_start: bool = False
     raised_by_function: bool = False
+    rank: int = 0
 
 
 class Outcome(NamedTuple):
@@ -42,6 +50,7 @@ class Outcome(NamedTuple):
     peak: int | None = None
     metrics: dict[str, Any] | None = None
     where: str = ""
+    replay: Any = None
 
 
 class Retrying(NamedTuple):
@@ -54,6 +63,34 @@ class Printed(NamedTuple):
     rank: int
     stream: int
     data: bytes
+
+
+class Shown(NamedTuple):
+    """See `messages.Shown`."""
+
+    trial: int
+    rank: int
+    bundle: dict[str, Any]
+
+
+class Reported(NamedTuple):
+    """One `report` call of a trial's rank 0."""
+
+    trial: int
+    attempt: int
+    time: float  # time.time()
+    metrics: dict[str, Any]
+
+
+class Started(NamedTuple):
+    """An attempt has been given its slot. If it is our own restart, the same attempt comes again."""
+
+    trial: int
+    attempt: int
+    time: float
+    node: str
+    gpus: tuple[str, ...]
+    where: str  # such as "GPU 0,1"
 
 
 class Asked(NamedTuple):
@@ -77,6 +114,7 @@ class Vacancy(NamedTuple):
     """There is room for one more trial, given that `submitted` have been."""
 
     submitted: int
+    taken: frozenset[Request] = frozenset()  # but not for these requests
 
 
 class Aborted(NamedTuple):

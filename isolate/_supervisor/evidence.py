@@ -87,7 +87,7 @@ class Evidence:
             rank, error = self._errors()[0]
             failure, started, fault = self._raised(error), error.stage != "starting", error.fault
         if self.ranks > 1:
-            failure = failure._replace(cause=f"(rank {rank}) {failure.cause}")
+            failure = failure._replace(cause=f"(rank {rank}) {failure.cause}", rank=rank)
         if fault and fault.kind != "host_memory" and self._slot.gpus:
             return fault.kind, failure
         return "failed" if started else "start_failed", failure

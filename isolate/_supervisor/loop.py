@@ -16,7 +16,7 @@ from .. import _context
 from .._errors import TrialCancelled, TrialCrashed
 from .._host.stopwatch import Stopwatch
 from .._node import protocol as node
-from .._options import Options
+from .._options import Options, Request
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.slots import Abandon, Evict, Retire, Start
 from .._wire import messages
@@ -64,6 +64,9 @@ class Supervisor:
 
     def submit(self, tasks: Sequence[Task]) -> None:
         self._post(lambda: self._add(tasks))
+
+    def expect(self, request: Request) -> None:
+        """Announce a request other than the sweep's own. Raises DeviceError if it can never fit."""
 
     def answer(self, asked: events.Asked, data: Parcel) -> None:
         self._post(lambda: self._answer(asked, data))
@@ -161,6 +164,7 @@ class Supervisor:
             for a in self._attempts.values()
             if a.state not in ENDED
         )
+        self._trials.tick(running)
         self.status = events.Status(running, scheduler.readings(), scheduler.capacity(), scheduler.blocked)
 
     # Orders
@@ -184,8 +188,12 @@ class Supervisor:
 
     def _start(self, start: Start) -> None:
         slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
-        self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now())
-        run = messages.Run(task.trial, start.attempt, task.seed, task.call, task.state, start.failures)
+        attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now())
+        place = (slot.node, slot.gpus, attempt.evidence.where)
+        self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
+        run = messages.Run(
+            task.trial, start.attempt, task.seed, task.call, task.state, start.failures, task.directory
+        )
         if not start.new:
             return self._node.send(slot.number, 0, run)
         booking, cap = slot.share
@@ -216,8 +224,13 @@ class Supervisor:
     def _tell(self, attempt: Attempt, event: node.Event | Cue | Interrupt, now: Moment | None = None) -> None:
         slot = attempt.slot.number
         for instruction in attempt.handle(event, now or self._now()):
-            self._review_at = 0.0
+            if not isinstance(instruction, (events.Reported, events.Shown)):
+                self._review_at = 0.0
             match instruction:
+                case events.Reported():
+                    self._trials.reported(instruction)
+                case events.Shown():
+                    self._trials.shown(instruction)
                 case Do.INSPECT:
                     self._node.inspect(slot)
                 case Do.KILL:

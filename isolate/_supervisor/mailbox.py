@@ -8,7 +8,7 @@ import time
 from collections import deque
 from typing import Any
 
-from .events import Printed
+from .events import Printed, Shown
 
 _AHEAD = 256 << 10  # of a reader that is reading; small, since Ctrl-C waits for it to be shown
 _BACKLOG = 8 << 20  # kept for a reader that is away
@@ -27,17 +27,17 @@ class Mailbox:
         self._bell = threading.Lock()
         self._bell.acquire()
 
-    def post_output(self, event: Printed) -> None:
+    def post_output(self, event: Printed | Shown) -> None:
         # A reader that is only slow slows the trial, as a terminal would. One that is away must not stop it.
         while (backlog := self._posted - self._taken) > _AHEAD:
             if time.monotonic() - self._taken_at > _AWAY:
                 if backlog <= _BACKLOG:
                     break
-                self.dropped += len(event.data)
+                self.dropped += _weight(event)
                 return
             self.ring()
             time.sleep(0.002)
-        self._posted += len(event.data) + 200
+        self._posted += _weight(event) + 200
         self.events.append(event)
 
     def ring(self) -> None:
@@ -50,6 +50,10 @@ class Mailbox:
 
     def done_with_first(self) -> None:
         event = self.events.popleft()
-        if type(event) is Printed:
-            self._taken += len(event.data) + 200
+        if type(event) is Printed or type(event) is Shown:
+            self._taken += _weight(event) + 200
             self._taken_at = time.monotonic()
+
+
+def _weight(event: Printed | Shown) -> int:
+    return len(event.data) if isinstance(event, Printed) else int(event.bundle["size"])

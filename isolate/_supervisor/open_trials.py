@@ -4,11 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._errors import TrialCancelled
+from .._errors import TrialCancelled, TrialError
 from .._node.protocol import Notice, Output
 from .._results.results import AttemptRecord
 from .attempt import Attempt, Ended
-from .events import Aborted, Failure, Outcome, Printed, Recorder, Retrying, Task
+from .events import (
+    Aborted,
+    Failure,
+    Outcome,
+    Printed,
+    Recorder,
+    Reported,
+    Retrying,
+    Running,
+    Shown,
+    Started,
+    Task,
+)
 from .mailbox import Mailbox
 
 
@@ -32,6 +44,19 @@ class OpenTrials:
         if self._stream:
             self._mailbox.post_output(printed)
 
+    def shown(self, shown: Shown) -> None:
+        if self._stream:
+            self._mailbox.post_output(shown)
+
+    def started(self, started: Started) -> None:
+        pass
+
+    def reported(self, reported: Reported) -> None:
+        pass
+
+    def tick(self, running: Sequence[Running]) -> None:
+        pass
+
     def ended(self, attempt: Attempt, ended: Ended, again: bool) -> None:
         trial, (outcome, record, values, failure) = attempt.trial, ended
         if again and outcome.kind in ("stale", "limit"):  # our own restart, and no attempt of the user's
@@ -47,10 +72,10 @@ class OpenTrials:
             metrics, where = attempt.evidence.metrics, attempt.evidence.where
             self._publish(Outcome(trial, values, failure, history, outcome.peak, metrics, where))
 
-    def give_up(self, trial: int, why: str) -> None:
+    def give_up(self, trial: int, why: str, kind: type[TrialError] = TrialCancelled) -> None:
         """End a trial that is not running. One that was waiting for its retry keeps its last error."""
         del self.tasks[trial]
-        self._publish(Outcome(trial, [], *self._retried.pop(trial, (Failure(TrialCancelled, why), ()))))
+        self._publish(Outcome(trial, [], *self._retried.pop(trial, (Failure(kind, why), ()))))
 
     def abort(self, waiting: list[int], reason: str, example: int | None) -> None:
         self._aborted = f"was never started, because {reason}"

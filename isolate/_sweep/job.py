@@ -100,7 +100,7 @@ class JobBuilder:
             env=o.env,
             threads=o.threads,
             preload=o.preload,
-            linger=o.reuse or o.ranks > 0,
+            reuse=o.reuse,
         )
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fn: Any = None) -> PackedCall:

@@ -30,6 +30,7 @@ from .._results.results import Trial
 from .._shipping import pickling
 from .._shipping.parcel import check, pack
 from .._supervisor.events import (
+    LOOK_AHEAD,
     Aborted,
     Asked,
     Closed,
@@ -48,6 +49,7 @@ from .._wire.messages import Job
 from .interrupts import interrupt_deferred
 from .job import JobBuilder
 from .points import Points
+from .sizes import Sizer, Sizes
 
 __all__ = ["Asked", "Call", "Sweep", "Vacancy"]
 
@@ -125,6 +127,7 @@ class Sweep:
                 undo.callback(recorders[-1].close)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
             self._supervisor = Supervisor(options, node, recorders, on_demand)
+            self._sizer = Sizer(options, self._supervisor.expect)
             undo.callback(self.interrupt)
             self._supervisor.open()
             with interrupt_deferred():
@@ -142,6 +145,11 @@ class Sweep:
         return self._supervisor.status.capacity
 
     @property
+    def window(self) -> int:
+        """How many trials to keep submitted. Small ones can pass large ones only if they are among those."""
+        return 2 * self.capacity + (LOOK_AHEAD if self.options.by_point else 0)
+
+    @property
     def waiting(self) -> bool:
         """Whether trials wait for GPU memory that someone else has."""
         return self._supervisor.status.waiting
@@ -154,6 +162,10 @@ class Sweep:
             if not pickling.is_plain(point):
                 check({f"point {index}": point}, backends)
 
+    def sizes_of(self, index: int, point: Any) -> Sizes:
+        """Return what the point asks for. Raises NoSizes, or DeviceError if that can never fit."""
+        return self._sizer.sizes_of(f"Point {index}", point, self.options)
+
     def submit(
         self,
         index: int,
@@ -161,6 +173,7 @@ class Sweep:
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
         name: str | None = None,
+        sizes: Sizes | None = None,
     ) -> Trial | None:
         """Start a call of the sweep's function, or return its trial if the resume file has it.
 
@@ -174,14 +187,20 @@ class Sweep:
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
         packed = self._builder.call(args, kwargs or {}, None)
-        self.start(Call(Task(index, packed.call, seed, packed.imports, packed.state), params))
+        request, timeout = sizes or self.sizes_of(index, params)
+        self.start(
+            Call(Task(index, packed.call, seed, packed.imports, packed.state, request, timeout), params)
+        )
         return None
 
-    def prepare(self, fn: Any, params: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        """Pack a call of any function as it is now, for `start`. Any thread may call this."""
+    def prepare(
+        self, fn: Any, params: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], sized: Options
+    ) -> Call:
+        """Pack a call of any function as it is now, with the sizes of `sized`. Any thread may call this."""
+        request, timeout = self._sizer.sizes_of("The call", params, sized)
         packed = self._builder.call(args, kwargs, fn)
         seed = self._points.seed(params)
-        task = Task(next(self._numbers), packed.call, seed, packed.imports, packed.state)
+        task = Task(next(self._numbers), packed.call, seed, packed.imports, packed.state, request, timeout)
         return Call(task, params, contextvars.copy_context())
 
     def start(self, call: Call) -> None:

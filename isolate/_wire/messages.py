@@ -62,7 +62,7 @@ class Job(NamedTuple):
     env: Mapping[str, str | None]  # the `env` option
     threads: int | None  # the `threads` option
     preload: bool
-    linger: bool  # a worker waits for another message after its trial
+    reuse: bool
 
 
 class StaticImports(NamedTuple):
@@ -80,6 +80,7 @@ class Setup(NamedTuple):
     rendezvous: Descriptor | None
     imports: StaticImports
     measure: bool  # the context overhead is still to be measured
+    linger: bool  # the worker waits for another message after its trial
 
 
 class Run(NamedTuple):
@@ -89,6 +90,7 @@ class Run(NamedTuple):
     call: Parcel  # positional arguments, keywords, and the function if it is not the job's
     state: State | None  # if not the job's
     failures: int  # earlier attempts that used up one of `retries`
+    directory: str | None = None  # the trial's folder, which need not exist yet
 
 
 class Answer(NamedTuple):
@@ -105,6 +107,16 @@ class Ready(NamedTuple):
 
 class Report(NamedTuple):
     metrics: dict[str, Any]
+
+
+class Shown(NamedTuple):
+    """Something that the trial displayed, as plain data. `bundle["size"]` is its length."""
+
+    bundle: dict[str, Any]
+
+
+class Watch(NamedTuple):
+    """No backend holds this trial's cap: end it if it is seen above its booking."""
 
 
 class Question(NamedTuple):

@@ -1,4 +1,4 @@
-"""The options that every entry point shares, and their validation."""
+"""Checking one option's value. Each check takes its name and the value, and returns the value to use."""
 
 from __future__ import annotations
 
@@ -6,86 +6,15 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
-from ._backend import Backend, known_backends
-from ._errors import missing
-from ._text import MIB, suggestion
+from .._backend import Backend, known_backends
+from .._errors import missing
+from .._text import MIB
 
 _UNITS = {"k": 10, "m": 20, "g": 30, "t": 40}
-
-
-@dataclass(frozen=True)
-class Options:
-    """Checked options. docs/options.md gives their meanings."""
-
-    devices: str | tuple[int | str, ...] = "auto"
-    per_device: int | Literal["auto"] | None = None
-    memory: int | float | None = None  # bytes, or a share of the card
-    context_overhead: int | None = None
-    n_jobs: int | None = None
-    gpus_per_trial: int = 1
-    ranks: int = 0  # not given: one process, in no process group
-    backend: str | Backend | None = "auto"
-    reuse: bool = False
-    preload: bool = True
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    initializer: Callable[..., object] | None = None
-    initargs: tuple[Any, ...] = ()
-    env: Mapping[str, str | None] = field(default_factory=dict)
-    threads: int | None = None
-    seed: int | None = None
-    unpack: bool | None = None
-    trial_timeout: float | None = None
-    stall_timeout: float | None = None
-    exit_timeout: float = 10.0
-    retries: int = 0
-    on_error: str = "raise"
-    resume: str | None = None
-    progress: bool | str = "auto"
-    output: str = "stream"
-    log_dir: str | None = None
-    cluster: str | None = None
-
-    @property
-    def width(self) -> int:
-        """GPUs that one trial takes."""
-        return max(1, self.ranks) * self.gpus_per_trial
-
-
-def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) -> Options:
-    """Check the options passed to `caller`, which has no use for those in `without`."""
-    defaults, values = Options(), {}
-    names = [f.name for f in fields(Options) if f.name not in without]
-    for name, value in given.items():
-        if name in without:
-            raise TypeError(f"{caller}() has no option {name!r}: it does not apply here")
-        if name not in names:
-            hint = " Did you mean 'trial_timeout'?" if name == "timeout" else suggestion(name, names)
-            raise TypeError(f"{caller}() has no option {name!r}.{hint}")
-        if value is not None or getattr(defaults, name) not in (None, {}):
-            values[name] = _CHECKS[name](name, value)
-    options = Options(**values)
-    _check_together(options)
-    return options
-
-
-def _check_together(o: Options) -> None:
-    if o.memory is not None and o.backend is None:
-        raise ValueError("memory= needs a backend to enforce the cap; leave out backend=None")
-    if o.memory is not None and o.per_device == "auto":
-        raise ValueError("per_device='auto' chooses the caps itself; memory= alone packs as many as fit")
-    if o.ranks > 1 and o.gpus_per_trial > 1:
-        raise ValueError("each rank has one GPU: give ranks= or gpus_per_trial=, not both")
-    if o.ranks > 1 and o.reuse:
-        raise ValueError("ranks= needs new processes for each trial's process group; leave out reuse=True")
-    if o.initargs and o.initializer is None:
-        raise ValueError("initargs= was given without initializer=")
-    if o.cluster and isinstance(o.devices, tuple):
-        raise ValueError("on a cluster Ray hands out the GPUs: devices must be 'auto', 'free' or 'cpu'")
 
 
 def _is_int(value: Any) -> bool:
@@ -99,7 +28,7 @@ def whole(name: str, value: Any, least: int = 1, also: str = "") -> int:
     raise kind(f"{name} must be a whole number, {least} or more{also}; got {value!r}")
 
 
-def _seconds(name: str, value: Any) -> float:
+def seconds(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number of seconds; got {value!r}")
     if not float(value) > 0:
@@ -107,13 +36,13 @@ def _seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False; got {value!r}")
     return value
 
 
-def _one_of(*choices: Any) -> Callable[[str, Any], Any]:
+def one_of(*choices: Any) -> Callable[[str, Any], Any]:
     def check(name: str, value: Any) -> Any:
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
@@ -122,13 +51,13 @@ def _one_of(*choices: Any) -> Callable[[str, Any], Any]:
     return check
 
 
-def _path(name: str, value: Any) -> str:
+def path(name: str, value: Any) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise TypeError(f"{name} must be a path; got {value!r}")
     return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 
-def _bytes(name: str, value: Any) -> int:
+def size(name: str, value: Any) -> int:
     pattern = r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt])(?:i?b?)\s*"
     match = re.fullmatch(pattern, value, re.IGNORECASE) if isinstance(value, str) else None
     if not match:
@@ -136,7 +65,7 @@ def _bytes(name: str, value: Any) -> int:
     return int(float(match[1]) * 2 ** _UNITS[match[2].lower()])
 
 
-def _memory(name: str, value: Any) -> int | float:
+def memory(name: str, value: Any) -> int | float:
     if _is_int(value):
         fix = f"'{value}GB'" if value < 200 else f"'{value if value < MIB else value // MIB}MB'"
         raise TypeError(f"memory={value} has no unit: write {fix}, or a share of the card such as 0.5")
@@ -144,13 +73,13 @@ def _memory(name: str, value: Any) -> int | float:
         if not 0 < float(value) <= 1:
             raise ValueError(f"a float memory is a share of the card, in (0, 1]; got {value}. Or write '6GB'")
         return float(value)
-    limit = _bytes(name, value)
+    limit = size(name, value)
     if limit < MIB:
         raise ValueError(f"memory must be at least '1MB'; got {value!r}")
     return limit
 
 
-def _devices(name: str, value: Any) -> str | tuple[int | str, ...]:
+def devices(name: str, value: Any) -> str | tuple[int | str, ...]:
     usage = "use 'auto', 'free', 'cpu', or GPUs such as [0, 1], '0,1', 'cuda:1' or UUIDs"
     if _is_int(value) and value <= 0:
         fix = "devices=[0] for the first GPU" if value == 0 else "devices='auto' for every GPU"
@@ -184,7 +113,7 @@ def _devices(name: str, value: Any) -> str | tuple[int | str, ...]:
     return tuple(chosen)
 
 
-def _backend(name: str, value: Any) -> str | Backend | None:
+def backend(name: str, value: Any) -> str | Backend | None:
     if isinstance(value, type) and issubclass(value, Backend):
         value = value()
     if value is None or isinstance(value, Backend):
@@ -198,15 +127,15 @@ def _backend(name: str, value: Any) -> str | Backend | None:
     return value
 
 
-def _keywords(name: str, value: Any) -> dict[str, Any]:
+def keywords(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise TypeError(f"{name} must be a mapping with string keys; got {type(value).__name__}")
     return dict(value)
 
 
-def _env(name: str, value: Any) -> dict[str, str | None]:
+def env(name: str, value: Any) -> dict[str, str | None]:
     variables: dict[str, str | None] = {}
-    for key, setting in _keywords(name, value).items():
+    for key, setting in keywords(name, value).items():
         if key in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
             raise ValueError(f"env cannot set {key}, which pins each trial: choose GPUs with devices=")
         if not (setting is None or isinstance(setting, (str, int, float, os.PathLike))):
@@ -217,49 +146,30 @@ def _env(name: str, value: Any) -> dict[str, str | None]:
     return variables
 
 
-def _function(name: str, value: Any) -> Any:
+def function(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable; got {value!r}")
     return value
 
 
-def _arguments(name: str, value: Any) -> tuple[Any, ...]:
+def arguments(name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, (tuple, list)):
         raise TypeError(f"{name} must be a tuple, such as (value,); got {type(value).__name__}")
     return tuple(value)
 
 
-def _optional_seconds(name: str, value: Any) -> float | None:
-    seconds = _seconds(name, value)
-    return None if math.isinf(seconds) else seconds
+def optional_seconds(name: str, value: Any) -> float | None:
+    limit = seconds(name, value)
+    return None if math.isinf(limit) else limit
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "devices": _devices,
-    "per_device": lambda name, value: value if value == "auto" else whole(name, value, also=", or 'auto'"),
-    "memory": _memory,
-    "context_overhead": _bytes,
-    "n_jobs": lambda name, value: None if value == -1 else whole(name, value, also=", or -1 for all"),
-    "gpus_per_trial": whole,
-    "ranks": whole,
-    "backend": _backend,
-    "reuse": _flag,
-    "preload": _flag,
-    "fixed": _keywords,
-    "initializer": _function,
-    "initargs": _arguments,
-    "env": _env,
-    "threads": whole,
-    "seed": lambda name, value: whole(name, value, least=0),
-    "unpack": _flag,
-    "trial_timeout": _optional_seconds,
-    "stall_timeout": _optional_seconds,
-    "exit_timeout": _seconds,
-    "retries": lambda name, value: whole(name, value, least=0),
-    "on_error": _one_of("raise", "stop", "keep"),
-    "resume": _path,
-    "progress": _one_of("auto", True, False),
-    "output": _one_of("stream", "quiet"),
-    "log_dir": _path,
-    "cluster": _one_of("ray"),
-}
+def count(name: str, value: Any) -> int:
+    return whole(name, value, least=0)
+
+
+def per_device(name: str, value: Any) -> int | str:
+    return "auto" if value == "auto" else whole(name, value, also=", or 'auto'")
+
+
+def n_jobs(name: str, value: Any) -> int | None:
+    return None if value == -1 else whole(name, value, also=", or -1 for all")
