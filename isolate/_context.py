@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 from ._public import public
 
@@ -20,6 +21,22 @@ class Context:
     seed: int | None = None
     rank: int = 0
     world_size: int = 1
+    # Not a field, so that it counts neither in comparisons nor in the seed of a point that holds a Context.
+    _directory: ClassVar[str | None] = None
+
+    @property
+    def directory(self) -> Path:
+        """The trial's own folder, the same on every attempt. Outside a trial, the working folder."""
+        if self._directory is None:
+            return Path.cwd()
+        folder = Path(self._directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def within(self, directory: str | None) -> Context:
+        """Return a copy whose `directory` is this absolute path. The folder is made at its first use."""
+        vars(context := replace(self))["_directory"] = directory
+        return context
 
 
 class RunningWorker(Protocol):
@@ -39,13 +56,13 @@ worker: RunningWorker | None = None  # set in workers only
 
 @public
 def current() -> Context:
-    """Return the running trial's number, attempt, GPUs, memory cap, seed and rank."""
+    """Return the running trial's number, attempt, GPUs, memory cap, seed, rank and folder."""
     return worker.context if worker else Context()
 
 
 @public
 def report(**metrics: Any) -> None:
-    """Show progress: the values appear live and are kept in `Trial.metrics`. No effect outside a trial."""
+    """Show progress: the values appear live and are kept in `Trial.reports`. No effect outside a trial."""
     if worker:
         worker.report({name: _plain(value) for name, value in metrics.items()})
 

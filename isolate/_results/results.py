@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from .._errors import IsolateError, TrialCancelled, TrialError
 from .._public import public
 from .._text import brief, count, keywords, suggestion
+from .replay import Stored, attach
+from .reports import as_dicts, unpack
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -51,6 +54,24 @@ class Trial(Generic[_T]):
     """The latest value of everything it passed to `report`."""
     history: tuple[AttemptRecord, ...] = ()
     """When and where each attempt ran."""
+    directory: Path | None = None
+    """Its folder; None if it has none."""
+    pruned: bool = False
+    """Whether an Optuna objective ended it with `TrialPruned`."""
+    replay: Stored | None = None
+    """What `debug` needs to run it again."""
+    _reports: bytes = b""
+    _unpacked: list[dict[str, Any]] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        attach(self)
+
+    @property
+    def reports(self) -> list[dict[str, Any]]:
+        """Every call of `report`, with its `attempt` and `time`. Past 10,000 they are thinned evenly."""
+        if (reports := self._unpacked) is None:
+            object.__setattr__(self, "_unpacked", reports := as_dicts(unpack(self._reports)))
+        return reports
 
     @property
     def ok(self) -> bool:
@@ -76,6 +97,20 @@ class Trial(Generic[_T]):
     def __repr__(self) -> str:
         outcome = f"value={brief(self.value)}" if self.error is None else f"error={self.error!r}"
         return f"<Trial {self.index} ({keywords(self.params)}) {outcome}>"
+
+
+def _state(trial: Trial) -> list[Any]:
+    return [getattr(trial, each.name) for each in fields(Trial) if each.init]
+
+
+def _restore(trial: Trial, state: list[Any]) -> None:
+    """Give the fields that an older pickle lacks their defaults. So a new one goes last, before the cache."""
+    for position, each in enumerate(fields(Trial)):
+        object.__setattr__(trial, each.name, state[position] if position < len(state) else each.default)
+
+
+# Not in its body, where the dataclass of Python 3.10 would replace them.
+Trial.__getstate__, Trial.__setstate__ = _state, _restore  # type: ignore[method-assign,assignment,attr-defined]
 
 
 @public
@@ -113,6 +148,21 @@ class Results(list[_T]):
         from .timeline import plot
 
         return plot(self.trials, ax)
+
+    def curves(self) -> Any:
+        """Return a DataFrame with a row for each report: `trial`, the parameters, the metrics, `attempt`, `time`."""
+        from .curves import curves
+
+        return curves(self.trials)
+
+    def plot_curves(self, metric: str, x: str | None = None, ax: Any = None) -> Any:
+        """Draw a line for each trial: `metric` against the metric `x`, or against the report's number.
+
+        Where a retry went over the same `x` again, only the retry is drawn. Returns the matplotlib Axes.
+        """
+        from .curves import plot_curves
+
+        return plot_curves(self.trials, metric, x, ax)
 
     def __repr__(self) -> str:
         if len(self) <= _FULL_ITEMS:

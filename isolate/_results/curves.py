@@ -1,0 +1,124 @@
+"""The reports of all trials, as a table and as a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._errors import require
+from .._text import brief, keywords, one_line, suggestion
+from .reports import Report, as_dicts, unpack
+from .table import _spread as spread
+
+if TYPE_CHECKING:
+    from .results import Trial
+
+_MOST_NAMED = 20  # in the legend
+_MOST_MARKED = 30  # points on a curve
+_DASHES = ("-", "--", ":", "-.")
+
+
+def curves(trials: Sequence[Trial]) -> Any:
+    pandas, numpy = (require(name, "Results.curves()") for name in ("pandas", "numpy"))
+    reports = [unpack(trial._reports) for trial in trials]
+    metrics = pandas.DataFrame(as_dicts([report for some in reports for report in some]))
+    if metrics.empty:
+        metrics = pandas.DataFrame(columns=["attempt", "time"])
+    ours = [f"isolate_{name}" if f"isolate_{name}" in metrics else name for name in ("attempt", "time")]
+    owners = numpy.repeat(numpy.arange(len(trials)), [len(some) for some in reports])
+    columns = {"trial": numpy.array([trial.index for trial in trials], dtype=int)[owners]}
+
+    def add(kind: str, name: str, cells: Any) -> None:
+        while name in columns or name in ours:
+            name = f"{kind}_{name}"
+        columns[name] = cells
+
+    params = [spread("param", trial.params) for trial in trials]
+    for name in dict.fromkeys(name for row in params for name in row):
+        cells = numpy.empty(len(trials), dtype=object)  # filled one by one, or arrays would be unpacked
+        for position, row in enumerate(params):
+            cells[position] = row.get(name)
+        scalars = all(map(pandas.api.types.is_scalar, cells))
+        add("param", name, pandas.Series(list(cells) if scalars else cells).array.take(owners))
+    for name in metrics.columns.drop(ours):
+        add("metric", name, metrics[name])
+    return pandas.DataFrame(columns | {name: metrics[name] for name in ours})
+
+
+def plot_curves(trials: Sequence[Trial], metric: str, x: str | None, ax: Any) -> Any:
+    require("matplotlib", "Results.plot_curves()")
+    names: dict[str, None] = {}
+    drawn = []
+    for trial in trials:
+        rows = as_dicts(reports := unpack(trial._reports))
+        names.update((name, None) for row in rows for name in row)
+        if points := _points(trial, reports, rows, metric, x):
+            drawn.append((trial, points))
+    if not drawn:
+        raise ValueError(_why_nothing(list(names), metric, x))
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(9, 4.5), layout="constrained")[1]
+    varying = _varying([trial.params for trial, _ in drawn])
+    lines = []
+    for position, (trial, points) in enumerate(drawn):
+        style = {"linestyle": _DASHES[position // 10 % 4], "marker": "." if len(points) <= _MOST_MARKED else ""}
+        lines += ax.plot(*zip(*points, strict=True), label=_label(trial, varying), **style)
+    seconds = x == "time" and "isolate_time" not in names
+    ax.set_xlabel("seconds" if seconds else one_line(x or "report"), parse_math=False)
+    ax.set_ylabel(one_line(metric), parse_math=False)
+    if all(type(at) is int for _, points in drawn for at, _ in points) and ax.get_xscale() == "linear":
+        ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    title = f"The first {_MOST_NAMED} of {len(lines)}" if lines[_MOST_NAMED:] else None
+    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    legend = ax.legend(handles=lines[:_MOST_NAMED], title=title, frameon=False, fontsize="small", **place)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def _points(
+    trial: Trial, reports: list[Report], rows: list[dict[str, Any]], metric: str, x: str | None
+) -> list[tuple[Any, Any]]:
+    points: list[tuple[Any, Any]] = []
+    turns: dict[frozenset[str], int] = {}
+    attempt = 0
+    for report, row in zip(reports, rows, strict=True):
+        if row.get(metric) is None or (x is not None and row.get(x) is None):
+            continue
+        turns[frozenset(report.metrics)] = report.turn + 1
+        at = sum(turns.values()) - 1 if x is None else row[x]
+        if x == "time" and x not in report.metrics:
+            at -= trial.history[0].began if trial.history else reports[0].time
+        for name, number in ((x, at), (metric, row[metric])):
+            if not isinstance(number, (int, float)):
+                raise TypeError(f"trial {trial.index} reported {name}={brief(number)}, which is not a number")
+        if report.attempt != attempt:  # it went back to its checkpoint, or to the start
+            attempt, points = report.attempt, [point for point in points if point[0] < at]
+        points.append((at, row[metric]))
+    return points
+
+
+def _why_nothing(names: list[str], metric: str, x: str | None) -> str:
+    if not names:
+        return "there is nothing to plot: no trial has called isolate.report()"
+    for name in (metric, x):
+        if name is not None and name not in names:
+            return f"no trial has reported {name!r}.{suggestion(str(name), names) or f' There are {brief(names)}.'}"
+    return f"no report has a value for {metric!r}" + (f" together with one for {x!r}" if x else "")
+
+
+def _varying(points: list[Any]) -> set[Any]:
+    rows = [point for point in points if isinstance(point, Mapping)]
+    names = {name for row in rows for name in row}
+    return {name for name in names if len({brief(row.get(name)) for row in rows}) > 1} or names
+
+
+def _label(trial: Trial, varying: set[Any]) -> str:
+    params = trial.params
+    if isinstance(params, Mapping):
+        params = {name: value for name, value in params.items() if name in varying}
+    note = " (pruned)" if trial.pruned else "" if trial.ok else f" ({type(trial.error).__name__})"
+    return f"{trial.index}: {keywords(params, 50)}".removesuffix(": ") + note
