@@ -223,7 +223,7 @@ def test_bars_bytes_markup_and_a_gigabyte_of_output(execute):
     assert odd == "[0] \ufffd\ufffd <b>[red]"
     flood = text_of(cells[2])
     assert len(flood) < 1 << 20
-    assert "Trial 0 has printed 256 KiB; the rest is not shown here. log_dir= keeps all of it." in flood
+    assert "Trial 0 has printed 256 KiB; the rest is not shown here. directory= or log_dir= keeps all of it." in flood
     assert "[3] the end of 3\n" in flood
     assert len(text_of(cells[3])) < 2.1 * (1 << 20)
     assert text_of(cells[3]).count("further output is not shown") == 1
@@ -259,7 +259,7 @@ def test_the_view_is_updated_in_place_and_shows_markup_as_text(kernel, tmp_path)
             return tag
         isolate.map(f, {{"n": range(3), "tag": {tag!r}}}, on_error="keep")
     """)
-    kernel.wait(lambda: kernel.view(cell).count("loss=0.25") == 2 and kernel.text(cell).count("\n") == 3)
+    kernel.wait(lambda: kernel.view(cell).count("loss=0.25") == 2 and kernel.text(cell).count("\n") == 4)
     view = kernel.view(cell)
     assert "<img" not in view
     shown = html.unescape(re.sub("<.*?>", "", view))

@@ -11,6 +11,7 @@ from typing import Any
 from .._errors import PACKAGE_FOLDER, TrialCancelled, TrialCrashed, TrialError
 from .._supervisor.events import Failure, Hung, Outcome
 from .._text import count, duration, indent, keywords, printable, shorten
+from .places import place_of, with_cells
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _GUESSES = (
@@ -35,14 +36,16 @@ _GUESSES = (
 _WAITING = re.compile(r'threading\.py", line \d+ in (wait|join)')
 
 
-def error_for(outcome: Outcome, params: Any, log: str | None) -> TrialError:
+def error_for(outcome: Outcome, params: Any, log: str | None, shown: Any = None) -> TrialError:
+    """`shown` are the parameters in the order for the text, if that is not their own."""
     failure = outcome.failure
     assert failure
-    lines = [f"{title(outcome.trial, params)} {printable(failure.cause)}", *_whereabouts(outcome)]
+    heading = title(outcome.trial, params if shown is None else shown)
+    lines = [f"{heading} {printable(failure.cause)}", *_whereabouts(outcome)]
     lines += details(failure)
     lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
     error = failure.kind("\n".join(lines), outcome.trial, params, summary(failure))
-    error.raised_by_function = failure.raised_by_function
+    error.raised_by_function, error.place = failure.raised_by_function, place_of(failure)
     if isinstance(error, TrialCrashed) and failure.code is not None:
         error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
     error.__cause__ = _rebuilt(failure.exception, error) if failure.exception else None
@@ -72,7 +75,7 @@ def summary(failure: Failure) -> str:
 def details(failure: Failure) -> list[str]:
     lines = [failure.advice] if failure.advice else []
     if failure.traceback:
-        lines.append(indent(printable(failure.traceback)))
+        lines.append(indent(with_cells(printable(failure.traceback))))
     if any(failure.stacks):
         lines += _stack_report(failure.stacks, guess=failure.kind is not TrialCrashed)
     if failure.output.strip():
@@ -108,7 +111,7 @@ def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
         return [line for line in shown if line] or ["Its stack could not be read."]
     cause = next(filter(None, map(_guess, ranks)), None) if guess else None
     lines = [f"Likely cause (a guess): {cause}"] if cause else []
-    return [*lines, "Stack of every thread:", indent("\n".join(shown))]
+    return [*lines, "Stack of every thread:", indent(with_cells("\n".join(shown)))]
 
 
 def _guess(threads: list[list[str]]) -> str | None:

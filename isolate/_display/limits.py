@@ -13,24 +13,29 @@ _SECONDS_EACH = 10.0
 
 
 class FailureLimit:
-    """Admits each cause a few times; and of distinct causes a burst, then one now and then."""
+    """Admits each cause a few times; and of distinct causes a burst, then one now and then.
+
+    The first failure at each place is always admitted, since a program has only so many.
+    """
 
     def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
+        self._seen: Counter[tuple[str, str]] = Counter()
+        self._places = {""}
         self._allowance = float(_BURST)
         self._at = time.monotonic()
 
-    def admits(self, cause: str) -> bool:
+    def admits(self, cause: str, place: str = "") -> bool:
         now = time.monotonic()
         self._allowance, self._at = min(self._allowance + (now - self._at) / _SECONDS_EACH, _BURST), now
-        if self._allowance < 1 or self._seen[cause] >= _REPEATS:
+        if place in self._places and (self._allowance < 1 or self._seen[cause, place] >= _REPEATS):
             return False
-        self._allowance -= 1
-        self._seen[cause] += 1
+        self._allowance = max(self._allowance - 1, 0)
+        self._seen[cause, place] += 1
+        self._places.add(place)
         return True
 
-    def is_last(self, cause: str) -> bool:
-        return self._seen[cause] == _REPEATS
+    def is_last(self, cause: str, place: str = "") -> bool:
+        return self._seen[cause, place] == _REPEATS
 
 
 class OutputLimit:
@@ -53,6 +58,11 @@ class OutputLimit:
         if self._used[trial] >= self._each:
             return f"Trial {trial} has printed {self._each / 1024:.0f} KiB; the rest is not shown here."
         return None
+
+    def too_large(self, trial: int, amount: int) -> str:
+        each = self._each - self._used.get(trial, 0) < amount
+        limit = f"{self._each / 1024:.0f} KiB for each trial" if each else f"{size(self._overall)} in all"
+        return f"would pass the limit on output, {limit}"
 
     def forget(self, trial: int) -> None:
         self._used.pop(trial, None)

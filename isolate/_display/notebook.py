@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from html import escape
 from typing import Any
@@ -25,6 +26,7 @@ class Notebook(Screen):
     def __init__(self) -> None:
         self._handle: Any = None
         self._shown = ""
+        self._name = os.urandom(8).hex()
 
     def rows(self) -> int:
         return 40
@@ -34,6 +36,14 @@ class Notebook(Screen):
         # Not flushed: the kernel batches writes, and the server drops messages that come too fast.
         with contextlib.suppress(OSError, ValueError):
             file.write(text)
+
+    def display(self, label: str, bundle: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        if not bundle["update"]:
+            self.write(1, f"{label.rstrip()}\n")
+        name = bundle["id"] and f"{self._name} {label}{bundle['id']}"  # trials may all choose the same
+        display(bundle["data"], metadata=bundle["metadata"], raw=True, display_id=name, update=bundle["update"])
 
     def draw(self, view: View) -> None:
         headline = f"<b>{escape(view.headline)}</b>"
@@ -45,8 +55,9 @@ class Notebook(Screen):
             rows.append(name + _bar(device.fill, 12, "#3b82c4") + escape(device.note))
             for trial in device.trials:
                 start = f"  {trial.name:{numbers}}  {trial.elapsed:>7}  {trial.metrics}".rstrip()
-                rows.append(f'{escape(start)}  <span style="opacity:0.6">{escape(trial.params)}</span>')
-        self._show(view.headline, rows)
+                rows.append(f'{escape(start)}  {_faint(trial.params)}')
+                rows += [escape(f"    {trial.bar}")] if trial.bar else []
+        self._show(f"{view.headline} ({view.drawn})", [*rows, _faint(view.drawn)])
 
     def close(self, summary: str | None) -> None:
         if summary:
@@ -64,6 +75,10 @@ class Notebook(Screen):
             self._handle = display(data, raw=True, display_id=True)
         else:
             self._handle.update(data, raw=True)
+
+
+def _faint(text: str) -> str:
+    return f'<span style="opacity:0.6">{escape(text)}</span>'
 
 
 def _bar(fill: float | None, length: int, color: str) -> str:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from typing import Any
 
+from .._host import ipython
+from .._text import printable
 from .view import View
 
 _LONGEST_PAUSE = 600.0
@@ -31,6 +34,10 @@ class Screen:
             file.write(encodable(text, file))
             file.flush()
 
+    def display(self, label: str, bundle: dict[str, Any]) -> None:
+        """Show what a trial has passed to `display`."""
+        self.write(1, f"{label}{printable(str(bundle['data'].get('text/plain', '')))}\n")
+
     def draw(self, view: View) -> None:
         self.write(2, f"isolate: {view.headline}\n")
         self.pause = min(self.pause * 1.5, _LONGEST_PAUSE)
@@ -41,8 +48,7 @@ class Screen:
 
 
 def find_screen() -> Screen:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if hasattr(shell, "kernel"):
+    if ipython.is_notebook():
         from .notebook import Notebook
 
         return Notebook()

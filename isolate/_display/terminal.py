@@ -72,4 +72,5 @@ def _lines(view: View, width: int, plain: bool) -> list[Text]:
         for trial in device.trials:
             start = f"  {trial.name:{numbers}}  {trial.elapsed:>7}  "
             lines.append(Text.assemble(start, trial.metrics, trial.metrics and "  ", (trial.params, "dim")))
-    return lines
+            lines += [Text(f"    {trial.bar}")] if trial.bar else []
+    return [*lines, Text(view.drawn, "dim")]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .._node.protocol import GpuReading
 from .._supervisor.events import Running, Status
-from .._text import GIB, duration, keywords, one_line
+from .._text import GIB, duration, keywords, one_line, shorten
 from .tally import Tally
+
+_GRAPHIC = re.compile(r"\s*(?:\|[^|]*\||[━╸╺]+)\s*|\s{2,}")
 
 
 class TrialRow(NamedTuple):
@@ -16,6 +20,7 @@ class TrialRow(NamedTuple):
     elapsed: str = ""
     metrics: str = ""
     params: str = ""
+    bar: str = ""  # for a row of its own
 
 
 class DeviceRow(NamedTuple):
@@ -30,6 +35,7 @@ class View(NamedTuple):
     fill: float | None  # the share of the trials that have ended
     failures: str  # the part of the headline that counts them, if any
     devices: list[DeviceRow]
+    drawn: str  # when; a view stays as it is while its program is busy, suspended or dead
 
 
 def summary(tally: Tally, total: int | None) -> str:
@@ -37,8 +43,15 @@ def summary(tally: Tally, total: int | None) -> str:
     return f"{', '.join(_counts(tally, total) + stopped)} in {duration(time.time() - tally.opened)}"
 
 
-def view_of(tally: Tally, total: int | None, status: Status, params: Mapping[int, Any], rows: int) -> View:
-    """Describe the sweep in a headline and at most `rows` further rows."""
+def view_of(
+    tally: Tally,
+    total: int | None,
+    status: Status,
+    params: Mapping[int, Any],
+    rows: int,
+    bars: Callable[[int], list[str]] = lambda trial: [],
+) -> View:
+    """Describe the sweep in a headline, the time, and at most `rows` further rows."""
     now, running = time.time(), tally.running(status)
     parts = [*_counts(tally, total), _activity(running)]
     if status.waiting and not running:
@@ -50,25 +63,32 @@ def view_of(tally: Tally, total: int | None, status: Status, params: Mapping[int
     groups = _groups(status, running)
     hidden = groups[max(rows - 1, 0) :] if len(groups) > rows else []
     groups = groups[: len(groups) - len(hidden)]
-    each = _rows_each([len(runs) for _, runs in groups], rows - len(groups) - bool(hidden))
+    room = rows - len(groups) - bool(hidden)
+    each = _rows_each([len(runs) for _, runs in groups], room)
+    listed = [run.trial for _, runs in groups for run in runs[:each]]
+    roomy = len(listed) + sum(bool(bars(trial)) for trial in listed) <= room
     devices = []
     for device, runs in groups:
         shown = runs[:each]
-        trials = [
-            TrialRow(
-                f"trial {run.trial}",
-                duration(max(now - run.since, 0)),
-                "starting" if run.starting else keywords(run.metrics),
-                keywords(params.get(run.trial, {})),
-            )
-            for run in shown
-        ]
+        trials = [_row(run, now, params.get(run.trial, {}), bars(run.trial), roomy) for run in shown]
         more = _activity(runs[each:], "more " if shown else "") if runs[each:] else ""
         devices.append(device._replace(note=", ".join(filter(None, (device.note, more))), trials=trials))
     if hidden:
         devices.append(DeviceRow(f"and {len(hidden)} more", None, "", []))
     fill = min(tally.ended / total, 1) if total else None
-    return View(", ".join(parts), fill, "".join(_counts(tally, total)[1:]), devices)
+    failures = f"{tally.failed} failed" if tally.failed else ""
+    return View(", ".join(parts), fill, failures, devices, time.strftime("as of %Y-%m-%d %H:%M:%S %Z"))
+
+
+def _row(run: Running, now: float, params: Any, bars: list[str], roomy: bool) -> TrialRow:
+    """A trial's bars share one row, so that the view keeps its height as inner ones come and go."""
+    if bars[1:] or not roomy:
+        bars = [_GRAPHIC.sub(" ", bar) for bar in bars]
+    bar = shorten(one_line("  ".join(bars)), 200)
+    metrics = "starting" if run.starting else keywords(run.metrics)
+    if not roomy:
+        metrics, bar = "  ".join(filter(None, (metrics, bar))), ""
+    return TrialRow(f"trial {run.trial}", duration(max(now - run.since, 0)), metrics, keywords(params), bar)
 
 
 def _activity(runs: list[Running], more: str = "") -> str:
@@ -79,7 +99,8 @@ def _activity(runs: list[Running], more: str = "") -> str:
 
 def _counts(tally: Tally, total: int | None) -> list[str]:
     done = f"{tally.done} done" if total is None else f"{tally.done} of {total} done"
-    return [done, f"{tally.failed} failed"] if tally.failed else [done]
+    others = (tally.pruned, "pruned"), (tally.failed, "failed")
+    return [done, *(f"{number} {state}" for number, state in others if number)]
 
 
 def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, list[Running]]]:
@@ -91,13 +112,17 @@ def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, lis
     groups = []
     for node, gpu in status.gpus:
         fill = None if gpu.lost or not gpu.total else min(gpu.used / gpu.total, 1)
-        note = "lost" if gpu.lost else f"{gpu.used / GIB:.1f} of {gpu.total / GIB:.1f} GiB"
         runs = [run for run in running if run.node == node and gpu.uuid in run.gpus]
-        groups.append((DeviceRow(name(node, f"GPU {gpu.index}"), fill, note, []), runs))
+        groups.append((DeviceRow(name(node, f"GPU {gpu.index}"), fill, _use(gpu), []), runs))
     for node in sorted({run.node for run in running if not run.gpus}):
         runs = [run for run in running if run.node == node and not run.gpus]
         groups.append((DeviceRow(name(node, "CPU"), None, "", []), runs))
     return groups
+
+
+def _use(gpu: GpuReading) -> str:
+    busy = "" if gpu.utilization is None else f", {gpu.utilization:.0%} busy"
+    return "lost" if gpu.lost else f"{gpu.used / GIB:.1f} of {gpu.total / GIB:.1f} GiB{busy}"
 
 
 def _rows_each(wanted: list[int], room: int) -> int:

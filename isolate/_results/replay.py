@@ -61,4 +61,11 @@ def completed(
 def attach(trial: Any) -> None:
     """Let a trial's error stand for it. The trial itself would make a cycle, which pickles badly."""
     if trial.error is not None and trial.replay:
-        vars(trial.error)["_replay"] = trial.replay, trial.gpus, trial.directory
+        vars(trial.error)["_replay"] = facts_of(trial)
+
+
+def facts_of(holder: Any) -> tuple[Stored | None, tuple[str, ...], Any]:
+    """Return the replay, the GPUs and the folder of a trial, or of an error's."""
+    if isinstance(holder, BaseException):
+        return getattr(holder, "_replay", (None, (), None))
+    return holder.replay, holder.gpus, holder.directory

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from .._errors import require
-from .._text import brief, duration, one_line, shorten, size
+from .._errors import TrialCancelled, TrialError, require
+from .._text import brief, duration, keywords, one_line, printable, shorten, size
+from .varying import is_same
 
 if TYPE_CHECKING:
     from .results import Trial
@@ -18,13 +19,16 @@ _FACTS = ("ok", "error", "duration", "attempts", "gpu", "peak_memory", "node")
 _MOST_ROWS = 30
 _MOST_COLUMNS = 20
 _EDGE = 10
+_FEW = 2
+_Columns = dict[str, list[Any]]
 
 
 def frame(trials: Sequence[Trial]) -> Any:
     pandas = require("pandas", "Results.to_pandas()")
+    params, outcomes, shared = _columns(trials, _shared(trials))
     columns = {
         name: [None if cell is _MISSING else cell for cell in cells]
-        for name, cells in _columns(trials).items()
+        for name, cells in (params | outcomes | shared).items()
     }
     for trial in trials:
         error = trial.error and f"{type(trial.error).__name__}: {trial.error.summary}"
@@ -47,10 +51,11 @@ def frame(trials: Sequence[Trial]) -> Any:
 def html(trials: Sequence[Trial], caption: str) -> str:
     positions = _rows_to_show(trials)
     shown = [trials[position] for position in positions]
-    named = list(_columns(shown).items())
-    columns = [(name, [_cell(cell) for cell in cells]) for name, cells in named[:_MOST_COLUMNS]]
-    columns += [("...", ["..."] * len(shown))] if named[_MOST_COLUMNS:] else []
+    params, outcomes, shared = _columns(shown, _shared(trials))
+    columns = _fitted(params, _MOST_COLUMNS - min(len(outcomes), _MOST_COLUMNS // 2))
+    columns += _fitted(outcomes, max(_MOST_COLUMNS - len(params), _MOST_COLUMNS // 2))
     facts = {
+        "state": ["pruned" if trial.pruned else "" for trial in shown],
         "time": [duration(trial.duration) if trial.history else "" for trial in shown],
         "GPU": [_gpu(trial) or "" for trial in shown],
         "memory": [size(trial.peak_memory) if trial.peak_memory else "" for trial in shown],
@@ -66,14 +71,34 @@ def html(trials: Sequence[Trial], caption: str) -> str:
             rows.append("<td>...</td>" * (len(names) + errors))
         cells = "".join(f'<td style="white-space:nowrap">{escape(column[row])}</td>' for _, column in columns)
         if errors:
-            error = shorten(one_line(trial.error.summary), 120) if trial.error else ""
-            cells += f'<td style="text-align:left;min-width:16em;color:#d64545">{escape(error)}</td>'
+            cells += f'<td style="text-align:left;min-width:16em">{_error(trial.error)}</td>'
         rows.append(f"<th>{trial.index}</th>{cells}")
     head = "".join(f"<th>{escape(shorten(one_line(name), 40))}</th>" for name in names)
     head += '<th style="text-align:left">error</th>' if errors else ""
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    if shared:
+        settings = keywords({name: cells[0] for name, cells in shared.items()}, 2000)
+        caption += f". The same in each: {settings}"
     return f'<div class="{NO_MATH}">{table}<p>{escape(caption)}</p></div>'
+
+
+def _fitted(columns: _Columns, most: int) -> list[tuple[str, list[str]]]:
+    named = list(columns.items())
+    rest = [("...", ["..."] * len(cells)) for _, cells in named[most : most + 1]]
+    return [(name, [_cell(cell) for cell in cells]) for name, cells in named[:most]] + rest
+
+
+def _error(error: TrialError | None) -> str:
+    """One line and the place, which open to the whole text."""
+    if error is None:
+        return ""
+    line = f'<span style="color:#d64545">{escape(shorten(one_line(error.summary), 120))}</span>'
+    if isinstance(error, TrialCancelled):
+        return line
+    place = f'<br><span style="opacity:0.7">{escape(error.place)}</span>' if error.place else ""
+    whole = f'<pre style="white-space:pre-wrap;margin:0.5em 0">{escape(printable(str(error)))}</pre>'
+    return f'<details><summary style="cursor:pointer">{line}{place}</summary>{whole}</details>'
 
 
 def _rows_to_show(trials: Sequence[Trial]) -> list[int]:
@@ -84,26 +109,46 @@ def _rows_to_show(trials: Sequence[Trial]) -> list[int]:
     return [*range(_EDGE), *failed, *range(len(trials) - _EDGE, len(trials))]
 
 
-def _columns(trials: Sequence[Trial]) -> dict[str, list[Any]]:
-    """Spread parameters, values and metrics over columns. A name that is taken gets its kind as a prefix."""
+def _shared(trials: Sequence[Trial]) -> set[Any]:
+    """Return the parameters that are the same in every trial, unless they are too few to be in the way."""
+    first = spread("param", trials[0].params) if trials else {}
+    names = set(first)
+    for trial in trials:
+        if len(names) <= _FEW:
+            return set()
+        point = spread("param", trial.params)
+        names = {name for name in names if is_same(first[name], point.get(name, _MISSING))}
+    return names if len(names) > _FEW else set()
+
+
+def _columns(trials: Sequence[Trial], shared: set[Any]) -> tuple[_Columns, _Columns, _Columns]:
+    """Return the columns of the other parameters, of values and metrics, and of the `shared` parameters.
+
+    A name that is taken gets its kind as a prefix.
+    """
     kinds: dict[str, list[Mapping[Any, Any]]] = {
-        "param": [_spread("param", trial.params) for trial in trials],
-        "value": [_spread("value", trial.value) if trial.ok else {} for trial in trials],
+        "param": [spread("param", trial.params) for trial in trials],
+        "value": [spread("value", trial.value) if trial.ok and not trial.pruned else {} for trial in trials],
         "metric": [trial.metrics for trial in trials],
     }
-    columns: dict[str, list[Any]] = {}
+    params: _Columns = {}
+    outcomes: _Columns = {}
+    settings: _Columns = {}
+    taken = set(_FACTS)
     for kind, rows in kinds.items():
         for key in dict.fromkeys(key for row in rows for key in row):
             name = str(key)
-            while name in columns or name in _FACTS or (name == "value" and kind != "value"):
+            while name in taken or (name == "value" and kind != "value"):
                 name = f"{kind}_{name}"
+            taken.add(name)
+            columns = outcomes if kind != "param" else settings if key in shared else params
             columns[name] = [row.get(key, _MISSING) for row in rows]
         if kind == "value" and not any(rows):
-            columns["value"] = [_MISSING] * len(trials)
-    return columns
+            outcomes["value"] = [_MISSING] * len(trials)
+    return params, outcomes, settings
 
 
-def _spread(name: str, value: Any) -> Mapping[Any, Any]:
+def spread(name: str, value: Any) -> Mapping[Any, Any]:
     """A dict with names for keys is a record. Any other, such as counts by class, is one value."""
     is_record = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     return value if is_record else {name: value}

@@ -19,7 +19,7 @@ import cloudpickle
 from .._backend import Backend
 from .._host import origins
 from .._public import public
-from . import classes, functions, hidden
+from . import classes, functions, hidden, tracebacks
 from .arrays import reduce_array
 
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
@@ -135,11 +135,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return next((answer for answer in answers if answer is not NotImplemented), NotImplemented)
 
     def _reduce_instance(self, obj: Any, kind: type) -> Any:
-        if issubclass(kind, (BaseException, types.TracebackType)):
+        if kind is types.TracebackType:
+            return tracebacks.reduce(obj)
+        if issubclass(kind, BaseException):
             from tblib import pickling_support
 
-            if kind is types.TracebackType:
-                return pickling_support.pickle_traceback(obj)
             return pickling_support.pickle_exception(obj)
         for name in _STREAMS:
             if obj is getattr(sys, name):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from .._host import origins
+from .._host import ipython, origins
 from .places import MISSING, attributes
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -47,12 +47,8 @@ def nodes(tree: ast.AST) -> list[ast.AST]:
     return list(ast.walk(tree))
 
 
-def _shell() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-
-
 def is_interactive() -> bool:
-    return _shell() is not None
+    return ipython.shell() is not None
 
 
 def texts() -> list[Text]:
@@ -60,7 +56,7 @@ def texts() -> list[Text]:
     main = vars(sys.modules["__main__"])
     if isinstance(path := main.get("__file__"), str) and (source := _source(path)):
         return [] if origins.is_installed_path(path) else [Text(path, source)]
-    if shell := _shell():
+    if shell := ipython.shell():
         cells = enumerate(shell.history_manager.input_hist_parsed)
         return [Text(f"Cell In[{number}]", _without_magic(source)) for number, source in cells if source]
     return [text_of("<string>")] if sys.argv[:1] == ["-c"] else []
@@ -94,7 +90,7 @@ def _without_magic(cell: str) -> str:
 def text_of(filename: str) -> Text:
     if filename == "<string>" and sys.argv[:1] == ["-c"]:
         return Text(filename, sys.orig_argv[max(-len(sys.argv), -len(sys.orig_argv))])
-    label = getattr(getattr(_shell(), "compile", None), "format_code_name", lambda _: None)(filename)
+    label = getattr(getattr(ipython.shell(), "compile", None), "format_code_name", lambda _: None)(filename)
     return Text(" ".join(label) if label else filename, _source(filename))
 
 

@@ -10,9 +10,9 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal, cast
 
-from .._host import origins
+from .._host import ipython, origins
 
 _Filter = tuple[str, Any, tuple[str, str], Any, int]
 
@@ -47,12 +47,18 @@ def capture(loggers: Iterable[logging.Logger]) -> bytes:
         or not logger.propagate
     ]
     filters = [_describe(entry) for entry in warnings.filters]
-    return pickle.dumps((sys.getrecursionlimit(), logging.root.manager.disable, filters, described))
+    shell = "notebook" if ipython.is_notebook() else "terminal" if ipython.shell() else None
+    return pickle.dumps((sys.getrecursionlimit(), logging.root.manager.disable, filters, described, shell))
+
+
+def front_end(state: bytes) -> Literal["notebook", "terminal"] | None:
+    """Return the kind of IPython that the caller runs in."""
+    return cast("Literal['notebook', 'terminal'] | None", pickle.loads(state)[4])
 
 
 def restore_interpreter(state: bytes, loaded: bool) -> None:
     """Until the function is `loaded`, imports that the caller made long ago must not meet an "error" filter."""
-    limit, disabled, filters, described = pickle.loads(state)
+    limit, disabled, filters, described, _ = pickle.loads(state)
     sys.setrecursionlimit(limit)
     if logging.root.manager.disable != disabled:
         logging.disable(disabled)

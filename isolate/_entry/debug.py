@@ -1,0 +1,140 @@
+"""`debug`: one trial again, in the caller's own process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, TypeVar
+
+from .. import _context
+from .._backend import Settings, known_backends, known_libraries
+from .._child.frameworks import Frameworks, Seeds, derived_seed
+from .._child.imports import ImportHook
+from .._errors import IsolateError, TrialError, require, warn
+from .._results.replay import Replay, facts_of
+from .._results.results import Trial
+from .._text import brief
+from .._wire.messages import Sources
+from .._wire.pieces import Pieces
+from .grid import CallBinder
+
+_T = TypeVar("_T")
+_SET_UP = {
+    "initializer": "debug() does not run the sweep's initializer. If the function needs it, call it first.",
+    "env": "debug() does not apply the sweep's env=. If the function needs those variables, set them first.",
+}
+
+
+def debug(fn: Callable[..., _T], trial: Trial[Any] | TrialError, *, fixed: Mapping[str, Any] | None = None) -> _T:
+    """Run a trial again in this process, so that `breakpoint()`, `pdb` and `%debug` work.
+
+    It has the same parameters, `current()` and random streams as in its last attempt, but no memory cap and
+    no timeout. Pass the sweep's `fixed` again. Returns the function's value, or raises what it raises.
+    """
+    __tracebackhide__ = True
+    if not isinstance(trial, (Trial, TrialError)):
+        raise TypeError(
+            f"debug() needs a Trial or a TrialError, such as isolate.last_results().trials[3]; got {brief(trial)}"
+        )
+    fixed = dict(fixed or {})
+    binder = CallBinder(fn, fixed, None)
+    stored, gpus, directory = facts_of(trial)
+    replay = Replay(*stored) if stored else _guessed(trial, binder)
+    _check(replay, fixed)
+    args, kwargs = _call(replay, _copied(trial.params), trial.index)
+    context = _context.Context(
+        trial.index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
+    )
+    with _as_current(context.within(str(directory)) if directory else context):
+        with _seeded(_seeds(replay, trial.index)) if stored else contextlib.nullcontext():
+            return fn(*args, **{**fixed, **kwargs})
+
+
+def _guessed(trial: Trial[Any] | TrialError, binder: CallBinder) -> Replay:
+    warn(
+        f"Trial {trial.index} has no record of its seeds, because it never ran or was stored by an earlier "
+        "version of isolate. It runs with this process's random streams."
+    )
+    return Replay("keywords" if binder.takes_keywords(trial.params) else "argument", None, {}, (), ())
+
+
+def _check(replay: Replay, fixed: Mapping[str, Any]) -> None:
+    if missing := [name for name in replay.fixed if name not in fixed]:
+        names = ", ".join(f"{name!r}: ..." for name in missing)
+        raise TypeError(f"a trial does not keep its sweep's fixed values, so debug() needs fixed={{{names}}}")
+    for option in replay.set_up:
+        warn(_SET_UP[option])
+    if replay.world_size > 1:
+        warn(f"debug() runs rank {replay.rank} of {replay.world_size} alone, so it can join no process group.")
+
+
+def _copied(params: Any) -> Any:
+    """A trial changes only its own copy, so a second `debug` must find the parameters as they were."""
+    unique = [value for value in vars(sys.modules["__main__"]).values() if type(value) in (object, ModuleType)]
+    try:
+        return copy.deepcopy(params, {id(value): value for value in unique})
+    except (TypeError, copy.Error, RuntimeError):  # more can be sent than copied
+        return copy.copy(params)
+
+
+def _call(replay: Replay, params: Any, number: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if replay.call == "objective":
+        return (require("optuna", "debug()").trial.FixedTrial(params, number),), {}
+    if replay.call == "keywords":  # a Pool numbers the positional arguments among them
+        args = tuple(value for name, value in params.items() if name.startswith("#"))
+        return args, {name: value for name, value in params.items() if not name.startswith("#")}
+    return (params,) if replay.call == "argument" else tuple(params), {}
+
+
+def _seeds(replay: Replay, number: int) -> Seeds:
+    if (seed := replay.seed) is not None:
+        return lambda name: seed
+    return lambda name: derived_seed(replay.random, name, number, replay.rank, replay.failures)
+
+
+@contextlib.contextmanager
+def _seeded(seeds: Seeds) -> Iterator[None]:
+    """Seed the global generators as a worker does, also those of a library that the function imports."""
+    backends = list({row.name: row for row in (*known_libraries(), *known_backends().values())}.values())
+    later = [backend for backend in backends if backend.module and backend.module not in sys.modules]
+    restorers = [backend.save_random() for backend in backends if backend not in later]
+    imports = ImportHook(Sources((), Pieces.of([], 0), {}, ()), set(), lambda _: None)
+    try:
+        Frameworks(backends, [], Settings(), seeds).install(imports)
+        yield
+    finally:
+        sys.meta_path.remove(imports)
+        for backend in later:
+            if backend.module in sys.modules:  # it had no state to go back to
+                backend.seed(random.SystemRandom().getrandbits(31))
+        for restore in restorers:
+            restore()
+
+
+@contextlib.contextmanager
+def _as_current(context: _context.Context) -> Iterator[None]:
+    earlier, _context.worker = _context.worker, _InCaller(context)
+    try:
+        yield
+    finally:
+        _context.worker = earlier
+
+
+class _InCaller:
+    """Stands in for a worker. What the function reports goes nowhere."""
+
+    def __init__(self, context: _context.Context) -> None:
+        self.context = context
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        pass
+
+    def send(self, message: object) -> None:
+        pass
+
+    def ask(self, question: Any) -> Any:
+        raise IsolateError("this stands in for an Optuna trial or study, and works only inside its trial")
