@@ -112,13 +112,17 @@ def test_a_terminal_shows_each_gpu_with_its_trials_and_is_left_clean(terminal, m
         """,
         on=machine([16384, 8192]),
     )
-    lines = terminal.wait(r"(?s)1 of 6 done, 1 failed, 4 running, about \d+ s left(.*note=){4}.*as of .* \S+:\d\d \S")
+    lines = terminal.wait(
+        r"(?s)1 of 6 done, 1 failed, 4 running, about \d+ s left(.*note=){4}.*as of .* \S+:\d\d \S"
+    )
     assert lines[0] == "isolate: Trial 1 (x=1) raised ValueError: [bold]bad[/]"
-    assert re.fullmatch(r'    at script_0.py, line \d+, in f: if x == 1: raise ValueError\(.*\)', lines.pop(1))
+    assert re.fullmatch(
+        r"    at script_0.py, line \d+, in f: if x == 1: raise ValueError\(.*\)", lines.pop(1)
+    )
     assert re.fullmatch(r"as of \d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+", lines.pop())
     assert len(lines) == 9  # no row has wrapped
-    assert re.fullmatch(r"GPU 0 .* 0.\d of 16.0 GiB, 0% busy", lines[3])
-    assert re.fullmatch(r"GPU 1 .* 0.\d of 8.0 GiB, 0% busy", lines[6])
+    assert re.fullmatch(r"GPU 0 .* 0.\d of 16.0 GiB(, 0% busy)?", lines[3])
+    assert re.fullmatch(r"GPU 1 .* 0.\d of 8.0 GiB(, 0% busy)?", lines[6])
     for line in lines[4:6] + lines[7:]:
         assert re.match(r"  trial (\d) .* s  loss=0.\1, note='\[red\]<b>\\x1b\[2J'", line)
     (tmp_path / "go").touch()

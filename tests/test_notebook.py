@@ -223,7 +223,10 @@ def test_bars_bytes_markup_and_a_gigabyte_of_output(execute):
     assert odd == "[0] \ufffd\ufffd <b>[red]"
     flood = text_of(cells[2])
     assert len(flood) < 1 << 20
-    assert "Trial 0 has printed 256 KiB; the rest is not shown here. directory= or log_dir= keeps all of it." in flood
+    assert (
+        "Trial 0 has printed 256 KiB; the rest is not shown here. directory= or log_dir= keeps all of it."
+        in flood
+    )
     assert "[3] the end of 3\n" in flood
     assert len(text_of(cells[3])) < 2.1 * (1 << 20)
     assert text_of(cells[3]).count("further output is not shown") == 1

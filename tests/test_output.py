@@ -119,8 +119,8 @@ def test_output_is_shown_and_logged_while_the_trial_runs(script, tmp_path):
 def test_a_log_that_cannot_be_written_costs_no_result(script):
     run = script("""
         import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
-        tell(isolate.map(lambda x: print("x" * 2 * MIB) or x, range(3), log_dir="logs", output="quiet"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8 * MIB, 8 * MIB))
+        tell(isolate.map(lambda x: print("x" * 9 * MIB) or x, range(3), log_dir="logs", output="quiet"))
     """)
     assert run.finish() == [[0, 1, 2]]
     assert run.stderr.count("Some output could not be written") == 1

@@ -43,7 +43,9 @@ class Notebook(Screen):
         if not bundle["update"]:
             self.write(1, f"{label.rstrip()}\n")
         name = bundle["id"] and f"{self._name} {label}{bundle['id']}"  # trials may all choose the same
-        display(bundle["data"], metadata=bundle["metadata"], raw=True, display_id=name, update=bundle["update"])
+        display(
+            bundle["data"], metadata=bundle["metadata"], raw=True, display_id=name, update=bundle["update"]
+        )
 
     def draw(self, view: View) -> None:
         headline = f"<b>{escape(view.headline)}</b>"
@@ -55,7 +57,7 @@ class Notebook(Screen):
             rows.append(name + _bar(device.fill, 12, "#3b82c4") + escape(device.note))
             for trial in device.trials:
                 start = f"  {trial.name:{numbers}}  {trial.elapsed:>7}  {trial.metrics}".rstrip()
-                rows.append(f'{escape(start)}  {_faint(trial.params)}')
+                rows.append(f"{escape(start)}  {_faint(trial.params)}")
                 rows += [escape(f"    {trial.bar}")] if trial.bar else []
         self._show(f"{view.headline} ({view.drawn})", [*rows, _faint(view.drawn)])
 

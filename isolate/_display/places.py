@@ -48,7 +48,9 @@ def is_users(file: str) -> bool:
 
 
 def _is_ours(file: str) -> bool:
-    return file.startswith(PACKAGE_FOLDER) or f"{os.sep}isolate_backends{os.sep}" in file or file == "<string>"
+    return (
+        file.startswith(PACKAGE_FOLDER) or f"{os.sep}isolate_backends{os.sep}" in file or file == "<string>"
+    )
 
 
 def _frames(failure: Failure) -> Iterator[re.Match[str]]:

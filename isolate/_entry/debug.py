@@ -15,6 +15,7 @@ from .._backend import Settings, known_backends, known_libraries
 from .._child.frameworks import Frameworks, Seeds, derived_seed
 from .._child.imports import ImportHook
 from .._errors import IsolateError, TrialError, require, warn
+from .._gpu.visibility import devices
 from .._results.replay import Replay, facts_of
 from .._results.results import Trial
 from .._text import brief
@@ -29,7 +30,9 @@ _SET_UP = {
 }
 
 
-def debug(fn: Callable[..., _T], trial: Trial[Any] | TrialError, *, fixed: Mapping[str, Any] | None = None) -> _T:
+def debug(
+    fn: Callable[..., _T], trial: Trial[Any] | TrialError, *, fixed: Mapping[str, Any] | None = None
+) -> _T:
     """Run a trial again in this process, so that `breakpoint()`, `pdb` and `%debug` work.
 
     It has the same parameters, `current()` and random streams as in its last attempt, but no memory cap and
@@ -46,12 +49,13 @@ def debug(fn: Callable[..., _T], trial: Trial[Any] | TrialError, *, fixed: Mappi
     replay = Replay(*stored) if stored else _guessed(trial, binder)
     _check(replay, fixed)
     args, kwargs = _call(replay, _copied(trial.params), trial.index)
+    gpus = gpus if gpus and devices() else ()  # on a machine with none, `device()` must say so
     context = _context.Context(
         trial.index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
     )
-    with _as_current(context.within(str(directory)) if directory else context):
-        with _seeded(_seeds(replay, trial.index)) if stored else contextlib.nullcontext():
-            return fn(*args, **{**fixed, **kwargs})
+    seeded = _seeded(_seeds(replay, trial.index)) if stored else contextlib.nullcontext()
+    with _as_current(context.within(directory and str(directory))), seeded:
+        return fn(*args, **{**fixed, **kwargs})
 
 
 def _guessed(trial: Trial[Any] | TrialError, binder: CallBinder) -> Replay:
@@ -69,12 +73,16 @@ def _check(replay: Replay, fixed: Mapping[str, Any]) -> None:
     for option in replay.set_up:
         warn(_SET_UP[option])
     if replay.world_size > 1:
-        warn(f"debug() runs rank {replay.rank} of {replay.world_size} alone, so it can join no process group.")
+        warn(
+            f"debug() runs rank {replay.rank} of {replay.world_size} alone, so it can join no process group."
+        )
 
 
 def _copied(params: Any) -> Any:
     """A trial changes only its own copy, so a second `debug` must find the parameters as they were."""
-    unique = [value for value in vars(sys.modules["__main__"]).values() if type(value) in (object, ModuleType)]
+    unique = [
+        value for value in vars(sys.modules["__main__"]).values() if type(value) in (object, ModuleType)
+    ]
     try:
         return copy.deepcopy(params, {id(value): value for value in unique})
     except (TypeError, copy.Error, RuntimeError):  # more can be sent than copied

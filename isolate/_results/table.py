@@ -71,7 +71,7 @@ def html(trials: Sequence[Trial], caption: str) -> str:
             rows.append("<td>...</td>" * (len(names) + errors))
         cells = "".join(f'<td style="white-space:nowrap">{escape(column[row])}</td>' for _, column in columns)
         if errors:
-            cells += f'<td style="text-align:left;min-width:16em">{_error(trial.error)}</td>'
+            cells += f'<td style="text-align:left;min-width:16em;color:#d64545">{_error(trial.error)}</td>'
         rows.append(f"<th>{trial.index}</th>{cells}")
     head = "".join(f"<th>{escape(shorten(one_line(name), 40))}</th>" for name in names)
     head += '<th style="text-align:left">error</th>' if errors else ""
@@ -93,9 +93,10 @@ def _error(error: TrialError | None) -> str:
     """One line and the place, which open to the whole text."""
     if error is None:
         return ""
-    line = f'<span style="color:#d64545">{escape(shorten(one_line(error.summary), 120))}</span>'
-    if isinstance(error, TrialCancelled):
+    line = escape(shown := shorten(one_line(error.summary), 120))
+    if isinstance(error, TrialCancelled) or str(error) == shown:
         return line
+    vars(error).setdefault("place", "")
     place = f'<br><span style="opacity:0.7">{escape(error.place)}</span>' if error.place else ""
     whole = f'<pre style="white-space:pre-wrap;margin:0.5em 0">{escape(printable(str(error)))}</pre>'
     return f'<details><summary style="cursor:pointer">{line}{place}</summary>{whole}</details>'
@@ -152,6 +153,9 @@ def spread(name: str, value: Any) -> Mapping[Any, Any]:
     """A dict with names for keys is a record. Any other, such as counts by class, is one value."""
     is_record = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     return value if is_record else {name: value}
+
+
+_spread = spread
 
 
 def _cell(value: Any) -> str:

@@ -22,7 +22,7 @@ def reduce(trace: TracebackType | None) -> tuple[Any, ...]:
     while trace:
         code, names = trace.tb_frame.f_code, trace.tb_frame.f_globals
         line = trace.tb_lineno or code.co_firstlineno
-        kept = {name: names[name] for name in ("__name__", "__file__") if name in names}
+        kept: dict[str, Any] = {name: names[name] for name in ("__name__", "__file__") if name in names}
         frames.append((code.co_filename, code.co_name, code.co_firstlineno, line, _span(trace), kept))
         trace = trace.tb_next
     return _traceback, (frames,)
