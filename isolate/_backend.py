@@ -55,6 +55,8 @@ class Fault:
     """Size of the allocation that failed, if known."""
     certain: bool = True
     """False if the error has other causes too. Such a trial gets one larger retry, if it was capped."""
+    by_driver: bool = False
+    """True if the allocation was outside the framework's allocator, so that no cap can have refused it."""
 
 
 @public
@@ -62,7 +64,7 @@ class Backend:
     """Teaches isolate one framework. Set `name`, and override only the methods you need.
 
     Instances are pickled and sent to workers, so import the framework inside the methods.
-    All but `environment`, `preload` and `diagnose` are called only once `module` is imported.
+    Those for variables, `preload` and those that diagnose may be called before `module` is imported.
     """
 
     name: str = ""
@@ -77,6 +79,15 @@ class Backend:
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
         """Return variables to set (None: unset) in a new worker. The trial cannot change them."""
+        return {}
+
+    def program_environment(
+        self, settings: Settings, inherited: Mapping[str, str]
+    ) -> Mapping[str, str | None]:
+        """Return the variables from which the framework reads its cap in another program.
+
+        `inherited` is what that program would get otherwise. `environment` is set there too.
+        """
         return {}
 
     def configure(self, settings: Settings) -> None:
@@ -116,6 +127,10 @@ class Backend:
 
     def diagnose(self, error: BaseException) -> Fault | None:
         """Recognise the framework's ways of saying that memory ran out."""
+        return None
+
+    def diagnose_output(self, text: str) -> Fault | None:
+        """Do as `diagnose`, from the last output of a program that failed."""
         return None
 
     def reduce(self, obj: Any, returning: bool) -> Any:

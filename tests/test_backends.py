@@ -135,7 +135,7 @@ def test_on_gpus(run, framework, machine):
         assert sorted(gpus.uuids[context.card] for context in ledger) == sorted(uuids)
         assert {context.card for context in ledger} == {1, 2}
         assert max(context.peak_bytes for context in capped) <= (2048 + 500) * MIB
-        assert (3000 + 500) * MIB <= uncapped.peak_bytes < 8000 * MIB
+        assert uncapped.peak_bytes >= (3000 + 500) * MIB
 
 
 def test_a_gpu_that_cannot_be_used_is_said_once(run, machine):

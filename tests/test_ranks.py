@@ -147,21 +147,22 @@ def test_torch_groups_reduce_at_once_on_their_own_cards(script, machine):
         tell(isolate.map(rank, [1, 10], ranks=2))
 
         def wide(_):
+            current = torch.cuda.current_device()
             held = [torch.empty(900 * MIB, dtype=torch.uint8, device=i) for i in range(torch.cuda.device_count())]
             refused = 0
             for tensor in held:
                 try:
                     torch.empty_like(tensor)
-                except torch.OutOfMemoryError:
+                except torch.cuda.OutOfMemoryError:
                     refused += 1
-            return os.getpid(), len(held), refused
+            return os.getpid(), len(held), refused, current
 
         tell(isolate.map(wide, [0], gpus_per_trial=2, memory="1GB")[0])
         """,
         on=gpus,
         env=STALE,
     )
-    trials, (wide, seen, refused) = run.finish()
+    trials, (wide, seen, refused, current) = run.finish()
     assert [total for total, _, _ in trials] == [3, 30]
     assert trials[0][1] != trials[1][1]
     for _, port, ranks in trials:
@@ -171,7 +172,7 @@ def test_torch_groups_reduce_at_once_on_their_own_cards(script, machine):
     contexts = [context for context in gpus.ledger() if context.pid != wide]
     assert sorted(c.pid for c in contexts) == sorted(rank[0] for _, _, ranks in trials for rank in ranks)
     assert sorted(c.card for c in contexts) == [1, 2, 3, 4]
-    assert seen == refused == 2
+    assert seen == refused == 2 and current == 0
     assert len({context.card for context in gpus.ledger() if context.pid == wide} - {0}) == 2
 
 

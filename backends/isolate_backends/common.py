@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 import sysconfig
 from typing import Any
+
+from isolate import Settings
+
+_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 
 
 def is_users(definition: Any) -> bool:
@@ -13,3 +19,27 @@ def is_users(definition: Any) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None) or ""
     installed = "-packages/" in path or path.startswith(sysconfig.get_path("stdlib"))
     return module == "__main__" or (bool(path) and not installed)
+
+
+def requested(text: str) -> int:
+    """Return the size of the allocation that an error says has failed, or 0."""
+    asked = re.search(r"allocate (\d+(?:\.\d+)?) ?(bytes|[KMG]iB)", text)
+    return int(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else 0
+
+
+class CapBreakers:
+    """Variables that choose an allocator which ignores a cap. A capped trial runs without them."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+        self._found: list[str] = []
+
+    def remove(self) -> dict[str, str | None]:
+        harmless = ("", "0", "false", "default", "bfc")
+        self._found = [name for name in self._names if os.environ.get(name, "").lower() not in harmless]
+        return dict.fromkeys(self._names)
+
+    def mention(self, settings: Settings) -> None:
+        """Call it once the framework is in use: to other trials the variables mean nothing."""
+        for name in self._found:
+            settings.warn(f"{name} is unset in trials that have a memory cap, which it would lift.")

@@ -11,9 +11,10 @@ from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
 
-from .common import is_users
+from . import xla
+from .common import CapBreakers, is_users, requested
 
-_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
+_CAP_BREAKERS = CapBreakers("XLA_PYTHON_CLIENT_ALLOCATOR", "TF_FORCE_UNIFIED_MEMORY")
 _PER_PROCESS = re.compile(r"platform|visible_devices|num_cpu_devices|backend|default_device|collectives")
 
 
@@ -28,12 +29,18 @@ class JaxBackend(Backend):
         variables: dict[str, str | None] = {}
         if settings.threads and "PJRT_NPROC" not in os.environ:
             variables["PJRT_NPROC"] = str(settings.threads)
+        # Without it, jax.distributed.initialize picks the card that has the number of Slurm's task.
+        if settings.gpus and settings.world_size > 1:
+            variables["JAX_LOCAL_DEVICE_IDS"] = str(settings.rank)
+        elif settings.gpus and "SLURM_LOCALID" in os.environ:
+            variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(len(settings.gpus))))
+        if settings.memory_limit or settings.measuring:
+            # Growth takes regions that cannot be joined, so less fits.
+            variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false" if settings.measuring else "true"
         if settings.memory_limit:
-            variables |= {
-                "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            variables |= _CAP_BREAKERS.remove() | {
                 "XLA_CLIENT_MEM_FRACTION": f"{settings.memory_limit / settings.memory_total:.6f}",
                 "XLA_PYTHON_CLIENT_MEM_FRACTION": None,  # JAX refuses to have both
-                "XLA_PYTHON_CLIENT_ALLOCATOR": None,  # the other allocators ignore the fraction
             }
         return variables
 
@@ -46,8 +53,6 @@ class JaxBackend(Backend):
             return
         if settings.world_size > 1:
             jax.config.update("jax_cuda_visible_devices", str(settings.rank))
-        if not settings.memory_limit:
-            _open_whole_card()
 
     def capture(self) -> Any:
         import jax
@@ -72,7 +77,10 @@ class JaxBackend(Backend):
         import jax
 
         # Not at import: TensorFlow imports JAX too, in trials that never use it.
-        if self._settings.gpus and _is_started() and jax.default_backend() == "cpu":
+        if not (self._settings.gpus and is_started()):
+            return
+        _CAP_BREAKERS.mention(self._settings)
+        if jax.default_backend() == "cpu":
             self._settings.warn(
                 f"Trials were given a GPU, but JAX {jax.__version__} found none and ran on the CPU. "
                 "Install JAX with its CUDA extra, or pass devices='cpu'."
@@ -81,19 +89,24 @@ class JaxBackend(Backend):
     def usage(self) -> Usage | None:
         import jax
 
-        stats = [device.memory_stats() for device in jax.local_devices()] if _is_started() else []
-        peaks = [entry["peak_bytes_in_use"] for entry in stats if entry and "peak_bytes_in_use" in entry]
-        return Usage(max(peaks)) if peaks else None
+        stats = [device.memory_stats() for device in jax.local_devices()] if is_started() else []
+        stats = [entry for entry in stats if entry and "peak_bytes_in_use" in entry]
+        if not stats:
+            return None
+        held = max(entry.get("pool_bytes", 0) for entry in stats)  # not every allocator has a pool
+        return Usage(max(entry["peak_bytes_in_use"] for entry in stats), held if held > 0 else None)
 
     def diagnose(self, error: BaseException) -> Fault | None:
-        if type(error).__name__ not in ("JaxRuntimeError", "XlaRuntimeError", "ValueError"):
-            return None
-        if "jax" not in sys.modules or not (text := str(error)).startswith("RESOURCE_EXHAUSTED"):
-            return None
-        if not _is_started() or sys.modules["jax"].default_backend() == "cpu":
+        text = str(error)
+        own = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError", "ValueError")
+        if not (own and "jax" in sys.modules and text.startswith("RESOURCE_EXHAUSTED")):
+            return xla.diagnose(text)
+        if not is_started() or sys.modules["jax"].default_backend() == "cpu":
             return Fault("host_memory")
-        asked = re.search(r"allocate (\d+(?:\.\d+)?) ?(bytes|[KMG]iB)", text)
-        return Fault("gpu_memory", int(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else 0)
+        return Fault("gpu_memory", requested(text))
+
+    def diagnose_output(self, text: str) -> Fault | None:
+        return xla.diagnose(text)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         import jax
@@ -135,16 +148,5 @@ def _register_node(kind: Any, flatten: Any, unflatten: Any) -> None:
         tree_util.register_pytree_node(kind, flatten, unflatten)
 
 
-def _open_whole_card() -> None:
-    """Change JAX's defaults, not the user's settings: it would take 75% at once and never more.
-
-    A trial retried alone would then have less than under its last cap, and every reading would be 75%.
-    """
-    client: Any = sys.modules.get("jaxlib.xla_client")
-    if options := getattr(client, "generate_pjrt_gpu_plugin_options", None):
-        defaults = {"preallocate": False, "memory_fraction": 0.95}
-        client.generate_pjrt_gpu_plugin_options = lambda: defaults | dict(options())
-
-
-def _is_started() -> bool:
+def is_started() -> bool:
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))

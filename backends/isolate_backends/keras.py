@@ -17,7 +17,8 @@ from typing import Any
 from isolate import Backend, IsolateWarning, current, devices
 
 from .common import is_users
-from .tensorflow import is_started
+from .jax import is_started as jax_is_started
+from .tensorflow import is_started as tensorflow_is_started
 
 _KERAS_OWN = re.compile(r"_.*|name|built|compiled|history|loss|optimizer|activity_regularizer|\w+_function")
 
@@ -166,20 +167,33 @@ def _import_keras(backend: str) -> Any:
 
 @contextlib.contextmanager
 def _on_host(keras: Any) -> Iterator[None]:
-    if keras.backend.backend() == "tensorflow" and not is_started() and devices():
-        import tensorflow as tf
-
-        # Starting TensorFlow opens every visible GPU and fills the first, whatever device is asked for.
-        if tf.config.get_visible_devices("GPU"):
-            tf.config.set_visible_devices([], "GPU")
-            warnings.warn(
-                "A Keras model came back from a trial. To load it without taking the GPUs, TensorFlow in "
-                "this process now uses the CPU only. To avoid that, return model.get_weights() or a path.",
-                IsolateWarning,
-                stacklevel=2,
-            )
+    # Starting TensorFlow or JAX opens every visible GPU and fills one, whatever device is asked for.
+    if framework := _confine_to_cpu(keras.backend.backend()):
+        warnings.warn(
+            f"A Keras model came back from a trial. To load it without taking the GPUs, {framework} in "
+            "this process now uses the CPU only. To avoid that, return model.get_weights() or a path.",
+            IsolateWarning,
+            stacklevel=2,
+        )
     with keras.device("cpu"):
         yield
+
+
+def _confine_to_cpu(backend: str) -> str | None:
+    """Hide the GPUs from a framework that has not started. Return its name if that changed anything."""
+    if backend == "tensorflow" and not tensorflow_is_started() and devices():
+        import tensorflow as tf
+
+        if tf.config.get_visible_devices("GPU"):
+            tf.config.set_visible_devices([], "GPU")
+            return "TensorFlow"
+    if backend == "jax" and not jax_is_started() and devices():
+        import jax
+
+        if jax.config.jax_platforms != "cpu":
+            jax.config.update("jax_platforms", "cpu")
+            return "JAX"
+    return None
 
 
 def _load(backend: str, archive: bytes, custom_objects: dict[str, Any], attributes: Any = ()) -> Any:

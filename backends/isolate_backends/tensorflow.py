@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
 
+from . import xla
+from .common import CapBreakers
+
 _MIB = 1 << 20
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_CAP_BREAKERS = CapBreakers("TF_GPU_ALLOCATOR")
 _LARGER = "A trial asked TensorFlow for more GPU memory than its cap. The cap stays."
 
 
@@ -39,10 +45,13 @@ class TensorFlowBackend(Backend):
         ),
         "tensorflow.*_parallelism_threads",
     )
+    _takes_its_cap = False
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
-        # With a limit, this is the only way to grow up to it rather than take it all at once.
-        return {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if settings.gpus else {}
+        if settings.memory_limit:
+            # Nothing caps TensorFlow in a program that the trial starts. Growing, it spares the neighbours.
+            return {_GROWTH: "true"} | _CAP_BREAKERS.remove()
+        return {_GROWTH: "true"} if settings.measuring else {}
 
     def configure(self, settings: Settings) -> None:
         import tensorflow as tf
@@ -53,7 +62,8 @@ class TensorFlowBackend(Backend):
             if "TF_NUM_INTEROP_THREADS" not in os.environ:
                 tf.config.threading.set_inter_op_parallelism_threads(min(2, settings.threads))
         if settings.gpus:
-            _at_first_use(lambda: _pin(settings), settings)
+            at_once = bool(settings.memory_limit) and not settings.measuring
+            self._takes_its_cap = _at_first_use(settings, at_once) and at_once
 
     def seed(self, seed: int) -> None:
         import tensorflow as tf
@@ -108,18 +118,25 @@ class TensorFlowBackend(Backend):
         import tensorflow as tf
 
         peaks = [tf.config.experimental.get_memory_info(name)["peak"] for name in _gpus_in_use()]
-        return Usage(max(peaks)) if peaks else None
+        if not peaks:
+            return None
+        # TensorFlow tells what is in use, never what it has taken. That is known only if it took its cap.
+        gpus = tf.config.get_visible_devices("GPU") if self._takes_its_cap and all(peaks) else []
+        parts = [tf.config.get_logical_device_configuration(gpu) for gpu in gpus]
+        held = [int(sum(part.memory_limit for part in each) * _MIB) for each in parts]
+        return Usage(max(peaks), max(held, default=None))
 
     def diagnose(self, error: BaseException) -> Fault | None:
-        if not type(error).__module__.startswith("tensorflow"):
-            return None
-        text = str(error)
+        return self.diagnose_output(f"{type(error).__name__}: {error}")
+
+    def diagnose_output(self, text: str) -> Fault | None:
         if "Dst tensor is not initialized" in text:  # a copy to the GPU found no room
             return Fault("gpu_memory")
-        if type(error).__name__ == "ResourceExhaustedError" and re.search(r"OOM|memory|allocat", text):
-            on_host = re.search(r"by allocator (mkl)?cpu", text) or ("CPU:" in text and "GPU" not in text)
+        if found := re.search(r"ResourceExhaustedError: (.*(OOM|memory|allocat).*)", text, re.DOTALL):
+            cause = found[1]
+            on_host = re.search(r"by allocator (mkl)?cpu", cause) or ("CPU:" in cause and "GPU" not in cause)
             return Fault("host_memory" if on_host else "gpu_memory")
-        return None
+        return xla.diagnose(text)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         import tensorflow as tf
@@ -170,14 +187,28 @@ def _gpus_in_use() -> list[str]:
     return [gpu.name for gpu in tf.config.list_logical_devices("GPU")] if is_started() else []
 
 
-def _at_first_use(pin: Callable[[], None], settings: Settings) -> None:
-    """Pin just before the runtime starts: until then the trial's own device set-up is still legal."""
+@contextlib.contextmanager
+def _without_growth() -> Iterator[None]:
+    """Hide the variable from a starting runtime. Growth takes regions that cannot be joined, so less fits."""
+    process = importlib.import_module(os.name)  # below `os`, which keeps a trial from changing it
+    process.unsetenv(_GROWTH)
+    try:
+        yield
+    finally:
+        process.putenv(_GROWTH, "true")
+
+
+def _at_first_use(settings: Settings, at_once: bool) -> bool:
+    """Pin just before the runtime starts: until then the trial's own device set-up is still legal.
+
+    With `at_once` the runtime takes its whole cap. Return False if this release can only be pinned now.
+    """
     import tensorflow as tf
 
     context = _eager_context()
     if not hasattr(context, "ensure_initialized") or not hasattr(context, "_initialized"):
-        pin()
-        return
+        _pin(settings)
+        return False
     start, set_limits = context.ensure_initialized, context.set_logical_device_configuration
 
     def too_late(gpu: Any, limits: Any) -> None:
@@ -189,13 +220,15 @@ def _at_first_use(pin: Callable[[], None], settings: Settings) -> None:
             settings.warn(_LARGER)
 
     def ensure_initialized() -> None:
-        if context.ensure_initialized is ensure_initialized:
-            pin()
-            # The usual first lines of a script would now raise, in a reused process for instance.
-            context.set_memory_growth = lambda gpu, enable: None
-            context.set_logical_device_configuration = too_late
-            context.ensure_initialized = start
-        start()
+        first = context.ensure_initialized is ensure_initialized
+        with _without_growth() if first and at_once else contextlib.nullcontext():
+            if first:
+                _pin(settings)
+                # The usual first lines of a script would now raise, in a reused process for instance.
+                context.set_memory_growth = lambda gpu, enable: None
+                context.set_logical_device_configuration = too_late
+                context.ensure_initialized = start
+            start()
 
     context.ensure_initialized = ensure_initialized
     open_session = tf.compat.v1.Session.__init__
@@ -205,6 +238,7 @@ def _at_first_use(pin: Callable[[], None], settings: Settings) -> None:
         open_session(*args, **kwargs)
 
     tf.compat.v1.Session.__init__ = open_session_within_cap
+    return True
 
 
 def _pin(settings: Settings) -> None:
@@ -226,18 +260,17 @@ def _pin(settings: Settings) -> None:
     if settings.world_size > 1:
         visible = [gpu for gpu in gpus[settings.rank :][:1] if gpu in visible]
     tf.config.set_visible_devices(visible, "GPU")
+    if not settings.memory_limit:
+        return
+    _CAP_BREAKERS.mention(settings)
+    cap = settings.memory_limit // _MIB
     for gpu in visible:
         own = [part.memory_limit for part in tf.config.get_logical_device_configuration(gpu) or ()]
-        if settings.memory_limit:
-            cap = settings.memory_limit // _MIB
-            if sum(own) > cap:
-                settings.warn(_LARGER)
-                own = [limit * cap // sum(own) for limit in own]
-            limits = [tf.config.LogicalDeviceConfiguration(memory_limit=limit) for limit in own or [cap]]
-            tf.config.set_logical_device_configuration(gpu, limits)
-        elif not own:
-            with contextlib.suppress(ValueError):
-                tf.config.experimental.set_memory_growth(gpu, True)
+        if sum(own) > cap:
+            settings.warn(_LARGER)
+            own = [limit * cap // sum(own) for limit in own]
+        limits = [tf.config.LogicalDeviceConfiguration(memory_limit=limit) for limit in own or [cap]]
+        tf.config.set_logical_device_configuration(gpu, limits)
 
 
 def _function(python_function: Any, options: dict[str, Any]) -> Any:

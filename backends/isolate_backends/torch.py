@@ -10,15 +10,23 @@ import os
 import pickle
 import re
 import socket
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage, device
 
 from . import torch_settings
+from .common import CapBreakers, requested
 
-_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
+_CAP_BREAKERS = CapBreakers("PYTORCH_NO_CUDA_MEMORY_CACHING")
+_ALLOCATOR_OPTIONS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # it reads the first that is set
+_FRACTION = "per_process_memory_fraction"
+_COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
+_MOST_COMPILE_THREADS = 32  # Inductor's own limit
+# cuDNN says the same when no plan's workspace fits and when there is no plan at all.
+_PERHAPS_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
 _SHARE_FROM = 1 << 16
 _kept_alive: list[Any] = []
 _warn: list[Callable[[str], None]] = [Settings().warn]
@@ -50,12 +58,33 @@ class TorchBackend(Backend):
         ),
     )
 
+    def environment(self, settings: Settings) -> Mapping[str, str | None]:
+        variables = _CAP_BREAKERS.remove() if settings.memory_limit else {}
+        if settings.threads and _COMPILE_THREADS not in os.environ:
+            variables[_COMPILE_THREADS] = str(min(settings.threads, _MOST_COMPILE_THREADS))
+        return variables
+
+    def program_environment(
+        self, settings: Settings, inherited: Mapping[str, str]
+    ) -> Mapping[str, str | None]:
+        if not settings.memory_limit or _installed_release() < (2, 10):  # older ones refuse the option
+            return {}
+        name = next((name for name in _ALLOCATOR_OPTIONS if name in inherited), _ALLOCATOR_OPTIONS[0])
+        given, fraction = inherited.get(name, ""), min(1.0, settings.memory_limit / settings.memory_total)
+        if any(float(own) <= fraction for own in re.findall(rf"{_FRACTION}\s*:\s*(\d*\.?\d+)", given)[-1:]):
+            return {}
+        options = [option for option in given.split(",") if option.strip() and _FRACTION not in option]
+        return {name: ",".join([*options, f"{_FRACTION}:{fraction:.6f}"])}
+
     def configure(self, settings: Settings) -> None:
         import torch
 
         _warn[0] = settings.warn
         if settings.threads and torch.get_num_threads() != settings.threads:
             torch.set_num_threads(settings.threads)
+        inductor: Any = sys.modules.get("torch._inductor.config")
+        if inductor and _COMPILE_THREADS in os.environ:  # it was preloaded before the variable was set
+            inductor.compile_threads = int(os.environ[_COMPILE_THREADS])
         if settings.rendezvous_fd is not None:
             _host_rendezvous(settings.rendezvous_fd)
         if not settings.gpus:
@@ -124,15 +153,17 @@ class TorchBackend(Backend):
         return Usage(peak, max(map(torch.cuda.memory_reserved, indices)))
 
     def diagnose(self, error: BaseException) -> Fault | None:
-        if not isinstance(error, RuntimeError):
-            return None
         text = str(error)
+        if type(error).__name__ == "OutOfMemoryError" and type(error).__module__.startswith("torch"):
+            return Fault("gpu_memory", requested(text))
+        return self.diagnose_output(text)
+
+    def diagnose_output(self, text: str) -> Fault | None:
         if "DefaultCPUAllocator" in text:
             return Fault("host_memory")
-        if type(error).__name__ == "OutOfMemoryError" and type(error).__module__.startswith("torch"):
-            asked = re.search(r"Tried to allocate ([\d.]+) (bytes|[KMG]iB)", text)
-            return Fault("gpu_memory", int(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else 0)
-        return None
+        if (start := text.rfind("CUDA out of memory")) >= 0:
+            return Fault("gpu_memory", requested(text[start:]))
+        return Fault("gpu_memory", certain=False) if any(hint in text for hint in _PERHAPS_MEMORY) else None
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         import torch
@@ -177,6 +208,15 @@ class TorchBackend(Backend):
         return type(obj) is torch.Generator
 
 
+def _installed_release() -> tuple[int, ...]:
+    from importlib import metadata
+
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
+
+
 def _devices_in_use() -> list[int]:
     import torch
 
@@ -193,8 +233,11 @@ def _cap(settings: Settings) -> None:
         index: min(1.0, settings.memory_limit / torch.cuda.get_device_properties(index).total_memory)
         for index in ([settings.rank] if settings.world_size > 1 else range(len(settings.gpus)))
     }
-    for index, fraction in limits.items():
-        torch.cuda.set_per_process_memory_fraction(fraction, index)
+    _CAP_BREAKERS.mention(settings)
+    current = torch.cuda.current_device()
+    # Up to PyTorch 2.9 this also makes the device current, so the current one goes last.
+    for index in sorted(limits, key=lambda index: index == current):
+        torch.cuda.set_per_process_memory_fraction(limits[index], index)
     if set_fraction := getattr(torch._C, "_cuda_setMemoryFraction", None):
 
         def at_most(fraction: float, index: int) -> None:
@@ -229,6 +272,8 @@ def _host_rendezvous(fd: int) -> None:
     import torch.distributed
 
     if torch.distributed.is_available():
+        # Before 2.8 the libuv server cannot take over a socket.
+        server = {"use_libuv": False} if torch.__version__ < "2.8" else {}
         store = torch.distributed.TCPStore(
             "127.0.0.1",
             int(os.environ["MASTER_PORT"]),
@@ -237,6 +282,7 @@ def _host_rendezvous(fd: int) -> None:
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=fd,
+            **server,
         )
         _kept_alive.append(store)
 

@@ -95,11 +95,16 @@ class Frameworks:
         return used[0] if used else None
 
     def diagnose(self, error: BaseException | None) -> Fault | None:
+        found = list(self._faults(error))
+        certain = next((fault for fault in found if fault.certain), None)
+        return certain or (found[0] if found and self._settings.gpus else None)
+
+    def _faults(self, error: BaseException | None) -> Iterator[Fault]:
         for _ in range(10):  # libraries wrap the original
             if error is None:
                 break
-            found = (backend.diagnose(error) for backend in self.backends)
-            if fault := next(filter(None, found), None) or faults.of_exception(error):
-                return fault
+            for diagnose in (*(backend.diagnose for backend in self.backends), faults.of_exception):
+                with contextlib.suppress(Exception):  # an error's own __str__ may raise
+                    if fault := diagnose(error):
+                        yield fault
             error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        return None

@@ -6,27 +6,35 @@ import re
 
 from .._backend import Fault
 
-# Only errors that no program can cause: an illegal address or a failed launch is usually a bug.
+# Only errors that belong to one GPU: an illegal address or a failed launch is usually the program's bug.
 _HARDWARE = re.compile(
-    r"uncorrectable (ECC|NVLink)|ECC_?UNCORRECTABLE|NVLINK_?UNCORRECTABLE|fallen off the bus|GPU is lost",
+    r"uncorrectable (ECC|NVLink)|ECC_?UNCORRECTABLE|NVLINK_?UNCORRECTABLE|fallen off the bus|GPU is lost"
+    r"|no kernel image is available|CUDA_ERROR_NO_BINARY_FOR_GPU"  # too old or too new for this build
+    r"|device\(s\) is/are busy or unavailable|devices are busy or unavailable"
+    r"|CUDA_ERROR_DEVICE_UNAVAILABLE|cudaErrorDevicesUnavailable",
     re.IGNORECASE,
 )
-_GPU_MEMORY = re.compile(
-    r"(CUDA|HIP)( error:| driver error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+_REFUSED_BY_DRIVER = re.compile(
+    r"(CUDA|HIP)( driver)? error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_(STATUS_)?ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
     r"|Out of memory allocating [\d,]+ bytes \(allocated so far"  # CuPy's, which is a MemoryError
+    r"|Cuda failure( 2)? 'out of memory'|Failed to CUDA calloc"  # NCCL's
+    r"|\[CUDA\]: out of memory|Status: out of memory"  # CUDA's own words, as compilers pass them on
 )
+_REFUSED_BY_ALLOCATOR = re.compile(r"(CUDA|HIP) out of memory")
+# A library that found no room for its handle, or a broken installation.
+_PERHAPS_REFUSED = re.compile(r"CU(BLAS|DNN)_STATUS_NOT_INITIALIZED")
+_FAULTS = {
+    _HARDWARE: Fault("hardware"),
+    _REFUSED_BY_DRIVER: Fault("gpu_memory", by_driver=True),
+    _REFUSED_BY_ALLOCATOR: Fault("gpu_memory"),
+    _PERHAPS_REFUSED: Fault("gpu_memory", certain=False, by_driver=True),
+}
 
 
 def of_text(text: str) -> Fault | None:
-    if _HARDWARE.search(text):
-        return Fault("hardware")
-    return Fault("gpu_memory") if _GPU_MEMORY.search(text) else None
+    return next((fault for pattern, fault in _FAULTS.items() if pattern.search(text)), None)
 
 
 def of_exception(error: BaseException) -> Fault | None:
-    try:
-        fault = of_text(str(error))
-    except Exception:
-        return None
-    return fault or (Fault("host_memory") if isinstance(error, MemoryError) else None)
+    return of_text(str(error)) or (Fault("host_memory") if isinstance(error, MemoryError) else None)

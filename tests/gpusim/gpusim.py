@@ -41,7 +41,7 @@ _DRIVERS = ("ok", "mismatch", "no_cuda")
 _PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids", "zero_memory")
 _MPS_SERVER_MIB = 30  # as in state.h
 _COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
-_PRELOAD = "libgpusim_cudart13.so"
+_PRELOADS = {major: f"libgpusim_cudart{major}.so" for major in (13, 12)}
 # TensorFlow ignores every GPU unless it can open these, so stand-ins are provided.
 _PLACEHOLDERS = (
     "libcublas.so.12",
@@ -76,6 +76,8 @@ class Card:
     """NVML lists processes: fully, not at all, without sizes, by another namespace's pids, or with size 0."""
     mps: bool = False
     """Whether every process on it is a client of an MPS server."""
+    capability: tuple[int, int] = (8, 0)
+    """The compute capability that NVML gives. CUDA says 8.0 of every card."""
     garbled_name: bool = False
     """Whether NVML's name for it is not UTF-8."""
 
@@ -193,7 +195,8 @@ class Machine:
         env = dict(os.environ if base is None else base)
         libraries = build()
         env["GPUSIM_DIR"] = str(self.directory)
-        for name, first in (("LD_LIBRARY_PATH", libraries), ("LD_PRELOAD", libraries / _PRELOAD)):
+        preloads = ":".join(str(libraries / name) for name in _PRELOADS.values())
+        for name, first in (("LD_LIBRARY_PATH", libraries), ("LD_PRELOAD", preloads)):
             env[name] = f"{first}:{env[name]}" if env.get(name) else str(first)
         return env
 
@@ -225,6 +228,7 @@ def _describe(card: Card, index: int, identity: str) -> str:
         f"{card.mib * MIB:d} {card.reserved_mib * MIB:d} {card.used_mib * MIB:d} {card.speed:d} "
         f"{_COMPUTE_MODES[card.compute_mode]} {utilization:d} {index + 1} {card.memory_info:d} "
         f"{_PROCESS_INFO.index(card.process_info)} {card.mps:d} {card.garbled_name:d} "
+        f"{card.capability[0]:d} {card.capability[1]:d} "
         f"{index} {identity} {card.name}"
     )
 
@@ -267,7 +271,7 @@ def build(cache: str | os.PathLike[str] | None = None) -> Path:
 def _compile_all(out: Path) -> None:
     def link(name: str, sources: Sequence[str], *flags: str, version: str = "GPUSIM") -> None:
         # Versioned symbols keep these libraries from capturing TensorFlow's own stubs
-        # of the same names, and let the preloaded one stand in for libcudart.so.13.
+        # of the same names, and let the preloaded ones stand in for libcudart.
         (out / "symbols.map").write_text(f"{version} {{ global: *; }};\n")
         command = [
             *shlex.split(os.environ.get("CC", "cc")),
@@ -281,7 +285,9 @@ def _compile_all(out: Path) -> None:
     link("libnvidia-ml.so.1", ["state.c", "turns.c", "nvml.c"])
     link("libcuda.so.1", ["state.c", "turns.c", "driver.c", "driver_memory.c", "driver_work.c"], "-ldl")
     link("libcudart.so.12", ["runtime.c"], "-DRUNTIME_MAJOR=12", "libcuda.so.1")
-    link(_PRELOAD, ["runtime.c"], "-DRUNTIME_MAJOR=13", "libcuda.so.1", version="libcudart.so.13")
+    for major, name in _PRELOADS.items():
+        flags = (f"-DRUNTIME_MAJOR={major}", "-DPRELOADED", "libcuda.so.1")
+        link(name, ["runtime.c"], *flags, version=f"libcudart.so.{major}")
     for name in _PLACEHOLDERS:
         link(name, ["placeholder.c"])
     (out / "libcuda.so").symlink_to("libcuda.so.1")

@@ -485,7 +485,7 @@ class TestFaults:
         ]
 
     def test_mps_and_odd_answers(self, tmp_path: Path) -> None:
-        odd = Card(1024, utilization=None, garbled_name=True, process_info="zero_memory")
+        odd = Card(1024, utilization=None, capability=(7, 5), garbled_name=True, process_info="zero_memory")
         machine = Machine(tmp_path, [Card(4096, mps=True, compute_mode="exclusive"), odd])
         code = """
             report(os.getpid(), open_context(0), open_context(1))
@@ -494,6 +494,7 @@ class TestFaults:
                 report(users(h), [[p.pid, p.usedGpuMemory // MIB] for p in clients])
             for ask in nv.nvmlDeviceGetUtilizationRates, nv.nvmlDeviceGetName:
                 report(error_of(ask, handles[1]).split(":")[0])
+            report(nv.nvmlSystemGetProcessName(4_999_999), nv.nvmlDeviceGetCudaComputeCapability(handles[1]))
         """
         with holding(machine, 100) as other:
             pid, *seen = run(machine, DRIVER + NVML, code)
@@ -502,6 +503,7 @@ class TestFaults:
             *([[4_999_999, 30 * MIB]], [[other.pid, CONTEXT + 100], [pid, CONTEXT]]),
             *([[pid, 0]], []),
             *("NVMLError_NotSupported", "UnicodeDecodeError"),
+            *("/usr/bin/nvidia-cuda-mps-server", [7, 5]),
         ]
 
     def test_running_process_notices_a_lost_card(self, machine: Machine) -> None:
