@@ -25,7 +25,11 @@ def lightning() -> Any:
     That is after each epoch, and after each validation within or outside one.
     """
     # The two packages have the same code, but each refuses the other's callbacks.
-    bases = [sys.modules[name].Callback for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    bases = [
+        sys.modules[name].Callback
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        if name in sys.modules
+    ]
     if not bases:
         from lightning.pytorch import Callback
 
@@ -44,7 +48,9 @@ def lightning() -> Any:
             self._report(trainer)
 
         def _report(self, trainer: Any) -> None:
-            report(**{"epoch": trainer.current_epoch, "step": trainer.global_step, **trainer.callback_metrics})
+            report(
+                **{"epoch": trainer.current_epoch, "step": trainer.global_step, **trainer.callback_metrics}
+            )
 
     return IsolateCallback()
 

@@ -45,6 +45,12 @@ class KerasBackend(Backend):
             if state.get_global_attribute("global_random_seed") is not None:
                 state.set_global_attribute("global_random_seed", random.Random(seed).getrandbits(31))
 
+    def save_random(self) -> Callable[[], object]:
+        state: Any = sys.modules.get("keras.src.backend.common.global_state")
+        names = ("global_seed_generator", "global_random_seed") if state else ()
+        saved = {name: state.get_global_attribute(name) for name in names}
+        return lambda: [state.set_global_attribute(name, value) for name, value in saved.items()]
+
     def capture(self) -> Any:
         import keras
 

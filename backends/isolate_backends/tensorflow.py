@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
@@ -80,6 +80,24 @@ class TensorFlowBackend(Backend):
 
             tf.random.set_global_generator(None)
             tf.random.get_global_generator = get_global_generator
+
+    def save_random(self) -> Callable[[], object]:
+        import tensorflow as tf
+
+        seed, stream = self.random_state(), getattr(_eager_context(), "_rng", None)
+        state = stream and stream.getstate()
+        generators = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
+        generator, getter = getattr(generators, "global_generator", None), tf.random.get_global_generator
+
+        def restore() -> None:
+            if getattr(_eager_context(), "_rng", None) is not stream:  # it has been seeded
+                tf.random.set_seed(seed)
+                tf.random.set_global_generator(generator)
+                tf.random.get_global_generator = getter
+            if state:
+                _eager_context()._rng.setstate(state)
+
+        return restore
 
     def random_state(self) -> Any:
         return getattr(_eager_context(), "_seed", None)

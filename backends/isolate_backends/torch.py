@@ -112,8 +112,17 @@ class TorchBackend(Backend):
     def save_random(self) -> Callable[[], object]:
         import torch
 
-        state = torch.default_generator.get_state()
-        return lambda: torch.default_generator.set_state(state)
+        state, seed = torch.default_generator.get_state(), torch.initial_seed()
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+
+        def restore() -> None:
+            if on_gpus is not None:
+                torch.cuda.set_rng_state_all(on_gpus)
+            elif torch.initial_seed() != seed:  # reading them would have started CUDA; they had drawn nothing
+                torch.cuda.manual_seed_all(seed)
+            torch.default_generator.set_state(state)
+
+        return restore
 
     def random_state(self) -> Any:
         import torch
