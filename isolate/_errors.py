@@ -39,6 +39,13 @@ class SerializationError(IsolateError):
 class TrialError(IsolateError):
     """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
 
+    exit_code: int | None = None
+    """The status with which its process, or its command, exited."""
+    signal: int | None = None
+    """The signal that its process, or its command, died of."""
+    place = ""
+    """Where in the user's code it happened, such as "train.py, line 5, in train". Empty if that is not known."""
+
     def __init__(self, text: str = "", index: int = 0, params: Any = None, summary: str = "") -> None:
         super().__init__(text)
         self.index = index
@@ -55,10 +62,14 @@ class TrialError(IsolateError):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.summary!r})"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """As a cell's last line it shows its whole text; within a list, one line."""
+        printer.text(f"{type(self).__name__}: {self}" if len(printer.stack) == 1 else repr(self))
+
 
 @public
 class TrialFailed(TrialError):
-    """The trial raised (see `__cause__`), or its value could not come back."""
+    """The trial raised (see `__cause__`), its command gave an `exit_code`, or its value could not come back."""
 
 
 @public
@@ -69,9 +80,6 @@ class TrialOutOfMemory(TrialFailed):
 @public
 class TrialCrashed(TrialError):
     """The trial's process died, of `signal` or with `exit_code`."""
-
-    signal: int | None = None
-    exit_code: int | None = None
 
 
 @public

@@ -81,6 +81,16 @@ def serve_spawned_children(when_imported: Callable[[str, Callable[[], None]], No
     when_imported("multiprocessing.reduction", send_by_value)
 
 
+def refuse_debugger(refuse: Callable[..., None]) -> None:
+    """`breakpoint()` calls this too, unless PYTHONBREAKPOINT names another debugger or none."""
+    vars(sys.modules["pdb"])["set_trace"] = refuse
+
+
+def add_display(display: Callable[..., Any]) -> None:
+    """Provide the built-in that IPython adds."""
+    vars(builtins)["display"] = display
+
+
 @contextlib.contextmanager
 def noting_unseeded(found: weakref.WeakSet[random.Random]) -> Iterator[None]:
     """Find the generators that an import seeds from the system: forks would all draw the same from them."""

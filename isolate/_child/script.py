@@ -29,6 +29,10 @@ def enter(script: Script) -> None:
             os.chdir(script.folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(script.main, __builtins__=sys.modules["builtins"])
+    show_output_by_line()
+
+
+def show_output_by_line() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.line_buffering:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
@@ -74,14 +78,22 @@ def _close_archives() -> None:
                     obj.close()
 
 
-def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None]) -> NoReturn:
+def join_threads() -> None:
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+    except BaseException:
+        traceback.print_exc()
+
+
+def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None], code: int | None = None) -> NoReturn:
     """Wait for threads and run exit hooks, as a script's exit does. `let_go` drops our hold on the user's objects.
 
     The rest of the interpreter's shutdown takes up to a second with a framework loaded, so it is
     skipped unless it has something to finish: a file, or an object of the user's with `__del__`.
+    A command's script gives its exit `code`; a worker's says only whether it left a child.
     """
+    join_threads()
     try:
-        threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
@@ -99,8 +111,10 @@ def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None]) -> NoRetu
         if _is_unfinished(inherited, own.__contains__):
             gc.unfreeze()  # or what a preloaded module holds would never be finalized
             flush_output()
-            raise SystemExit
+            raise SystemExit(code)
     flush_output()
+    if code is not None:
+        os._exit(code)
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
