@@ -1,0 +1,123 @@
+"""`command`: a program as a function that any entry point can run."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import re
+import shlex
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _context
+from .._child import command_host
+from .._child.frameworks import derived_seed
+from .._public import public
+from .._wire.scripts import Head
+from . import metrics as metric_patterns
+from . import program, template
+from .running import Run
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
+# What each command's points have run. It is kept outside, since resuming compares a command's attributes.
+_heads: weakref.WeakKeyDictionary[Command, dict[Head, None]] = weakref.WeakKeyDictionary()
+
+
+def command(
+    template: str | os.PathLike[str] | Sequence[object],
+    metrics: Mapping[str, str | re.Pattern[str]] | None = None,
+) -> Command:
+    """Make a function that runs a program, with its keywords in the places of `{name}`.
+
+    `template` is a list of arguments, or a string that is split as a shell would split it. No shell sees
+    the values. `{directory}`, `{index}` and `{seed}` are the trial's, unless a keyword has that name.
+
+    The function returns a dict: the last match of each of `metrics` in the program's output, and what a
+    Python script passed to `report`. An exit status other than 0 is a `TrialError` with `exit_code`.
+    """
+    return Command.of(template, metrics)
+
+
+@public
+@dataclass(frozen=True, eq=False, repr=False)
+class Command:
+    """What `command` returns."""
+
+    words: tuple[str, ...]
+    metrics: dict[str, re.Pattern[str]]
+
+    @classmethod
+    def of(cls, given: Any, metrics: Any) -> Command:
+        made = cls(template.split(given), metric_patterns.checked({} if metrics is None else metrics))
+        check_assignments(made.words)
+        return made
+
+    def __call__(self, /, **params: Any) -> dict[str, Any]:
+        self._check_names(params)
+        return Run(*self.arguments(params, _of_the_trial), self.metrics).value()
+
+    def __repr__(self) -> str:
+        return f"isolate.command({shlex.join(self.words)!r})"
+
+    def arguments(
+        self, params: Mapping[str, Any], of_the_trial: Callable[[str], str]
+    ) -> tuple[dict[str, str], list[str]]:
+        """Return the variables that are assigned in front of the program, and the rest."""
+        filled = [template.fill(word, params, of_the_trial) for word in self.words]
+        return split_assignments(filled, count_assignments(self.words))
+
+    def head(self, params: Mapping[str, Any]) -> Head | None:
+        """Return what these values would run, unless that depends on more."""
+        head = program.head_of(*self.arguments(params, lambda name: f"{{{name}}}"))
+        written = template.in_braces([*head.words, *dict(head.variables).values()])
+        return None if set(written) & set(template.in_braces(self.words)) else head
+
+    def heads(self) -> list[Head]:
+        """Return what it runs, as far as the points that were checked show."""
+        return list(_heads.get(self) or filter(None, [self.head({})]))
+
+    def check(self, params: Mapping[str, Any]) -> None:
+        """Refuse a point that it cannot take, and note what the point runs."""
+        self._check_names(params)
+        if head := self.head(params):
+            _heads.setdefault(self, {})[head] = None
+
+    def forget_points(self) -> None:
+        _heads.pop(self, None)
+
+    def _check_names(self, params: Mapping[str, Any]) -> None:
+        template.check(self.words, params)
+
+
+def count_assignments(words: Sequence[str]) -> int:
+    return len(list(itertools.takewhile(_ASSIGNMENT.match, words)))
+
+
+def split_assignments(words: list[str], count: int) -> tuple[dict[str, str], list[str]]:
+    return {name: text for name, _, text in (word.partition("=") for word in words[:count])}, words[count:]
+
+
+def check_assignments(words: Sequence[str]) -> None:
+    if count_assignments(words) == len(words):
+        raise ValueError("the command assigns a variable, but names no program")
+    if any(word.startswith("CUDA_VISIBLE_DEVICES=") for word in words):
+        raise ValueError(
+            "the command sets CUDA_VISIBLE_DEVICES, which pins each trial: remove that, and choose GPUs "
+            "with devices= or --devices"
+        )
+
+
+def _of_the_trial(name: str) -> str:
+    here, host = _context.current(), command_host.host
+    if name == "directory":
+        return str(here.directory)
+    if name == "index":
+        return str(here.index or 0)
+    if here.seed is not None:
+        return str(here.seed)
+    # The trial's own stream, as every rank and attempt of it sees it.
+    sweep = host.setup.job.state.random if host else {"random": random.getrandbits(31)}
+    return str(derived_seed(sweep, "random", here.index or 0, 0, 0))

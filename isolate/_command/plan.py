@@ -1,0 +1,95 @@
+"""In the caller: the commands that a function holds, and what can be prepared for them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .._backend import Backend
+from .._host import origins
+from .._options import Options
+from .._wire.scripts import Commands, Head, PythonScript
+from . import program, reading
+
+_OURS = ("isolate._command.command",)
+_SET_AFTER_A_FORK = {"-u", "-B"}
+
+
+def environment_of(options: Options) -> dict[str, str]:
+    """Return the variables by which programs are found."""
+    merged = {**os.environ, **options.env}
+    return {name: text for name, text in merged.items() if text is not None}
+
+
+class CommandPlan:
+    """Reads each script once, so that edits made during a sweep do not reach its trials."""
+
+    def __init__(self, options: Options, frameworks: Sequence[Backend]) -> None:
+        self._options, self._frameworks = options, frameworks
+        self._scripts: dict[Head, tuple[PythonScript, list[str]] | None] = {}
+
+    def require(self, heads: Iterable[Head]) -> None:
+        """Raise OSError for a program or a script that is not there. A cluster's nodes may have their own."""
+        for head in () if self._options.cluster else heads:
+            program.locate(head, environment_of(self._options))
+
+    def commands(self, heads: Iterable[Head], is_alone: bool) -> Commands:
+        found = list(filter(None, map(self._read, heads)))
+        modules = [name for _, preloaded in found for name in preloaded]
+        if not is_alone and (self._options.ranks > 1 or "ranks" in self._options.by_point):
+            modules = []  # a rank's worker would open a context of its own with them
+        return Commands(
+            tuple(script for script, _ in found), is_alone, tuple(dict.fromkeys([*_OURS, *modules]))
+        )
+
+    def version(self, heads: Iterable[Head]) -> str:
+        """Digest the files that the commands run."""
+        texts: dict[str, bytes] = {}
+        for head in heads:
+            if found := self._read(head):
+                texts.update(found[0].sources)
+                continue
+            for word in {head.words[0], head.words[-1]}:
+                if (
+                    os.path.isfile(word)
+                    and not origins.is_installed_path(word)
+                    and not program.is_python(word)
+                ):
+                    with contextlib.suppress(OSError):
+                        texts[word] = Path(word).read_bytes()
+        return hashlib.sha256(
+            b"".join(sorted(hashlib.sha256(t).digest() for t in texts.values()))
+        ).hexdigest()
+
+    def _read(self, head: Head) -> tuple[PythonScript, list[str]] | None:
+        if head not in self._scripts:
+            self._scripts[head] = None
+            with contextlib.suppress(OSError):  # the trial may find it all the same, or will say so
+                if script := program.locate(head, environment_of(self._options)):
+                    self._scripts[head] = self._prepare(script)
+        return self._scripts[head]
+
+    def _prepare(self, script: PythonScript) -> tuple[PythonScript, list[str]]:
+        script, names = reading.read(script, [backend.module for backend in self._frameworks])
+        if not _can_fork(script):
+            return script, []
+        modules, packages = list(script.early), {origins.top(name.partition(":")[0]) for name in script.early}
+        for backend in self._frameworks:
+            if backend.module in packages and not script.sets_variables:
+                modules += backend.preload(names)
+        return script._replace(can_fork=True), modules
+
+
+def _can_fork(script: PythonScript) -> bool:
+    """A template has the caller's flags and finds the caller's packages, which the script must share."""
+    flags = {*script.flags} ^ {*program.python_line([word for word in sys.orig_argv if word != "-i"]).flags}
+    installed = [
+        [folder for folder in path if isinstance(folder, str) and origins.is_installed_path(folder)]
+        for path in (script.path, sys.path)
+    ]
+    same_packages = installed[1][: len(installed[0])] == installed[0]
+    return flags <= _SET_AFTER_A_FORK and same_packages and not script.head.variables

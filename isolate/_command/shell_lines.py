@@ -1,0 +1,108 @@
+"""A list of commands, as people write one for a shell."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._wire.scripts import Head
+from . import program, template
+from .command import Command, check_assignments, count_assignments, split_assignments
+
+# As long as a line has only these, a shell would do nothing but split it.
+_PLAIN = re.compile(r"""(?:[\w \t./=:,+@%-]|'[^']*'|"[^"$`\\]*"|\{(?:directory|index|seed)\})*""")
+_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#.*|[^'"\\#]+|.""", re.DOTALL)
+_ABOUT_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|wait|module|\w+ activate)( [^;&|]*)?")
+_PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
+
+
+class ShellLines(Command):
+    """Runs its parameter `command`. A plain line needs no shell, so its Python script is a full trial."""
+
+    def arguments(
+        self, params: Mapping[str, Any], of_the_trial: Callable[[str], str]
+    ) -> tuple[dict[str, str], list[str]]:
+        line = params["command"]
+        if _PLAIN.fullmatch(line) and not _is_shell_word(shlex.split(line)[0]):
+            return Command(tuple(shlex.split(line)), {}).arguments({}, of_the_trial)
+        return {}, [_shell(), "-c", "".join(_fill(piece, of_the_trial) for piece in _PIECE.findall(line))]
+
+    def head(self, params: Mapping[str, Any]) -> Head | None:
+        """Of a line for the shell, this is its first program."""
+        line = params["command"]
+        plain = _PLAIN.match(line)
+        words = shlex.split(plain[0]) if plain else []
+        if plain and plain.end() < len(line) and not plain[0].endswith((" ", "\t")):
+            words = words[:-1]  # the shell has more to add to it
+        count = count_assignments(words)
+        if (
+            count == len(words)
+            or _is_shell_word(words[count])
+            or line[len(plain[0]) if plain else 0 :][:1] == "("
+        ):
+            return None
+        head = program.head_of(*split_assignments(words, count))
+        return None if template.in_braces(head.words) else head
+
+    def _check_names(self, params: Mapping[str, Any]) -> None:
+        """Braces other than the trial's are the shell's business."""
+
+
+def lines_of(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each command with the number of its first line, without comments."""
+    begun, first = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        first = first if begun else number
+        pieces = _PIECE.findall(begun + line.strip(" \t") if not begun else begun + line.rstrip(" \t"))
+        if pieces and pieces[-1] == "\\":
+            begun = "".join(pieces[:-1])
+            continue
+        begun, command = "", "".join(piece for piece in pieces if not re.match("#.", piece)).strip()
+        if command := command.removesuffix(" #") if command != "#" else "":
+            yield first, command
+
+
+def check(line: str) -> None:
+    """Refuse a line that would not do what it does in a shell script."""
+    template.as_text("the command", line)
+    unquoted = "".join("_" if piece[0] in "'\"\\" else piece for piece in _PIECE.findall(line))
+    if pasted := _PASTED.search(unquoted):
+        raise ValueError(f"{pasted[0][0]!r} is a word processor's dash, quote or space: type a plain one")
+    if not _PLAIN.fullmatch(line) or _is_shell_word(line.split()[0]):
+        done = subprocess.run([_shell(), "-n", "-c", line], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            why = re.sub(r"^.*line \d+: ", "", done.stderr.partition("\n")[0])
+            raise ValueError(f"the shell cannot read it as one whole command: {why}")
+    if unquoted.endswith("&"):
+        raise ValueError(
+            "it ends with &, so its trial would end at once: remove that, isolate runs lines together"
+        )
+    if _ABOUT_THE_SHELL.fullmatch(unquoted):
+        raise ValueError(
+            f"each line runs in a shell of its own, so {line!r} would have no effect on the others: "
+            "do that before you start isolate, or on each line, followed by &&"
+        )
+    check_assignments(unquoted.split())
+
+
+def _shell() -> str:
+    return shutil.which("bash") or "/bin/sh"
+
+
+def _is_shell_word(word: str) -> bool:
+    """Tell the words that a line may begin with and that need not be programs."""
+    words = (
+        ". : alias case cd command declare do done elif else esac eval exec exit export fi for function if let "
+        "local pushd read set source then time trap type ulimit umask unset until wait while"
+    )
+    return word in words.split()
+
+
+def _fill(piece: str, of_the_trial: Callable[[str], str]) -> str:
+    """Fill in the trial's placeholders, quoted for the place where they stand."""
+    quote = piece[0] if piece[0] in "'\"" else ""
+    return template.fill(piece, {}, lambda name: quote + shlex.quote(of_the_trial(name)) + quote)
