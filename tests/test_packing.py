@@ -159,7 +159,7 @@ def test_jax_is_told_its_cap_and_its_errors_are_recognised(script, machine):
         def options(_):
             jax.numpy.ones(2)
             found = xla_client.generate_pjrt_gpu_plugin_options()
-            return [found["preallocate"], found["memory_fraction"], found["allocator"]]
+            return [found.get("preallocate"), found.get("memory_fraction"), found["allocator"]]
         tell(isolate.map(options, [0], memory="4GB")[0])
         del os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"]
         tell(isolate.map(options, [0])[0])
@@ -172,9 +172,9 @@ def test_jax_is_told_its_cap_and_its_errors_are_recognised(script, machine):
     run = script(code, on=machine([16384]), env=env)
     capped, own, alone, (attempts, text) = run.finish()
     assert (capped, own, alone) == (
-        [False, 0.25, "default"],
-        [False, 0.5, "default"],
-        [False, 0.95, "default"],
+        [True, 0.25, "default"],
+        [None, 0.5, "default"],
+        [None, None, "default"],
     )
     assert attempts == 1 and "host's memory" in text
     assert "found none and ran on the CPU" in run.stderr

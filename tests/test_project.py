@@ -25,6 +25,7 @@ LAYERS = [
     "_shipping",
     "_gpu",
     "_child",
+    "_command",
     "_node",
     "_ray",
     "_scheduler",

@@ -80,4 +80,4 @@ class Template:
             os.execv(sys.executable, orders.command(flags, "worker", [channel, stacks], self._path))
         for generator in self._preloader.unseeded:
             generator.seed()
-        worker.main(channel, stacks, self._preloader.brought)
+        worker.main(channel, stacks, self._preloader.brought, self._preloader.unseeded)

@@ -6,13 +6,14 @@ import contextlib
 import faulthandler
 import functools
 import os
+import random
 import socket
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from .. import _context
@@ -24,15 +25,21 @@ from .._shipping.parcel import unpack
 from .._wire import messages
 from .._wire.channel import Channel
 from .._wire.orders import STACK_SIGNAL
-from . import environment, patches, script
+from . import environment, keyboard, patches, script
 from .carried import Carried
+from .command_host import CommandHost
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
 from .repeated_import import sparing_files
 from .title import set_title
 
 
-def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None = None) -> NoReturn:
+def main(
+    channel_fd: int,
+    stacks_fd: int,
+    preloaded: dict[str, set[str]] | None = None,
+    unseeded: Iterable[random.Random] = (),
+) -> NoReturn:
     tree.adopt_orphans()
     for fd in (channel_fd, stacks_fd):
         os.set_inheritable(fd, False)
@@ -42,9 +49,11 @@ def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None 
     setup, run = channel.receive(), channel.receive()
     if run is None:
         os._exit(0)
+    commands = CommandHost(setup, stacks_fd, preloaded or {})
+    setup = commands.open(channel, unseeded)  # outside the `try`: a script's process leaves through here
     inherited = script.files_open_for_writing()
     try:
-        worker = Worker(channel, setup)
+        worker = Worker(channel, setup, commands)
         worker.serve(run, preloaded or {})
     except BaseException:
         traceback.print_exc()
@@ -53,7 +62,8 @@ def main(channel_fd: int, stacks_fd: int, preloaded: dict[str, set[str]] | None 
 
 
 class Worker:
-    def __init__(self, channel: Channel, setup: messages.Setup) -> None:
+    def __init__(self, channel: Channel, setup: messages.Setup, commands: CommandHost) -> None:
+        self._commands = commands
         self._channel = channel
         self._setup = setup
         self._pid = os.getpid()
@@ -91,7 +101,7 @@ class Worker:
                 self.send(messages.Imported(imported))
             with self._receiving:  # a thread that the trial left behind must not take the next message
                 self._running = False
-            self.send(done)
+            self.send(self._commands.complete(done))
             run = self._channel.receive() if self._setup.linger and not done.error else None
 
     def let_go(self) -> None:
@@ -103,7 +113,7 @@ class Worker:
         s = self._settings
         self.context = _context.Context(
             run.number, run.attempt, s.gpus, s.memory_limit, run.seed, s.rank, s.world_size
-        )
+        ).within(run.directory)
         self._running = True
         set_title(f"isolate trial {run.number}" + f" rank {s.rank}" * (s.world_size > 1))
 
@@ -116,6 +126,9 @@ class Worker:
         speculative = set(filter(origins.is_third_party, guessed - certain))
         imports = ImportHook(job.sources, speculative, self._restart)
         patches.serve_spawned_children(imports.when_imported)
+        keyboard.install(
+            imports.when_imported, job.state.surroundings, self.send, self._channel.socket.fileno()
+        )
 
         backends, chosen = unpack(job.backends)
         hosted = any(backend.hosts_rendezvous for backend in chosen)
@@ -201,7 +214,7 @@ class Worker:
             stage = "returning"
             data = pickling.dumps(value, frameworks.backends)
         except BaseException as error:
-            raised = self._describe(error, stage)
+            raised = self._commands.explain(error, self._describe(error, stage))
         usage, overhead = frameworks.usage(), None
         if usage and usage.held is not None and self._measure:
             from .._gpu.nvml import own_memory

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._display.interrupt import PlainInterrupt
 from .._options import LaunchOptions, parse, takes, whole
 from .._results.results import Trial
 from .._sweep.sweep import Sweep
@@ -28,7 +29,7 @@ def launch(fn: Callable[..., _T], *args: Any, ranks: int, **options: Unpack[Laun
     settings = parse("launch", given, without=("unpack", "on_error", "resume"))
     if not callable(fn):
         raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
-    with contextlib.ExitStack() as owner:
+    with PlainInterrupt(), contextlib.ExitStack() as owner:
         sweep = Sweep(owner, settings, fn, total=1, every_rank=True, show_failures=False)  # it is raised
         sweep.submit(0, args or {}, args, name="launch")
         ended: list[Trial] = []

@@ -15,6 +15,7 @@ from concurrent.futures import Executor, Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from .._display.interrupt import PlainInterrupt
 from .._errors import SerializationError, TrialCancelled, TrialError
 from .._options import Options, PoolOptions, Request, SizeOptions, parse, takes
 from .._results.results import Trial
@@ -74,20 +75,23 @@ class Pool(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._dispatcher.close(cancel=cancel_futures)
         if wait:
-            self._dispatcher.join()
+            with PlainInterrupt():
+                self._dispatcher.join()
 
     def terminate(self) -> None:
         """Shut down now: waiting calls are cancelled, and running ones end with `TrialCancelled`."""
         self._dispatcher.close(cancel=True, stop=True)
-        self._dispatcher.join()
+        with PlainInterrupt():
+            self._dispatcher.join()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self.terminate()
-        else:
-            self.shutdown()
+        with PlainInterrupt():
+            if isinstance(error, KeyboardInterrupt):
+                self.terminate()
+            else:
+                self.shutdown()
 
 
 class _Dispatcher:

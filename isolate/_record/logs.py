@@ -7,7 +7,7 @@ import os
 from typing import BinaryIO
 
 from .._display.error_text import details
-from .._supervisor.events import Outcome, Printed, Retrying
+from .._supervisor.events import Outcome, Printed, Progress, Recorded, Started
 
 
 class Logs:
@@ -21,7 +21,9 @@ class Logs:
     def path(self, trial: int) -> str:
         return os.path.join(self._folder, f"trial-{trial}.log")
 
-    def record(self, event: Printed | Retrying | Outcome) -> str | None:
+    def record(self, event: Recorded) -> str | None:
+        if isinstance(event, (Started, Progress)):
+            return None
         if isinstance(event, Printed):
             data = event.data
         elif isinstance(event, Outcome) and not event.history:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from .._errors import IsolateError, warn
 from .._results.results import AttemptRecord
-from .._supervisor.events import Outcome, Printed, Retrying
+from .._supervisor.events import Outcome, Recorded
 
 Entry = tuple[str, int]  # a point's key, and which repeat of it
 FORMAT = 2
@@ -159,7 +159,7 @@ class ResumeFile:
     def forget(self, trial: int) -> None:
         self._expected.pop(trial, None)
 
-    def record(self, event: Printed | Retrying | Outcome) -> str | None:
+    def record(self, event: Recorded) -> str | None:
         if (
             not isinstance(event, Outcome)
             or not (key := self._expected.pop(event.trial, None))

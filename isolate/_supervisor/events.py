@@ -14,6 +14,13 @@ from .._wire.pieces import Parcel
 LOOK_AHEAD = 64  # waiting trials of different sizes among which the scheduler can choose
 
 
+class Past(NamedTuple):
+    """What earlier calls in the same folder saw of a trial."""
+
+    history: tuple[AttemptRecord, ...] = ()
+    reports: bytes = b""  # packed
+
+
 class Task(NamedTuple):
     trial: int
     call: Parcel
@@ -24,6 +31,7 @@ class Task(NamedTuple):
     timeout: float | None
     directory: str | None = None  # the trial's folder, which need not exist yet
     replay: Any = None
+    past: Past = Past()
 
 
 class Failure(NamedTuple):
@@ -51,11 +59,15 @@ class Outcome(NamedTuple):
     metrics: dict[str, Any] | None = None
     where: str = ""
     replay: Any = None
+    reports: bytes = b""  # packed
+    directory: str | None = None  # it may not exist
+    pruned: bool = False
 
 
 class Retrying(NamedTuple):
     trial: int
     failure: Failure
+    so_far: Outcome  # what stands if it does not run again
 
 
 class Printed(NamedTuple):
@@ -91,6 +103,14 @@ class Started(NamedTuple):
     node: str
     gpus: tuple[str, ...]
     where: str  # such as "GPU 0,1"
+    indices: tuple[int, ...]
+
+
+class Progress(NamedTuple):
+    """Comes a few times a second, with the latest metrics and the kept reports of trials that have reported since."""
+
+    trials: dict[int, tuple[dict[str, Any], dict[int, str]]]
+    running: frozenset[int]
 
 
 class Asked(NamedTuple):
@@ -146,9 +166,12 @@ class Status(NamedTuple):
     waiting: bool = False  # for memory that someone else has
 
 
+Recorded = Started | Printed | Progress | Retrying | Outcome
+
+
 class Recorder(Protocol):
     """Hears events on the supervisor's thread, before anyone else. Returns a warning, or None."""
 
-    def record(self, event: Printed | Retrying | Outcome) -> str | None: ...
+    def record(self, event: Recorded) -> str | None: ...
 
     def close(self) -> None: ...

@@ -5,12 +5,13 @@ from __future__ import annotations
 import signal
 from typing import Any
 
-from .._errors import TrialCrashed, TrialFailed, TrialOutOfMemory
+from .._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory
 from .._gpu import faults
+from .._lines import final_lines
 from .._node.protocol import Exited
 from .._options import Options
 from .._scheduler.slots import AttemptOutcome, Kind, Slot
-from .._text import printable, size
+from .._text import size
 from .._wire.messages import Raised, Returned
 from .events import Failure
 
@@ -97,12 +98,12 @@ class Evidence:
         ends = [end for _, end in sorted(self.exits.items())]
         if any(end.reran for end in ends):  # such a launcher then kills the trial, as if RAM had run out
             failure = failure._replace(advice=_RERUN_ADVICE)
-        if failure.code is None and not failure.traceback:  # on a busy host, stacks come with the exits
+        if not failure.stacks and not failure.traceback:  # on a busy host, stacks come with the exits
             failure = failure._replace(stacks=self.stacks or tuple(end.stacks for end in ends))
         return failure._replace(output=self._output(), at_start=kind in ("start_failed", "limit"))
 
     def _output(self) -> str:
-        return "\n".join(printable(self._tail.decode(errors="replace")).splitlines()[-_TAIL_LINES:])
+        return "\n".join(final_lines(self._tail)[-_TAIL_LINES:])
 
     def _crashes(self) -> list[Exited]:
         return [end for rank, end in self.exits.items() if rank not in self.returned and not end.killed]
@@ -112,7 +113,11 @@ class Evidence:
         return sorted(errors, key=lambda each: each[1].at)
 
     def _raised(self, error: Raised) -> Failure:
-        kind, what, advice = TrialFailed, _STAGES[error.stage], ""
+        kind: type[TrialError] = TrialFailed
+        what, advice = _STAGES[error.stage], ""
+        if error.code is not None:  # a command's, whose summary says how it ended
+            kind, what = TrialCrashed if error.code < 0 else TrialFailed, ""
+            advice = _SIGNAL_ADVICE.get(-error.code, "")
         booking, cap = self._slot.share
         if error.fault and error.fault.kind == "gpu_memory":
             kind, what = TrialOutOfMemory, "ran out of GPU memory:"
@@ -124,7 +129,8 @@ class Evidence:
             advice = "It was the host's memory (RAM) that ran out, not the GPU's."
         elif error.stage == "returning":
             advice = "Return numbers, arrays, models or paths: not locks, files or connections."
-        failure = Failure(kind, f"{what} {error.summary}", advice, error.traceback, exception=error.exception)
+        cause = f"{what} {error.summary}".lstrip()
+        failure = Failure(kind, cause, advice, error.traceback, exception=error.exception, code=error.code)
         return failure._replace(raised_by_function=error.stage == "running")
 
 

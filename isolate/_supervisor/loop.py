@@ -189,7 +189,7 @@ class Supervisor:
     def _start(self, start: Start) -> None:
         slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
         attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now())
-        place = (slot.node, slot.gpus, attempt.evidence.where)
+        place = (slot.node, slot.gpus, attempt.evidence.where, tuple(gpu.index for gpu in slot.readings))
         self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
         run = messages.Run(
             task.trial, start.attempt, task.seed, task.call, task.state, start.failures, task.directory

@@ -66,7 +66,7 @@ class OpenTrials:
             self.failed_to_start = trial
         if failure and again:
             self._retried[trial] = failure, history
-            self._publish(Retrying(trial, failure))
+            self._publish(Retrying(trial, failure, Outcome(trial, [], failure, history)))
         else:
             del self.tasks[trial]
             metrics, where = attempt.evidence.metrics, attempt.evidence.where

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .._backend import Fault
 from .blob import Descriptor
 from .pieces import Parcel, Pieces
+from .scripts import Commands
 
 SCRIPT_VARIABLE = "ISOLATE_SCRIPT"  # the file that started the sweep; it must not be run again
 
@@ -70,6 +71,7 @@ class StaticImports(NamedTuple):
 
     key: str
     modules: tuple[str, ...]  # "package.module", or "package:member" for a possible submodule
+    commands: Commands | None = None  # if the function is a command, or holds one
 
 
 class Setup(NamedTuple):
@@ -146,6 +148,7 @@ class Raised(NamedTuple):
     exception: bytes | None
     fault: Fault | None
     at: float  # the node's monotonic clock: the earliest rank to fail is the cause
+    code: int | None = None  # how a command exited; below 0, by a signal
 
 
 class Returned(NamedTuple):
