@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
 from .._text import count, printable, size
-from . import doctor
+from . import doctor, run
 
 _EXIT_CODES = {"ok": 0, "failed": 1, "incomplete": 3}
 
@@ -17,7 +19,21 @@ _EXIT_CODES = {"ok": 0, "failed": 1, "incomplete": 3}
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="isolate", description="Train many models on the GPUs you have.")
     parser.add_argument("--version", action="version", version=__version__)
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    run.add_parser(subparsers)
+    _add_doctor(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _add_doctor(subparsers: Any) -> None:
+    command = subparsers.add_parser(
         "doctor",
         help="check that trials can be pinned and capped on this machine",
         description="List the GPUs and frameworks, then run a small trial on each GPU with each framework.",
@@ -30,20 +46,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         choices=[*doctor.FRAMEWORKS, "none"],
         help="check only this one; may be repeated (default: all that are installed)",
     )
-    args = parser.parse_args(argv)
+    command.set_defaults(run=_doctor)
 
+
+def _doctor(args: argparse.Namespace) -> int:
     report = doctor.inspect()
     if not args.json:
         _show_machine(report)
     report["checks"] = []
-    try:
-        for check in doctor.checks(report, args.framework):
-            report["checks"].append(check)
-            if not args.json:
-                where = "CPU" if check["gpu"] is None else f"GPU {check['gpu']}"
-                _show(f"  {check['result']:<7}  {where}, {check['framework']}: {check['detail']}")
-    except KeyboardInterrupt:
-        return 130
+    for check in doctor.checks(report, args.framework):
+        report["checks"].append(check)
+        if not args.json:
+            where = "CPU" if check["gpu"] is None else f"GPU {check['gpu']}"
+            _show(f"  {check['result']:<7}  {where}, {check['framework']}: {check['detail']}")
     verdict = report["verdict"] = doctor.verdict(report)
     if args.json:
         print(json.dumps(report, indent=2))

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
+from .._command.command import Command
 from .._shipping.code import name_of
 from .._sweep.anatomy import SCALARS, is_config
-from .._text import suggestion
+from .._text import brief, suggestion
 
 MOST_POINTS = 2_000_000  # in one `map`, which keeps a point and a Trial for each
 
@@ -141,6 +142,9 @@ class CallBinder:
         if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
             raise TypeError(f"{name_of(fn)}() must return its value: it cannot be async or a generator")
         self._name, self._fixed, self._unpack = name_of(fn), fixed, unpack
+        self._command = fn if isinstance(fn, Command) else None
+        if self._command:
+            self._command.forget_points()
         self._checked: dict[tuple[Any, ...] | None, bool] = {}
         self._signature: inspect.Signature | None = None
         try:
@@ -152,12 +156,16 @@ class CallBinder:
 
     def takes_keywords(self, point: Any) -> bool:
         keys = tuple(point) if isinstance(point, Mapping) else None
+        if keys is None and self._command:
+            raise TypeError(f"a command's point maps its placeholders to values; got {brief(point)}")
         if keys not in self._checked:
             if keys is None and self._unpack:
                 raise TypeError(f"unpack=True needs each point to be a mapping; got {type(point).__name__}")
             as_keywords = keys is not None and self._guess(keys)
             self._check(keys if as_keywords else None)
             self._checked[keys] = as_keywords
+        if self._command:
+            self._command.check({**self._fixed, **point})
         return self._checked[keys]
 
     def _names(self) -> list[str]:

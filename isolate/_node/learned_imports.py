@@ -17,6 +17,8 @@ class LearnedImports:
         self.certain = {package(module) for module in imports.modules}
         self.modules = dict.fromkeys(imports.modules, True)  # true: the user's own code asks for it
         self.strict = False
+        # Not certain: the function may set a variable before it imports one of these itself.
+        self.learn((name, True) for name in (imports.commands.modules if imports.commands else ()))
 
     @property
     def packages(self) -> set[str]:

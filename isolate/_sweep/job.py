@@ -11,6 +11,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._backend import Backend, known_backends, known_libraries
+from .._command.command import Command
+from .._command.plan import CommandPlan
 from .._errors import warn
 from .._host import origins
 from .._node.variables import PORTABLE
@@ -54,7 +56,8 @@ class JobBuilder:
             self._chosen = [known[options.backend]]
         else:
             self._chosen = [options.backend] if options.backend else []
-        self.reached: list[FunctionType] = []  # the user's code that the job's function can reach
+        self.reached: list[Any] = []  # the user's code that the job's function can reach
+        self._plan = CommandPlan(options, self._frameworks)
         self._said: set[str] = set()
         self._state: State | None = None
         self._thread = threading.get_ident()
@@ -71,10 +74,14 @@ class JobBuilder:
         self._roots, self._loggers = met_by(pickled.notes), pickled.notes.loggers
         reach.add(self._roots)
         self.reached = list(reach.functions)
+        commands = _commands_in(pickled.notes, reach)
+        if heads := [head for command in commands for head in command.heads()]:
+            self._plan.require(heads if isinstance(fn, Command) else ())
+            self.reached.append(self._plan.version(heads))
         self._turns = seeding.turns(self._imported())
         self._first = self._latest = self._capture(self._roots, reach, LARGE)
         self._remark(pickled.notes, entry, self._first.capture)
-        self._imports = self._static_imports(entry, reach)
+        self._imports = self._static_imports(entry, reach, commands)
         self._changes = LaterChanges(self._first.capture.called)
         self._specs = {name: sys.modules[name].__spec__ for name in self._first.state.modules}
         main = vars(sys.modules["__main__"])
@@ -106,19 +113,22 @@ class JobBuilder:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fn: Any = None) -> PackedCall:
         """Pack one call as it is now, with its own function if it has one. Any thread may call this."""
         values = {"arguments": args, "keywords": kwargs}
+        imports = self._for_point(self._imports, self._entry, kwargs)
         if fn is None:
             self._say(self._changes.find())
         if fn is None and not self._first.capture.homes and (plain := parcel.pack_plain((args, kwargs))):
-            return PackedCall(plain, self._imports, None)
+            return PackedCall(plain, imports, None)
         # In one pickle, so that an argument which the function also captures is one object.
         values = values if fn is None else {**values, f"{code.name_of(fn)}()": fn}
         pickled = parcel.serialize(values, self.backends)
-        met, captured, imports = met_by(pickled.notes), self._first, self._imports
+        met, captured = met_by(pickled.notes), self._first
         if fn is not None or self._is_beyond(met, captured):
             roots, reach = [*self._roots, *met], Reach()
             reach.add(roots)
             captured = self._state_for(roots, reach, is_submitted=fn is not None)
-            imports = self._static_imports(fn, reach) if fn is not None else imports
+            if fn is not None:
+                imports = self._static_imports(fn, reach, _commands_in(pickled.notes, reach))
+                imports = self._for_point(imports, fn, kwargs)
         self._remark(pickled.notes, fn, captured.capture, in_call=fn is None)
         state = None if captured is self._first else captured.state
         return PackedCall(self._with_state(values, pickled, captured).packed(), imports, state)
@@ -215,7 +225,15 @@ class JobBuilder:
                 self._said.add(text)
                 warn(text)
 
-    def _static_imports(self, fn: Any, reach: Reach) -> StaticImports:
+    def _for_point(self, imports: StaticImports, fn: Any, params: Mapping[str, Any]) -> StaticImports:
+        """A command's point may choose the script."""
+        if not isinstance(fn, Command):
+            return imports
+        head = fn.head({**self._fixed, **params})
+        commands = self._plan.commands([head] if head else [], is_alone=True)
+        return imports._replace(key=digest((imports.key, head and tuple(head))), commands=commands)
+
+    def _static_imports(self, fn: Any, reach: Reach, commands: list[Command]) -> StaticImports:
         order = {name: position for position, name in enumerate(list(sys.modules))}
         modules = sorted(reach.installed, key=lambda name: (order.get(origins.top(name), 0), name))
         if isinstance(self._options.backend, str) and self._options.backend != "auto":
@@ -230,7 +248,17 @@ class JobBuilder:
         for backend in self.backends:
             modules += backend.preload(names) if backend.module in packages else ()
         key = digest(entry.__code__ if entry else code.name_of(fn))
-        return StaticImports(key, tuple(dict.fromkeys(["isolate_backends", *modules])))
+        heads = [head for command in commands for head in command.heads()]
+        planned = self._plan.commands(heads, is_alone=False) if commands else None
+        return StaticImports(key, tuple(dict.fromkeys(["isolate_backends", *modules])), planned)
+
+
+def _commands_in(notes: Any, reach: Reach) -> list[Command]:
+    """Find the commands that were pickled, or that the user's modules hold for their functions."""
+    held: list[Any] = [fn.__globals__.get(name) for fn in reach.functions for name in code.names(fn.__code__)]
+    if any(isinstance(obj, type) and issubclass(obj, Command) for obj in notes.referenced):
+        held += [obj for _, obj in notes.memo.copy().values()]
+    return list(dict.fromkeys(obj for obj in held if issubclass(type(obj), Command)))
 
 
 def _folder() -> str | None:

@@ -1,0 +1,49 @@
+"""`hydra/launcher=isolate`. Every Hydra program imports this file, so isolate is imported only to launch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.plugins.launcher import Launcher
+
+# The options that can be written as text, but for `fixed`: the config is that. A test keeps this in step.
+SETTINGS = (
+    *("devices", "per_device", "memory", "context_overhead", "n_jobs", "gpus_per_trial", "ranks", "cluster"),
+    *("backend", "reuse", "preload", "env", "threads", "seed"),
+    *("trial_timeout", "stall_timeout", "exit_timeout", "retries", "on_error", "resume", "directory"),
+    *("progress", "output", "log_dir"),
+)
+
+ConfigStore.instance().store(
+    group="hydra/launcher",
+    name="isolate",
+    provider="isolate",
+    node=dataclasses.make_dataclass(
+        "IsolateLauncherConf",
+        [
+            ("_target_", str, f"{__name__}.IsolateLauncher"),
+            *(
+                (name, Any, dataclasses.field(default_factory=dict) if name == "env" else None)
+                for name in SETTINGS
+            ),
+        ],
+    ),
+)
+
+
+class IsolateLauncher(Launcher):  # type: ignore[misc]
+    """Runs each job of a multirun as a trial. A setting that is null keeps isolate's default."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self._application = hydra_context, task_function, config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
+        from isolate._entry.hydra import launch
+
+        return launch(*self._application, self._settings, job_overrides, initial_job_idx)
