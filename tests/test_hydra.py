@@ -43,7 +43,7 @@ defaults: [_self_, model: small]
 x: 0
 y: ${twice:${x}}
 fail: null
-hydra: {job: {chdir: true, env_set: {MARK: 'x${x}'}}}
+hydra: {job: {chdir: true, env_set: {MARK: 'job ${hydra.job.num}'}}}
 """
 TAKE = """
 import time
