@@ -7,15 +7,17 @@ import gc
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._display.interrupt import KEPT, PlainInterrupt
+from .._display.sweep_error import sweep_error
 from .._errors import DeviceError, SerializationError, TrialCancelled, TrialFailed
 from .._options import MapOptions, parse, takes
-from .._results.results import Results, SweepError, Trial
+from .._results import latest
+from .._results.results import Results, Trial
 from .._sweep.sizes import NoSizes, Sizes
 from .._sweep.sweep import Sweep
-from .._text import count
 from . import spellings
 from .grid import CallBinder, expand, read_whole
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _T = TypeVar("_T")
-_latest: _Gathered | None = None
+_MOST_LISTED = 100_000  # points that imap reads ahead for the record, if the grid is there to be read
 
 
 @takes(MapOptions)
@@ -32,6 +34,7 @@ def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -
 
     Returns the values in grid order.
     """
+    __tracebackhide__ = True
     settings = parse("map", options)
     binder, grid = CallBinder(fn, settings.fixed, settings.unpack), expand(param_grid)
     if isinstance(param_grid, (itertools.count, itertools.cycle)):
@@ -41,11 +44,12 @@ def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -
     by_keyword = [binder.takes_keywords(point) for point in points]
     constants = grid.constants if all(by_keyword) else {}
     Sweep.check(settings, (_varying(point, constants) for point in points) if constants else points)
-    with contextlib.ExitStack() as owner:
+    with PlainInterrupt(KEPT), contextlib.ExitStack() as owner:
         gathered = _Gathered(points)
         owner.callback(gathered.publish)  # runs last, and even if a second Ctrl-C cuts the stop short
         sweep = gathered.sweep = Sweep(owner, settings, fn, constants=constants, total=len(points))
         sizes = [sweep.sizes_of(*item) for item in enumerate(points)] if settings.by_point else []
+        sweep.expect(points)
         for trial in _Feed(sweep, points, constants, binder, sizes).trials():
             gathered.trials[trial.index] = trial
             if not trial.ok and settings.on_error == "stop":
@@ -54,7 +58,7 @@ def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -
             sweep.finish()
     results = gathered.results()
     if not all(trial.ok for trial in results.trials):
-        error = _sweep_error(sweep, results, hint)
+        error = sweep_error(results, fn, sweep.aborted, hint)
         if settings.on_error != "keep":
             raise error
         if sweep.aborted:
@@ -73,25 +77,28 @@ def imap(
     settings = parse("imap", options)
     binder, grid = CallBinder(fn, settings.fixed, settings.unpack), expand(param_grid)
     points = iter(grid.points)
-    first = list(itertools.islice(points, 1))
+    at_hand = isinstance(param_grid, (Mapping, list, tuple, range)) and (grid.total or 0) <= _MOST_LISTED
+    listed = bool(settings.directory) and at_hand
+    first = list(itertools.islice(points, grid.total if listed else 1))
     constants = grid.constants if not first or binder.takes_keywords(first[0]) else {}
     hint = spellings.review(fn, param_grid)
     owner = contextlib.ExitStack()
 
     def run() -> Generator[Any, None, None]:
         failed: deque[Trial] = deque(maxlen=100)
-        with owner:
+        with PlainInterrupt(), owner:
             sweep = Sweep(owner, settings, fn, constants=constants, total=grid.total)
+            sweep.expect(first if listed else ())
             yield None
             for trial in _Feed(sweep, itertools.chain(first, points), constants, binder).trials():
                 if trial.error and not isinstance(trial.error, TrialCancelled):
                     failed.append(trial)
                     if settings.on_error == "stop":
-                        raise _sweep_error(sweep, Results(failed), hint)
+                        raise sweep_error(Results(failed), fn, sweep.aborted, hint, is_last=False)
                 yield trial
             sweep.finish()
         if sweep.aborted:
-            raise _sweep_error(sweep, Results(failed), hint)
+            raise sweep_error(Results(failed), fn, sweep.aborted, hint, is_last=False)
 
     stream = run()
     # On Python 3.10 an interrupt from a tracing hook can end a generator without unwinding it.
@@ -105,12 +112,12 @@ def imap(
 
 
 def last_results() -> Results | None:
-    """Return what the latest `map` had, even if it raised or was interrupted."""
-    return _latest.results() if _latest else None
+    """Return what the latest `map` or `optimize` had, even if it raised or was interrupted."""
+    return latest.results() if latest.results else None
 
 
 class _Gathered:
-    """The trials of one `map`. Its Results are made when asked for, so that Ctrl-C need not wait for them."""
+    """The trials of one `map`."""
 
     def __init__(self, points: list[Any]) -> None:
         self.trials: dict[int, Trial] = {}
@@ -120,9 +127,8 @@ class _Gathered:
         self._results: Results | None = None
 
     def publish(self) -> None:
-        global _latest
         if self.sweep:
-            _latest = self
+            latest.results = self.results
             if self.sweep.closed:
                 self._collect()  # and so let go of the sweep's data
 
@@ -210,34 +216,9 @@ class _Feed:
             error = TrialFailed(f"Trial {index} could not {what}: {problem}", index, point)
             error.__cause__ = problem
             trial = Trial(index, point, error=error)
-            self._sweep.count(trial)
+            self._sweep.refuse(trial)
             return trial
 
 
 def _varying(point: Any, constants: Iterable[str]) -> dict[str, Any]:
     return {name: value for name, value in point.items() if name not in constants}
-
-
-def _sweep_error(sweep: Sweep, results: Results, hint: str | None) -> SweepError:
-    errors = [trial.error for trial in results.trials if trial.error]
-    failures = [error for error in errors if not isinstance(error, TrialCancelled)]
-    if sweep.aborted:
-        lines = [f"The sweep was given up, because {sweep.aborted.reason}."]
-        failures = [error for error in failures if error.index == sweep.aborted.trial] or failures[-1:]
-    else:
-        lines = [f"{len(failures)} of {count(len(results), 'trial')} failed."]
-    if len(errors) < len(results):
-        lines[0] += " The finished results are in this error's .results, and in isolate.last_results()."
-    lines += [f"\n{error}" for error in failures[:1]]
-    causes: dict[str, list[int]] = {}
-    for failure in failures[1:]:
-        causes.setdefault(failure.summary, []).append(failure.index)
-    lines += ["\nOther failures:"] if causes else []
-    for summary, indices in itertools.islice(causes.items(), 10):
-        listed = ", ".join(str(index) for index in indices[:8]) + (", ..." if indices[8:] else "")
-        lines.append(f"  {'Trials' if indices[1:] else 'Trial'} {listed}: {summary}")
-    lines += [f"  and {count(len(causes) - 10, 'other cause')}"] if len(causes) > 10 else []
-    lines += [f"\n{hint}"] if hint else []
-    error = SweepError("\n".join(lines))
-    error.results = results
-    return error

@@ -38,11 +38,14 @@ def optimize(
     or running out of GPU memory marks that trial FAIL and the study goes on, until ten in a row
     have ended so. See docs/optuna.md.
     """
+    __tracebackhide__ = True
     require("optuna", "optimize()")
+    from .._display.interrupt import KEPT, PlainInterrupt
     from .driver import Driver
     from .plan import make_plan
 
     plan = make_plan(
         study, objective, n_trials, timeout, catch, callbacks, gc_after_trial, show_progress_bar, options
     )
-    Driver(study, plan).run()
+    with PlainInterrupt(KEPT):
+        Driver(study, plan).run()

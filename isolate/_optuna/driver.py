@@ -9,17 +9,20 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from .._display.sweep_error import debug_advice, other_failures
 from .._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from .._results import latest
 from .._results.results import Results, SweepError, Trial
 from .._sweep.interrupts import interrupt_deferred
-from .._sweep.sweep import Asked, Sweep
+from .._sweep.sweep import Asked, Conclusion, Origin, Sweep
 from . import internals, proxy
-from .objective import Runner
+from .objective import ObjectiveValue, Runner
 from .plan import Plan
 from .server import Server
 from .study_writer import StudyWriter, log
@@ -31,6 +34,8 @@ _IN_A_ROW = 10
 class _Running:
     trial: Any  # Optuna's; a retry may replace it
     user_attrs: dict[str, Any]  # those it was enqueued with
+    origin: int  # the number of the trial whose folder it has
+    returned: ObjectiveValue | None = None
     server: Server | None = None
     attempt: tuple[int, int] | None = None  # which one the server is for: its number and its slot
     used: bool = False  # an objective has had the trial
@@ -41,7 +46,7 @@ class Driver:
         self._study, self._plan = study, plan
         self._writer = StudyWriter(study)
         self._running: dict[int, _Running] = {}  # by the sweep's index, which is the trial's first number
-        self._ended: list[Trial] = []
+        self._ended: dict[int, Trial] = {}
         self._streak = 0
         self._began = time.monotonic()
 
@@ -58,9 +63,10 @@ class Driver:
                     entry=plan.objective,
                     total=plan.n_trials,
                     on_demand=True,
-                    answers=True,
+                    conclude=self._conclude,
                     show_failures=False,
                 )
+            latest.results = functools.partial(_results, self._ended)
             reason = "the study ended"
             owner.callback(lambda: self._wind_up(reason))
             self._bar = internals.progress_bar(plan.bar, plan.n_trials, plan.timeout)
@@ -105,8 +111,24 @@ class Driver:
         internals.fail_stale_trials(self._study)
         with interrupt_deferred():  # Ctrl-C would strand a trial that the storage has and we do not know yet
             trial = self._writer.ask()
-        self._running[trial.number] = _Running(trial, trial.user_attrs)
-        self._sweep.submit(trial.number, {}, name=str(trial.number))
+        first = internals.first_of_its_retries(self._study, trial)
+        if any(running.origin == first.number for running in self._running.values()):
+            first = internals.stored(
+                self._study, trial
+            )  # that one was taken for stale, and still uses its folder
+        self._running[trial.number] = _Running(trial, trial.user_attrs, first.number)
+        # A study that is made anew has the same numbers, and may have the same name.
+        origin = Origin(first.number, f"{self._study.study_name} {first.number} {first.datetime_start}")
+        self._sweep.submit(trial.number, {}, name=str(trial.number), origin=origin)
+
+    def _conclude(self, index: int, returned: ObjectiveValue) -> Conclusion:
+        self._running[index].returned = returned
+        if returned.pruned is not None:
+            return Conclusion(pruned=True)
+        if problem := self._writer.problem_with(returned):
+            return Conclusion(problem=f"returned {returned.shown}. {problem}")
+        values = returned.values or []
+        return Conclusion(values if values[1:] else values[0])
 
     def _serve(self, asked: Asked) -> None:
         running = self._running[asked.trial]
@@ -145,7 +167,7 @@ class Driver:
             for callback in self._plan.callbacks:
                 callback(self._study, copy.deepcopy(frozen))
         self._bar.update(time.monotonic() - self._began, self._study)
-        self._streak = self._streak + 1 if ended.error and raised is None else 0
+        self._streak = self._streak + 1 if ended.error and raised is None and not running.returned else 0
         if self._streak >= _IN_A_ROW:
             why = f"{_IN_A_ROW} trials in a row crashed, timed out or ran out of GPU memory"
             raise self._given_up(why, ended.index)
@@ -153,10 +175,8 @@ class Driver:
     def _record(self, running: _Running, ended: Trial) -> BaseException | None:
         """Tell the study. Return the exception, if the trial ended with one of the objective's."""
         error, raised = ended.error, None
-        if error is None:
-            self._writer.returned(running.trial, ended.value)
-            values = ended.value.values
-            ended = dataclasses.replace(ended, value=values[0] if values and not values[1:] else values)
+        if running.returned:
+            self._writer.returned(running.trial, running.returned)
         elif type(error) is TrialFailed and running.server and running.server.begun:
             raised = error.__cause__ or error
             self._writer.fail(running.trial, repr(raised), str(error), error.__cause__)
@@ -164,7 +184,7 @@ class Driver:
             self._writer.crashed(running.trial, repr(error), str(error))
         else:
             self._writer.fail(running.trial, repr(error), str(error))
-        self._ended.append(ended)
+        self._ended[ended.index] = ended
         return raised
 
     def _is_caught(self, running: _Running, raised: BaseException) -> bool:
@@ -172,10 +192,17 @@ class Driver:
         return unrebuilt or isinstance(raised, self._plan.catch)
 
     def _given_up(self, why: str, example: int | None) -> SweepError:
-        failures = [t.error for t in self._ended if t.error and not isinstance(t.error, TrialCancelled)]
+        failures = [
+            t.error for t in self._ended.values() if t.error and not isinstance(t.error, TrialCancelled)
+        ]
         shown = [failure for failure in failures if failure.index == example] or failures[-1:]
-        error = SweepError("\n\n".join([f"The study was given up, because {why}.", *map(str, shown)]))
-        error.results = Results(sorted(self._ended, key=lambda trial: trial.index))
+        lines = [f"The study was given up, because {why}.", *(f"\n{failure}" for failure in shown)]
+        lines += other_failures([failure for failure in failures if failure not in shown])
+        results = _results(self._ended)
+        error = SweepError(
+            "\n".join(lines + debug_advice(results, self._plan.objective, "isolate.last_results()"))
+        )
+        error.results = results
         return error
 
     def _wind_up(self, reason: str) -> None:
@@ -190,9 +217,14 @@ class Driver:
                 ):
                     with contextlib.suppress(Exception):  # it stays open, and is failed below
                         self._record(running, ended)
+                self._ended.setdefault(ended.index, ended)
         finally:
             with interrupt_deferred():
                 self._writer.fail_all(repr(TrialCancelled(f"was stopped, because {reason}")))
+
+
+def _results(ended: dict[int, Trial]) -> Results:
+    return Results(ended[index] for index in sorted(ended))
 
 
 @contextlib.contextmanager

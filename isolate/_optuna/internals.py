@@ -192,6 +192,19 @@ def successor(study: Any, trial: Any, user_attrs: dict[str, Any], **marks: Any) 
     return _begin(study, template)
 
 
+def first_of_its_retries(study: Any, trial: Any) -> Any:
+    """Return the stored trial that this one runs again, or else itself."""
+    frozen, storage = stored(study, trial), study._storage
+    if (number := frozen.system_attrs.get("failed_trial")) is not None:
+        with contextlib.suppress(KeyError):  # it was copied from another study
+            first = storage.get_trial(
+                storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
+            )
+            if first.state == TrialState.FAIL and first.params.items() <= frozen.params.items():
+                return first
+    return frozen
+
+
 def give_back_grid_point(study: Any, trial: Any) -> None:
     """Leave the trial's point for a later call. A GridSampler counts even a failed trial's as visited."""
     if "grid_id" in stored(study, trial).system_attrs:

@@ -64,15 +64,18 @@ class StudyWriter:
     def is_open(self, trial: Any) -> bool:
         return trial.number in self._open
 
+    def problem_with(self, outcome: ObjectiveValue) -> str | None:
+        given, expected = len(outcome.values or ()), len(self._study.directions)
+        if outcome.problem or given == expected:
+            return outcome.problem
+        return f"The number of the values {given} did not match the number of the objectives {expected}"
+
     def returned(self, trial: Any, outcome: ObjectiveValue) -> None:
-        values, problem, expected = outcome.values or [], outcome.problem, len(self._study.directions)
+        values = outcome.values or []
         if outcome.pruned is not None:
             if self._tell(trial, TrialState.PRUNED):
                 log.info(f"Trial {trial.number} pruned. {outcome.pruned}")
-        elif problem or len(values) != expected:
-            problem = problem or (
-                f"The number of the values {len(values)} did not match the number of the objectives {expected}"
-            )
+        elif problem := self.problem_with(outcome):
             self.fail(trial, problem, shown=outcome.shown)
         elif self._tell(trial, TrialState.COMPLETE, values) and log.isEnabledFor(logging.INFO):
             log.info(self._completed(trial, values))

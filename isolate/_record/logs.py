@@ -1,47 +1,74 @@
-"""One file of output for each trial."""
+"""One file of output for each trial: in `log_dir`, and in the trial's folder."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
+from collections.abc import Callable
 from typing import BinaryIO
 
 from .._display.error_text import details
-from .._supervisor.events import Outcome, Printed, Progress, Recorded, Started
+from .._supervisor.events import Outcome, Printed, Recorded, Retrying, Started
+from .._text import duration
+
+LOG = "trial.log"
+
+
+def in_log_dir(folder: str) -> Logs:
+    os.makedirs(folder, exist_ok=True)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(f"log_dir {folder!r} is not writable")
+    return Logs(lambda trial: os.path.join(folder, f"trial-{trial}.log"), folder, marks=False)
 
 
 class Logs:
-    def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise PermissionError(f"log_dir {folder!r} is not writable")
-        self._folder = folder
+    def __init__(self, path: Callable[[int], str], folder: str, marks: bool) -> None:
+        """With `marks`, a line tells where each attempt starts, and one where it ends."""
+        self.path = path
+        self._folder, self._marks = folder, marks
         self._files: dict[int, BinaryIO] = {}
 
-    def path(self, trial: int) -> str:
-        return os.path.join(self._folder, f"trial-{trial}.log")
-
     def record(self, event: Recorded) -> str | None:
-        if isinstance(event, (Started, Progress)):
-            return None
         if isinstance(event, Printed):
-            data = event.data
-        elif isinstance(event, Outcome) and not event.history:
-            return None  # it never ran
-        elif failure := event.failure:
-            lines = [f"isolate: trial {event.trial} {failure.cause}", *details(failure._replace(output=""))]
+            return self._write(event.trial, event.data)
+        if isinstance(event, Started) and self._marks:
+            where = event.where if event.node in event.where else f"{event.where} of {event.node}"
+            return self._write(event.trial, _mark(event.attempt, f"started on {where}"), own_line=True)
+        outcome = event.so_far if isinstance(event, Retrying) else event
+        if not isinstance(outcome, Outcome) or not outcome.history:  # or it never ran
+            return None
+        data = b""
+        if failure := outcome.failure:
+            lines = [f"isolate: trial {outcome.trial} {failure.cause}", *details(failure._replace(output=""))]
             data = "\n".join(["", *lines, ""]).encode(errors="backslashreplace")
-        else:
-            data = b""
+        if self._marks:
+            last = outcome.history[-1]
+            how = "it returned" if last.outcome == "ok" else last.outcome
+            data += _mark(len(outcome.history), f"ended after {duration(last.seconds)}: {how}")
+            if outcome.trial not in self._files and not isinstance(event, Retrying):
+                return None  # it was stopped while it waited for a retry, and this attempt has its mark
+        return self._write(outcome.trial, data, own_line=self._marks, last=True)
+
+    def _write(self, trial: int, data: bytes, own_line: bool = False, last: bool = False) -> str | None:
         try:
-            if event.trial not in self._files:
+            if trial not in self._files:
                 # Appended to, so that a rerun never wipes out the record of a failure.
-                self._files[event.trial] = open(self.path(event.trial), "ab", buffering=0)  # noqa: SIM115
-            self._files[event.trial].write(data)
-            if not isinstance(event, Printed):
-                self._files.pop(event.trial).close()
+                self._files[trial] = open(self.path(trial), "a+b" if self._marks else "ab", buffering=0)  # noqa: SIM115
+            file = self._files[trial]
+            if (
+                own_line
+                and (size := file.seek(0, os.SEEK_END))
+                and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            ):
+                data = b"\n" + data.removeprefix(b"\n")
+            file.write(data)
+            if last:
+                self._files.pop(trial).close()
         except OSError as error:
-            self.close()
+            if broken := self._files.pop(trial, None):
+                with contextlib.suppress(OSError):
+                    broken.close()
             return f"Some output could not be written to {self._folder}: {error.strerror}."
         return None
 
@@ -49,3 +76,7 @@ class Logs:
         while self._files:
             with contextlib.suppress(OSError):
                 self._files.popitem()[1].close()
+
+
+def _mark(attempt: int, what: str) -> bytes:
+    return f"=== {time.strftime('%Y-%m-%d %H:%M:%S')} attempt {attempt} {what} ===\n".encode(errors="replace")

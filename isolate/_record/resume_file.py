@@ -1,4 +1,4 @@
-"""The resume file: an SQLite database of finished trials. docs/resuming.md describes the format."""
+"""The resume file: an SQLite database of finished trials. docs/formats.md describes the format."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import os
 import re
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from .._errors import IsolateError, warn
-from .._results.results import AttemptRecord
+from .._results.reports import lines_of, pack
 from .._supervisor.events import Outcome, Recorded
+from .rows import history_of
 
 Entry = tuple[str, int]  # a point's key, and which repeat of it
 FORMAT = 2
@@ -32,6 +34,15 @@ PRAGMA user_version = {FORMAT};
 """
 
 
+class Stored(NamedTuple):
+    function: str  # the version of the code that it came from
+    outcome: Outcome
+
+
+def pieces_of(data: bytes) -> Iterator[tuple[int, memoryview]]:
+    return ((at, memoryview(data)[at : at + _PIECE]) for at in range(0, len(data), _PIECE))
+
+
 class ResumeFile:
     """Holds the file's lock until it is closed.
 
@@ -41,7 +52,7 @@ class ResumeFile:
     def __init__(self, path: str, function: str, old_function: Callable[[], str]) -> None:
         self._path, self._function, self._old_function = path, function, old_function
         self._expected: dict[int, tuple[Entry, str]] = {}
-        self._unsaved: list[tuple[tuple[Entry, str], Outcome]] = []
+        self._unsaved: list[tuple[tuple[Entry, str], Stored]] = []
         self._old: dict[
             str, dict[int, str]
         ] = {}  # format 1's entries: by key and repeat, how the point looked
@@ -105,26 +116,25 @@ class ResumeFile:
         """Tell whether an entry of format 1 that no point has adopted may have been meant for this one."""
         return bool(self._old.get(key)) or (key not in self._old and _look(params) in self._old_looks)
 
-    def adopt(self, trial: int, entry: Entry, old_key: str, params: str) -> Outcome | None:
+    def adopt(self, trial: int, entry: Entry, old_key: str, params: str) -> Stored | None:
         """Give a point the entry that format 1 had for it. From then on no other point can match it."""
         looks, look = self._old.get(old_key, {}), _look(params)
         repeat = next((repeat for repeat in looks if looks[repeat] == look), None)
         if repeat is None or not (found := self._read(trial, (old_key, repeat))):
             return None
         del looks[repeat]
-        function = self._function if found[0] == self._old_function() else found[0]
+        function = self._function if found.function == self._old_function() else found.function
         with self._lock:
             self._adopted.append((entry, function, (old_key, repeat)))
         self._compare(function)
-        return found[1]
+        return Stored(function, found.outcome)
 
-    def find(self, trial: int, entry: Entry) -> Outcome | None:
-        if not (found := self._read(trial, entry)):
-            return None
-        self._compare(found[0])
-        return found[1]
+    def find(self, trial: int, entry: Entry) -> Stored | None:
+        if found := self._read(trial, entry):
+            self._compare(found.function)
+        return found
 
-    def _read(self, trial: int, entry: Entry) -> tuple[str, Outcome] | None:
+    def _read(self, trial: int, entry: Entry) -> Stored | None:
         try:
             with self._lock:
                 row = self._db.execute(
@@ -135,13 +145,10 @@ class ResumeFile:
                 query = "SELECT data FROM pieces WHERE point=? AND repeat=? ORDER BY position"
                 value = b"".join(piece for (piece,) in self._db.execute(query, entry))
             facts = json.loads(row[1])
-            history = tuple(
-                AttemptRecord(
-                    s["began"], s["seconds"], s["node"], tuple(s["gpus"]), tuple(s["indices"]), s["outcome"]
-                )
-                for s in facts["attempts"]
-            )
-            return row[0], Outcome(trial, [value], None, history, facts["peak_memory"], facts["metrics"])
+            history, reports = history_of(facts["attempts"]), pack(facts.get("reports", ()))
+            outcome = Outcome(trial, [value], None, history, facts["peak_memory"], facts["metrics"])
+            later = {name: facts.get(name) for name in ("replay", "directory")}
+            return Stored(row[0], outcome._replace(reports=reports, **later))
         except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise IsolateError(f"resume={self._path!r} is damaged, and was left as it is: {error}.") from None
 
@@ -160,13 +167,14 @@ class ResumeFile:
         self._expected.pop(trial, None)
 
     def record(self, event: Recorded) -> str | None:
-        if (
-            not isinstance(event, Outcome)
-            or not (key := self._expected.pop(event.trial, None))
-            or event.failure
-        ):
+        return self.add(Stored(self._function, event)) if isinstance(event, Outcome) else None
+
+    def add(self, stored: Stored) -> str | None:
+        """Save the result of an expected trial. Returns a warning if that fails."""
+        if not (key := self._expected.pop(stored.outcome.trial, None)) or stored.outcome.failure:
             return None
-        self._unsaved.append((key, event))
+        with self._lock:
+            self._unsaved.append((key, stored))
         try:
             self._save()
         except sqlite3.Error as error:
@@ -181,20 +189,24 @@ class ResumeFile:
             if self._adopted or (self._unsaved and self._format < FORMAT):
                 self._migrate()
             # Smallest first, so that one too large to fit does not block the rest.
-            self._unsaved.sort(key=lambda entry: -len(entry[1].values[0]))
+            self._unsaved.sort(key=lambda entry: -len(entry[1].outcome.values[0]))
             while self._unsaved:
-                ((point, repeat), params), outcome = self._unsaved[-1]
+                ((point, repeat), params), (function, outcome) = self._unsaved[-1]
                 attempts = [attempt._asdict() for attempt in outcome.history]
-                facts = json.dumps(
-                    {"attempts": attempts, "peak_memory": outcome.peak, "metrics": outcome.metrics}
-                )
-                value = memoryview(outcome.values[0])
-                pieces = [(point, repeat, at, value[at : at + _PIECE]) for at in range(0, len(value), _PIECE)]
+                facts = {
+                    "attempts": attempts,
+                    "peak_memory": outcome.peak,
+                    "metrics": outcome.metrics,
+                    "reports": lines_of(outcome.reports),
+                    "replay": outcome.replay,
+                    "directory": outcome.directory,
+                }
+                pieces = [(point, repeat, *piece) for piece in pieces_of(outcome.values[0])]
                 with self._db:
                     self._db.execute("BEGIN")
                     self._db.execute("DELETE FROM pieces WHERE point=? AND repeat=?", (point, repeat))
                     self._db.executemany("INSERT INTO pieces VALUES (?, ?, ?, ?)", pieces)
-                    row = (point, repeat, params, self._function, facts)
+                    row = (point, repeat, params, function, json.dumps(facts))
                     self._db.execute("INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", row)
                 self._unsaved.pop()
 

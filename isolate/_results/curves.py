@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from .._errors import require
 from .._text import brief, keywords, one_line, suggestion
 from .reports import Report, as_dicts, unpack
-from .table import _spread as spread
+from .table import spread
+from .varying import is_same
 
 if TYPE_CHECKING:
     from .results import Trial
@@ -63,7 +64,10 @@ def plot_curves(trials: Sequence[Trial], metric: str, x: str | None, ax: Any) ->
     varying = _varying([trial.params for trial, _ in drawn])
     lines = []
     for position, (trial, points) in enumerate(drawn):
-        style = {"linestyle": _DASHES[position // 10 % 4], "marker": "." if len(points) <= _MOST_MARKED else ""}
+        style = {
+            "linestyle": _DASHES[position // 10 % 4],
+            "marker": "." if len(points) <= _MOST_MARKED else "",
+        }
         lines += ax.plot(*zip(*points, strict=True), label=_label(trial, varying), **style)
     seconds = x == "time" and "isolate_time" not in names
     ax.set_xlabel("seconds" if seconds else one_line(x or "report"), parse_math=False)
@@ -113,7 +117,9 @@ def _why_nothing(names: list[str], metric: str, x: str | None) -> str:
 def _varying(points: list[Any]) -> set[Any]:
     rows = [point for point in points if isinstance(point, Mapping)]
     names = {name for row in rows for name in row}
-    return {name for name in names if len({brief(row.get(name)) for row in rows}) > 1} or names
+    return {
+        name for name in names if not all(is_same(row.get(name), rows[0].get(name)) for row in rows)
+    } or names
 
 
 def _label(trial: Trial, varying: set[Any]) -> str:

@@ -60,6 +60,12 @@ class ReportLog:
                 break
             self._halve(max(long, key=lambda each: each.size if by_size else len(each.kept)))
 
+    def before(self, number: int) -> ReportLog:
+        """Return it as it was when that was the next number. The numbers in between are not used again."""
+        log = ReportLog(pack(line for each, line in self.lines.items() if each < number))
+        log.count = self.count
+        return log
+
     def _series_of(self, metrics: dict[str, Any]) -> _Series:
         names = frozenset(metrics)
         if names not in self._series and len(self._series) >= _MOST_SERIES:
@@ -100,6 +106,10 @@ def pack(lines: Iterable[str]) -> bytes:
 
 def lines_of(packed: bytes) -> list[str]:
     return zlib.decompress(packed).decode().split("\n") if packed else []
+
+
+def numbered(packed: bytes) -> dict[int, str]:
+    return {int(line[1 : line.index(",")]): line for line in lines_of(packed)}
 
 
 def unpack(packed: bytes) -> list[Report]:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from .._errors import TrialCancelled, TrialError
 from .._node.protocol import Notice, Output
+from .._results.replay import completed
+from .._results.reports import ReportLog, pack
 from .._results.results import AttemptRecord
 from .attempt import Attempt, Ended
 from .events import (
@@ -13,6 +19,8 @@ from .events import (
     Failure,
     Outcome,
     Printed,
+    Progress,
+    Recorded,
     Recorder,
     Reported,
     Retrying,
@@ -23,13 +31,28 @@ from .events import (
 )
 from .mailbox import Mailbox
 
+_PROGRESS_EVERY = 0.2
+
+
+@dataclass
+class _Begun:
+    """A trial that has had a slot."""
+
+    history: tuple[AttemptRecord, ...]
+    reports: ReportLog
+    first_report: int = 0  # the number that the latest attempt began with
+    metrics: dict[str, Any] = field(default_factory=dict)
+    setback: Outcome | None = None  # its last failure, if it is to run again
+
 
 class OpenTrials:
     def __init__(self, mailbox: Mailbox, recorders: Sequence[Recorder], stream: bool) -> None:
         self.tasks: dict[int, Task] = {}
         self.failed_to_start: int | None = None  # the latest trial that did
         self._mailbox, self._recorders, self._stream = mailbox, recorders, stream
-        self._retried: dict[int, tuple[Failure, tuple[AttemptRecord, ...]]] = {}
+        self._begun: dict[int, _Begun] = {}
+        self._reported: set[int] = set()  # since the recorders last heard
+        self._heard_at = -math.inf
         self._aborted = ""
         self._warned: set[object] = set()
 
@@ -45,37 +68,62 @@ class OpenTrials:
             self._mailbox.post_output(printed)
 
     def shown(self, shown: Shown) -> None:
+        if text := shown.bundle.get("data", {}).get("text/plain"):
+            self._record(Printed(shown.trial, shown.rank, 1, f"{text}\n".encode(errors="replace")))
         if self._stream:
             self._mailbox.post_output(shown)
 
     def started(self, started: Started) -> None:
-        pass
+        if not (begun := self._begun.get(started.trial)):
+            past = self.tasks[started.trial].past
+            begun = self._begun[started.trial] = _Begun(past.history, ReportLog(past.reports))
+        begun.first_report, begun.metrics = begun.reports.count, {}
+        self._record(started._replace(attempt=len(begun.history) + 1))  # earlier calls count too
 
     def reported(self, reported: Reported) -> None:
-        pass
+        begun = self._begun[reported.trial]
+        begun.reports.add(len(begun.history) + 1, reported.time, reported.metrics)
+        begun.metrics.update(reported.metrics)
+        self._reported.add(reported.trial)
 
     def tick(self, running: Sequence[Running]) -> None:
-        pass
+        if self._recorders and (now := time.monotonic()) >= self._heard_at + _PROGRESS_EVERY:
+            begun = {trial: self._begun[trial] for trial in self._reported}
+            news = {trial: (each.metrics, dict(each.reports.lines)) for trial, each in begun.items()}
+            self._heard_at, self._reported = now, set()
+            self._record(Progress(news, frozenset(run.trial for run in running)))
 
     def ended(self, attempt: Attempt, ended: Ended, again: bool) -> None:
         trial, (outcome, record, values, failure) = attempt.trial, ended
+        task, begun, evidence = self.tasks[trial], self._begun[trial], attempt.evidence
         if again and outcome.kind in ("stale", "limit"):  # our own restart, and no attempt of the user's
+            begun.reports = begun.reports.before(begun.first_report)
             return
-        history = (*self._retried.pop(trial, (None, ()))[1], record)
+        self._reported.discard(trial)
+        begun.history = (*begun.history, record)
         if failure and failure.at_start:
             self.failed_to_start = trial
+        given = attempt.number, attempt.failures, attempt.slot.share[1]
+        replay = completed(task.replay, *given, failure.rank if failure else 0, evidence.ranks)
+        facts = begun.history, outcome.peak, evidence.metrics, evidence.where, replay
+        so_far = Outcome(trial, values, failure, *facts, pack(begun.reports.lines.values()), task.directory)
         if failure and again:
-            self._retried[trial] = failure, history
-            self._publish(Retrying(trial, failure, Outcome(trial, [], failure, history)))
+            begun.setback = so_far
+            self._publish(Retrying(trial, failure, so_far))
         else:
-            del self.tasks[trial]
-            metrics, where = attempt.evidence.metrics, attempt.evidence.where
-            self._publish(Outcome(trial, values, failure, history, outcome.peak, metrics, where))
+            self._end(so_far)
 
     def give_up(self, trial: int, why: str, kind: type[TrialError] = TrialCancelled) -> None:
         """End a trial that is not running. One that was waiting for its retry keeps its last error."""
-        del self.tasks[trial]
-        self._publish(Outcome(trial, [], *self._retried.pop(trial, (Failure(kind, why), ()))))
+        begun = self._begun.get(trial)
+        unstarted = Outcome(trial, [], Failure(kind, why), directory=self.tasks[trial].directory)
+        self._end((begun and begun.setback) or unstarted)
+
+    def _end(self, outcome: Outcome) -> None:
+        del self.tasks[outcome.trial]
+        self._begun.pop(outcome.trial, None)
+        self._reported.discard(outcome.trial)
+        self._publish(outcome)
 
     def abort(self, waiting: list[int], reason: str, example: int | None) -> None:
         self._aborted = f"was never started, because {reason}"
@@ -95,7 +143,7 @@ class OpenTrials:
         self._record(event)
         self._mailbox.events.append(event)
 
-    def _record(self, event: Printed | Retrying | Outcome | None) -> None:
+    def _record(self, event: Recorded | None) -> None:
         for recorder in self._recorders:
             try:
                 if event is None:

@@ -34,6 +34,21 @@ def fingerprint(value: Any, backends: Sequence[Backend] = (), reading: Reading =
     return _Walk(backends, reading, value).run()
 
 
+def fingerprint_by_value(
+    point: dict[Any, Any], backends: Sequence[Backend], reading: Reading, known: dict[int, Any]
+) -> str:
+    """Digest a point whose values other points share. `known` has those read so far, by id, and gains the rest."""
+    digests = {}
+    for name, value in point.items():
+        if type(value) not in SCALARS and id(value) not in known:
+            known[id(value)] = (
+                value,
+                fingerprint(value, backends, reading),
+            )  # held, so that its id stays its own
+        digests[name] = value if type(value) in SCALARS else known[id(value)][1].encode()
+    return fingerprint(digests, backends, reading)
+
+
 def version(functions: Iterable[Any], given: Mapping[str, Any], backends: Sequence[Backend]) -> str:
     """Digest what an edit or a rerun usually changes: code, the settings bound to it, and `given` values."""
 

@@ -7,19 +7,19 @@ import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._backend import Backend
 from .._errors import warn
 from .._options import Options
-from .._supervisor.events import Outcome
+from .._shipping.reach import called_from
 from .._text import keywords
-from .fingerprint import NoFingerprint, Reading, fingerprint, version
+from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value, version
 from .keys import digest, function_digest, sound_digest, trial_seed
 
 if TYPE_CHECKING:
-    from .._record.resume_file import ResumeFile
+    from .._record.resume_file import ResumeFile, Stored
 
 
 class Points:
@@ -37,7 +37,7 @@ class Points:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
         if self._options.seed is None:
             return None
-        key = name or sound_digest(point, "seed") or self._fingerprint(point, "names") or "unknown"
+        key = name or sound_digest(point, "seed") or self.fingerprint(point, "names") or "unknown"
         with self._lock:
             repeat = self._seeded[key]
             self._seeded[key] += 1
@@ -45,6 +45,9 @@ class Points:
 
     def version(self, functions: Sequence[Any]) -> str:
         return version(functions, {**self._options.fixed, "#seed": self._options.seed}, self._backends())
+
+    def version_of_call(self, fn: Any) -> str:
+        return version([fn, *called_from([fn])], {}, self._backends())
 
     def open_file(self, path: str, functions: Sequence[Any], current: str) -> ResumeFile:
         """`functions` are all that a trial can reach, and `current` is their `version`."""
@@ -60,9 +63,9 @@ class Points:
         self._file = ResumeFile(path, current, as_in_format_1)
         return self._file
 
-    def recorded(self, index: int, point: Any) -> Outcome | None:
+    def recorded(self, index: int, point: Any) -> Stored | None:
         """Return what the file holds for the point's next repeat. If trial `index` runs, it takes that place."""
-        if self._file is None or (key := self._fingerprint(point, "whole")) is None:
+        if self._file is None or (key := self.fingerprint(point, "whole")) is None:
             return None
         entry, shown = (key, self._looked_up[key]), keywords(point, 2000)
         self._looked_up[key] += 1
@@ -88,11 +91,17 @@ class Points:
             backend for backend in self._all_backends if not backend.module or backend.module in sys.modules
         ]
 
-    def _fingerprint(self, point: Any, reading: Reading) -> str | None:
+    def fingerprint(self, point: Any, reading: Reading, known: dict[int, Any] | None = None) -> str | None:
+        """Return None, and warn, if it has none. With `known` it is another digest, made value by value."""
         try:
-            return fingerprint(point, self._backends(), reading)
+            if known is None or type(point) is not dict:
+                return fingerprint(point, self._backends(), reading)
+            return fingerprint_by_value(point, self._backends(), reading, known)
         except NoFingerprint as problem:
-            effects = ["runs again on every resume"] if self._options.resume else []
+            effects = (
+                ["runs again on every resume"] if self._options.resume or self._options.directory else []
+            )
+            effects += ["gets a new folder each time"] if self._options.directory else []
             effects += ["gets its seed by its place in the order"] if self._options.seed is not None else []
             self._say_once(
                 "unknown",
@@ -106,6 +115,13 @@ class Points:
         if subject not in self._said:
             self._said.add(subject)
             warn(text)
+
+
+def point_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Return a call as the point that `map` would have made it from."""
+    if args and not kwargs:
+        return args[0] if len(args) == 1 else args
+    return {**{f"#{position}": value for position, value in enumerate(args)}, **kwargs}
 
 
 def _any_digest(point: Any) -> str:

@@ -21,13 +21,15 @@ from typing import Any, NamedTuple
 
 from .. import _context
 from .._display import Display, error_text
-from .._errors import IsolateError, TrialFailed, warn
+from .._errors import IsolateError, TrialCancelled, TrialFailed, warn
 from .._node.local import LocalNode
 from .._node.protocol import Node, Notice
 from .._options import Options
-from .._record.logs import Logs
+from .._record.trials import Form, trial_of, value_of
+from .._results.replay import Replays
 from .._results.results import Trial
 from .._shipping import pickling
+from .._shipping.code import name_of
 from .._shipping.parcel import check, pack
 from .._supervisor.events import (
     LOOK_AHEAD,
@@ -38,20 +40,20 @@ from .._supervisor.events import (
     Hung,
     Outcome,
     Printed,
-    Recorder,
     Retrying,
+    Shown,
     Task,
     Vacancy,
 )
 from .._supervisor.loop import Supervisor
-from .._text import size
 from .._wire.messages import Job
 from .interrupts import interrupt_deferred
-from .job import JobBuilder
+from .job import JobBuilder, PackedCall
 from .points import Points
+from .records import Origin, Records
 from .sizes import Sizer, Sizes
 
-__all__ = ["Asked", "Call", "Sweep", "Vacancy"]
+__all__ = ["Asked", "Call", "Conclusion", "Origin", "Sweep", "Vacancy"]
 
 _REFRESH = 0.25
 _open_sweeps: weakref.WeakSet[Sweep] = weakref.WeakSet()
@@ -69,6 +71,14 @@ class Call(NamedTuple):
         return self.task.trial
 
 
+class Conclusion(NamedTuple):
+    """What an objective's return means."""
+
+    value: Any = None
+    pruned: bool = False
+    problem: str | None = None  # completes "Trial 3 ..."
+
+
 class Sweep:
     """The one object that entry points talk to. It runs until `stop`, which leaves nothing behind."""
 
@@ -83,14 +93,14 @@ class Sweep:
         total: int | None = None,
         on_demand: bool = False,
         every_rank: bool = False,
-        answers: bool = False,
+        conclude: Callable[[int, Any], Conclusion] | None = None,
         show_failures: bool = True,
         live: bool = True,
     ) -> None:
         """`owner` stops it. A `with` block of its own would begin too late for Ctrl-C as this returns.
 
-        `entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events, and
-        `answers` for `Asked` events. `live` is whether progress="auto" shows progress.
+        `entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events. A sweep that can
+        `conclude` is a study's, and gets `Asked` events. `live` is whether progress="auto" shows progress.
         """
         if sys.platform == "win32":
             raise IsolateError("isolate needs Linux or macOS. On Windows, use WSL 2.")
@@ -104,8 +114,9 @@ class Sweep:
         self._display = Display(options, total)
         self._display.params = self._params
         self._display.show_failures, self._display.live_by_default = show_failures, live
-        self._every_rank = every_rank
-        self._answers = answers
+        self._form: Form = "ranks" if every_rank else "value"
+        self._conclude = conclude
+        self._to_run = total  # trials that have neither succeeded nor failed
         self._numbers = itertools.count()
         self._contexts: dict[int, contextvars.Context] = {}
         self._offered: Trial | None = None  # shown already, in case it has to be yielded again
@@ -114,17 +125,22 @@ class Sweep:
         self._dropped = 0
         self._pid = os.getpid()
         job = self._builder.job(fn, entry or fn, dict(constants or {}))
-        functions = [fn, *self._builder.reached]
-        version = self._points.version(functions) if options.resume else ""
-        self._logs = Logs(options.log_dir) if options.log_dir else None
-        recorders: list[Recorder] = [self._logs] if self._logs else []
+        self._replays = Replays(options, job.state.random, objective=conclude is not None)
+        shared = options, self._points, self._builder.backends, constants or {}
+        if options.directory:
+            from .in_directory import InDirectory, Kind
+
+            name = name_of(entry or fn) if fn is not None else ""
+            kind = Kind(name, total, not on_demand and not every_rank, self._form, conclude is not None)
+            self._records: Records = InDirectory(*shared, kind, self.notice)
+        else:
+            self._records = Records(*shared)
+        self._records.read_code([fn, *self._builder.reached])
         _wait_for_stopping()
         # Reaching a cluster can take long, so that stays open to Ctrl-C.
         guard = contextlib.nullcontext() if options.cluster else interrupt_deferred()
         with guard, contextlib.ExitStack() as undo:
-            if options.resume:
-                recorders.append(self._points.open_file(options.resume, functions, version))
-                undo.callback(recorders[-1].close)
+            recorders = self._records.open(undo)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
             self._supervisor = Supervisor(options, node, recorders, on_demand)
             self._sizer = Sizer(options, self._supervisor.expect)
@@ -166,6 +182,10 @@ class Sweep:
         """Return what the point asks for. Raises NoSizes, or DeviceError if that can never fit."""
         return self._sizer.sizes_of(f"Point {index}", point, self.options)
 
+    def expect(self, points: Iterable[Any]) -> None:
+        """Have the record list the whole grid, though `submit` gets only a few points at a time."""
+        self._records.expect(points)
+
     def submit(
         self,
         index: int,
@@ -174,34 +194,52 @@ class Sweep:
         kwargs: Mapping[str, Any] | None = None,
         name: str | None = None,
         sizes: Sizes | None = None,
+        origin: Origin | None = None,
     ) -> Trial | None:
-        """Start a call of the sweep's function, or return its trial if the resume file has it.
+        """Start a call of the sweep's function, or return its trial if it has a recorded result.
 
         `params` appear in its Trial and its errors, and decide its seed unless it has a `name`.
         Raises SerializationError.
         """
         seed = self._points.seed(params, name)
-        if stored := self._points.recorded(index, params):
-            if (trial := self._trial(stored, params)).error is None:
-                self.count(trial)
+        if stored := self._records.enter(index, params, origin):
+            if (trial := self._trial(stored, params)[0]).error is None:
+                self._records.skipped(trial)
+                self._count(trial)
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
         packed = self._builder.call(args, kwargs or {}, None)
-        request, timeout = sizes or self.sizes_of(index, params)
-        self.start(
-            Call(Task(index, packed.call, seed, packed.imports, packed.state, request, timeout), params)
-        )
+        sizes = sizes or self.sizes_of(index, params)
+        self.start(Call(self._task(index, params, args, packed, seed, sizes, origin), params))
         return None
 
     def prepare(
         self, fn: Any, params: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], sized: Options
     ) -> Call:
         """Pack a call of any function as it is now, with the sizes of `sized`. Any thread may call this."""
-        request, timeout = self._sizer.sizes_of("The call", params, sized)
+        sizes = self._sizer.sizes_of("The call", params, sized)
         packed = self._builder.call(args, kwargs, fn)
         seed = self._points.seed(params)
-        task = Task(next(self._numbers), packed.call, seed, packed.imports, packed.state, request, timeout)
-        return Call(task, params, contextvars.copy_context())
+        self._records.enter_call(index := next(self._numbers), fn, params)
+        return Call(self._task(index, params, args, packed, seed, sizes), params, contextvars.copy_context())
+
+    def _task(
+        self,
+        index: int,
+        params: Any,
+        args: tuple[Any, ...],
+        packed: PackedCall,
+        seed: int | None,
+        sizes: Sizes,
+        origin: Origin | None = None,
+    ) -> Task:
+        directory, past = self._records.place(index, params, origin)
+        replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
+        return Task(index, packed.call, seed, packed.imports, packed.state, *sizes, directory, replay, past)
+
+    def withdraw(self, call: Call) -> None:
+        """The prepared call will never be started."""
+        self._records.withdrawn(call.number)
 
     def start(self, call: Call) -> None:
         if call.cell is not None:
@@ -210,10 +248,15 @@ class Sweep:
         self.submitted += 1
         self._supervisor.submit([call.task])
 
-    def count(self, trial: Trial) -> None:
-        """Show a trial that ended without running."""
-        self._points.forget(trial.index)
-        self._display.finished(trial)
+    def refuse(self, trial: Trial) -> None:
+        """Show and record a trial that failed before it could be submitted."""
+        self._records.refused(trial)
+        self._count(trial)
+
+    def _count(self, trial: Trial, quietly: bool = False) -> None:
+        if self._to_run and not isinstance(trial.error, TrialCancelled):
+            self._to_run -= 1
+        self._display.finished(trial, quietly)
 
     def notice(self, text: str) -> None:
         self._display.notice(text)
@@ -228,7 +271,10 @@ class Sweep:
         self._supervisor.close(stop=True)
 
     def set_params(self, index: int, params: Any) -> None:
-        self._params[index] = params
+        """An objective's parameters only ever grow in number."""
+        if len(params) != len(self._params[index]):
+            self._params[index] = params
+            self._records.chose(index, params)
 
     def answer(self, asked: Asked, value: Any) -> None:
         self._supervisor.answer(asked, pack({"answer": value}, self._builder.backends))
@@ -246,14 +292,16 @@ class Sweep:
             if type(event) is Outcome:
                 if event.trial in self._params:
                     if self._offered is None or self._offered.index != event.trial:
-                        self._offered = self._trial(event, self._params[event.trial])
-                        quietly = bool(event.failure and event.failure.at_start)
-                        self._in_context(event.trial, self._display.finished, self._offered, quietly)
+                        trial, outcome = self._trial(event, self._params[event.trial])
+                        self._records.ended(trial, None if outcome is event else outcome)
+                        self._offered, quietly = trial, bool(event.failure and event.failure.at_start)
+                        self._in_context(event.trial, self._count, trial, quietly)
                     yield self._offered
                     self._offered = None
                     del self._params[event.trial]
                     self._contexts.pop(event.trial, None)
-            elif type(event) is Asked and not self._answers:
+                    self._records.forget(event.trial)
+            elif type(event) is Asked and not self._conclude:
                 self._pass_on(event)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
                 yield event
@@ -264,9 +312,7 @@ class Sweep:
                 continue
             mailbox.done_with_first()
         if mailbox.dropped > self._dropped:
-            self._display.notice(
-                f"{size(mailbox.dropped)} of output came faster than it was read; log_dir= keeps all."
-            )
+            self._display.dropped(mailbox.dropped)
             self._dropped = mailbox.dropped
         self._display.refresh(self._supervisor.status)
 
@@ -289,6 +335,8 @@ class Sweep:
     def _show(self, event: object) -> None:
         if type(event) is Printed:
             self._in_context(event.trial, self._display.output, event)
+        elif type(event) is Shown:
+            self._in_context(event.trial, self._display.shown, event)
         elif type(event) is Notice:
             (warn if event.warning else self._display.notice)(event.text)
         elif type(event) is Retrying:
@@ -305,30 +353,33 @@ class Sweep:
                 ) from event.bug
             raise IsolateError("The supervisor failed; this is a bug in isolate.") from event.bug
 
-    def _trial(self, outcome: Outcome, params: Any) -> Trial:
-        value = error = problem = None
+    def _trial(self, outcome: Outcome, params: Any) -> tuple[Trial, Outcome]:
+        """Also returns the outcome, which is another if its value has turned out to mean something else."""
+        value = problem = None
         if not outcome.failure:
             try:
-                value = (
-                    [pickle.loads(v) for v in outcome.values]
-                    if self._every_rank
-                    else pickle.loads(outcome.values[0])
-                )
+                value = value_of(outcome, self._form)
             except Exception as caught:
                 problem = caught.with_traceback(None)  # its frames would keep the sweep's data alive
                 cause = f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}"
                 outcome = outcome._replace(failure=Failure(TrialFailed, cause))
-        if outcome.failure:
-            error = error_text.error_for(
-                outcome, params, self._logs.path(outcome.trial) if self._logs else None
-            )
-            error.__cause__ = error.__cause__ or problem
-        return Trial(
-            outcome.trial, params, value, error, outcome.peak, outcome.metrics or {}, outcome.history
+        if self._conclude and not outcome.failure:
+            value, pruned, why = self._conclude(outcome.trial, value)
+            failure = Failure(TrialFailed, why) if why else None
+            outcome = outcome._replace(values=[pickle.dumps(value, 5)], pruned=pruned, failure=failure)
+        log, shown = (
+            (self._records.log(outcome.trial), self._display.varying_first(params))
+            if outcome.failure
+            else (None, None)
         )
+        trial = trial_of(outcome, params, value, log, shown)
+        if trial.error and problem:
+            trial.error.__cause__ = problem
+        return trial, outcome
 
     def finish(self) -> None:
         """Once every trial has ended: let reused processes exit in their own time."""
+        self._to_run = None if self.aborted else 0
         self._supervisor.close(stop=False)
         while not self.closed:
             for _ in self.poll():
@@ -351,12 +402,14 @@ class Sweep:
             self._supervisor.join(1)
         finally:
             self.interrupt()  # in case a second Ctrl-C came before the first line
+            with interrupt_deferred():
+                self._records.release(finished=self._to_run == 0)
             self._display.close(self._supervisor.status)
         return list(self._left_over.values())
 
 
 def _wait_for_stopping() -> None:
-    """A second Ctrl-C leaves a sweep to end by itself, and until then it holds its resume file."""
+    """A second Ctrl-C leaves a sweep to end by itself, and until then it holds its resume file and folder."""
     for sweep in list(_open_sweeps):
         if sweep._pid == os.getpid() and sweep._stopping and not sweep.closed:
             sweep._supervisor.join(3)

@@ -1,0 +1,31 @@
+"""From an outcome to the Trial that users get."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any, Literal
+
+from .._display import error_text
+from .._results.results import Trial
+from .._supervisor.events import Outcome
+
+Form = Literal["value", "ranks", "batch"]  # rank 0's value; a list of every rank's; the one in joblib's list
+
+
+def value_of(outcome: Outcome, form: Form) -> Any:
+    if form == "ranks":
+        return list(map(pickle.loads, outcome.values))
+    value = pickle.loads(outcome.values[0])
+    return value[0] if form == "batch" else value
+
+
+def trial_of(outcome: Outcome, params: Any, value: Any, log: str | None, shown: Any = None) -> Trial:
+    """`shown` are the parameters in the order for an error's text."""
+    error = error_text.error_for(outcome, params, log, shown) if outcome.failure else None
+    folder = Path(outcome.directory) if outcome.directory and os.path.isdir(outcome.directory) else None
+    facts = outcome.peak, outcome.metrics or {}, outcome.history
+    return Trial(
+        outcome.trial, params, value, error, *facts, folder, outcome.pruned, outcome.replay, outcome.reports
+    )
