@@ -39,6 +39,12 @@ def main():
 if __name__ == "__main__":
     sys.exit(main())
 """
+THREADS = """
+import os
+os.environ.setdefault("OMP_NUM_THREADS", "2")
+import torch
+print("threads", torch.get_num_threads())
+"""
 RANKS = """
 import os, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -52,6 +58,7 @@ dist.destroy_process_group()
 def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
     (tmp_path / "take.py").write_text(TAKE)
     (tmp_path / "ranks.py").write_text(RANKS)
+    (tmp_path / "threads.py").write_text(THREADS)
     code = """
         line = "python take.py --gib {gib} --out {directory} --meet {meet}"
         take = isolate.command(line, metrics={"preloaded": r"preloaded (\\d)"})
@@ -67,6 +74,10 @@ def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
 
         ranks = isolate.command("python ranks.py", metrics={"total": r"total (\\d)", "draw": r"draw (.+)"})
         tell([isolate.map(ranks, [{}, {}], ranks=2, seed=0) for _ in range(2)])
+
+        os.environ.pop("OMP_NUM_THREADS", None)
+        threads = isolate.command("python threads.py", metrics={"n": r"threads (\\d)"})
+        assert isolate.map(threads, [{}], devices="cpu", n_jobs=64) == [threads()]
     """
     box = machine([10240, 10240])
     packed, *capped, (ranked, again) = script(code, on=box, env=ON_PATH).finish()

@@ -11,11 +11,9 @@ import faulthandler
 import importlib.util
 import io
 import os
-import pkgutil
 import random
 import runpy
 import shlex
-import signal
 import socket
 import sys
 import threading
@@ -97,10 +95,6 @@ class ScriptProcess:
             script.join_threads()
         if os.getpid() == self._pid:  # or it is a fork that ran off the end of the script
             self._conclude(error if code else None)
-        if isinstance(error, KeyboardInterrupt):
-            script.flush_output()
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
         return code
 
     def _conclude(self, error: BaseException | None) -> None:
@@ -151,19 +145,28 @@ def _enter(found: PythonScript, arguments: list[str]) -> None:
             setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
     else:
         script.show_output_by_line()
-    # The script's own `signal.py` or `psutil.py` comes before the one that we have imported.
-    folders = [folder for folder in found.path if not origins.is_installed_path(folder)]
-    own = {module.name for module in pkgutil.iter_modules(folders)} - found.at_startup
-    for name in list(sys.modules):
-        is_hidden = origins.top(name) in own and name not in sys.builtin_module_names
-        if name != "__main__" and not origins.is_ours(name) and (is_hidden or origins.is_users(name)):
-            if name not in found.at_startup:
-                del sys.modules[name]
+    _forget_modules(found)
     # The same module, since multiprocessing has taken note of it.
     main = vars(sys.modules["__main__"])
     main.clear()
     main.update(dict.fromkeys(("__doc__", "__package__", "__loader__", "__spec__")), __name__="__main__")
     main.update(__annotations__={}, __builtins__=builtins)
+
+
+def _forget_modules(found: PythonScript) -> None:
+    """The script's own `signal.py` or `psutil.py` comes before the one that we have imported."""
+    packages = {origins.top(name) for name in sys.modules} - found.at_startup - set(sys.builtin_module_names)
+    packages = {name for name in packages if not origins.is_ours(name)}
+    hidden = set(filter(origins.is_users, packages))  # what a backend of the caller's has brought
+    for folder in found.path:
+        with contextlib.suppress(OSError):
+            listed = set() if origins.is_installed_path(folder) else set(os.listdir(folder))
+            hidden.update(name for name in packages if f"{name}.py" in listed)
+            hidden.update(
+                name for name in packages & listed if os.path.isfile(f"{folder}/{name}/__init__.py")
+            )
+    for name in [name for name in sys.modules if origins.top(name) in hidden] if hidden else ():
+        del sys.modules[name]
 
 
 def _execute(found: PythonScript) -> None:
@@ -198,4 +201,4 @@ def _exit_status(error: BaseException) -> int:
         return _exit_status(leaving)
     except Exception:
         traceback.print_exc()
-    return 1
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

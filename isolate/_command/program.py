@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
+from .._host import origins
 from .._text import suggestion
 from .._wire.scripts import Head, PythonScript
 
@@ -77,11 +79,15 @@ def locate(head: Head, environment: Mapping[str, str]) -> PythonScript | None:
     if not line.is_module and (os.path.isdir(line.target) or line.target.endswith((".pyc", ".pyz", ".zip"))):
         return None
     variables = frozenset(item for item in environment.items() if item[0].startswith(("PY", "HOME", "PATH")))
-    found = _ask(program, line.flags, os.getcwd(), variables)
+    installed = tuple(os.stat(each).st_mtime_ns for each in site.getsitepackages() if os.path.isdir(each))
+    found = _ask(program, line.flags, os.getcwd(), variables, installed)
     if found is None or os.path.realpath(found.prefix) != os.path.realpath(sys.prefix):
         return None
     home = os.getcwd() if line.is_module else os.path.dirname(os.path.realpath(line.target))
     path = tuple(entry or home for entry in found.path)
+    for folder in path:  # it may have been written to within the last tick of the clock
+        if not origins.is_installed_path(folder):
+            sys.path_importer_cache.pop(folder, None)
     if line.is_module and not find_module(line.target, path) and not _is_below_installed(line.target, path):
         raise FileNotFoundError(f"{words[0]} finds no module {line.target!r} from {os.getcwd()}")
     return PythonScript(head, os.getcwd(), sys.executable, *line[:3], path, frozenset(found.modules))
@@ -129,9 +135,16 @@ class _Interpreter(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _ask(
-    program: str, flags: tuple[str, ...], folder: str, variables: frozenset[tuple[str, str]]
+    program: str,
+    flags: tuple[str, ...],
+    folder: str,
+    variables: frozenset[tuple[str, str]],
+    installed: object,
 ) -> _Interpreter | None:
-    """Ask a new interpreter what it starts with. This one's `sys.path` has been added to."""
+    """Ask a new interpreter what it starts with. This one's `sys.path` has been added to.
+
+    `installed` changes with the packages, which may add to a new interpreter's path too.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PY")}
     done = subprocess.run(
         [program, *flags, "-c", _ASK],
@@ -162,7 +175,6 @@ def find_module(name: str, path: Sequence[str]) -> ModuleSpec | None:
 
 
 def _find_in(name: str, folders: Sequence[str]) -> ModuleSpec | None:
-    PathFinder.invalidate_caches()
     spec = PathFinder.find_spec(name, list(folders))
     if spec and spec.origin is None:  # a namespace package would look itself up again in our own sys.path
         inner = (os.path.join(folder, name) for folder in folders)

@@ -46,6 +46,7 @@ def read(script: PythonScript, frameworks: Collection[str]) -> tuple[PythonScrip
         early=tuple(reader.early),
         imports_late=reader.is_late,
         sets_variables=reader.sets_variables,
+        sets_threads=reader.sets_variables and reader.names_threads,
     )
     return found, reader.names
 
@@ -57,7 +58,7 @@ class _Reader:
         self.sources: dict[str, bytes] = {}
         self.early: dict[str, None] = {}
         self.names: set[str] = set()
-        self.is_late = self.sets_variables = False
+        self.is_late = self.sets_variables = self.names_threads = False
         self._path, self._frameworks = path, frameworks
         self._is_over = False  # no later import is early
         self._is_wary = False  # the path or a seed has changed, which only a framework's import is above
@@ -136,6 +137,9 @@ class _Reader:
                 self._use(node)
             case ast.Constant("environ" | "os.environ"):  # for getattr or mock.patch
                 self._is_over = self.sets_variables = True
+            case ast.Constant(str(text)) | ast.keyword(str(text)) if text.endswith("_NUM_THREADS"):
+                self.names_threads = True
+                self._each(ast.iter_child_nodes(node), place)
             case _:
                 self._each(ast.iter_child_nodes(node), place)
 

@@ -101,6 +101,11 @@ class Run:
         else:
             process.start_interpreter(script, environment)
         assert process.channel
+        settings = self._settings
+        if host and script.sets_threads and not host.setup.job.threads:  # our defaults would overrule it
+            given = {**host.setup.job.environment, **host.setup.job.env}
+            ours = [name for name in environment if name.endswith("_NUM_THREADS") and name not in given]
+            environment, settings = _changed(environment, dict.fromkeys(ours)), settings | {"threads": None}
         order = RunScript(
             script,
             self._words[len(self._head.words) :],
@@ -108,7 +113,7 @@ class Run:
             environment,
             self._pinned,
             _context.current(),
-            self._settings,
+            settings,
             self._packed,
             list(sys.path),
             measure=bool(host and host.setup.measure),
@@ -165,6 +170,12 @@ class Run:
         fault = (
             self._ended.fault if self._ended.error else self._ended.fault or self._fault_in(output[-2000:])
         )
+        for name, text in self._caps.items():
+            if not fault and any(word in output for word in re.findall(r"\w{16,}", text or "")):
+                self._warn(
+                    f"A command may have refused {name}={text}, which isolate sets for its cap. Older frameworks "
+                    f"do. Fix: begin the command with `env -u {name}`; it is then only watched."
+                )
         if code < 0:
             names = {member.value: member.name for member in signal.Signals}
             summary = f"died of {names.get(-code, f'signal {-code}')}"

@@ -48,6 +48,11 @@ def as_text(name: str, value: Any) -> str:
     text = os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
     if "\0" in text:
         raise ValueError(f"{name} holds a NUL character, which no program can be given")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        problem = f"{name} holds {text[error.start]!a}, which this locale ({error.encoding}) cannot pass on"
+        raise ValueError(f"{problem}: set LC_ALL=C.UTF-8") from None
     return text
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import re
@@ -12,14 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from .._command import shell_lines
-from .._text import brief, count
+from .._text import brief
+from . import point_table
 from .grid import expand, read_whole
 
 Points = list[tuple[str, dict[str, Any]]]  # each after the words that say where it is written
-_Row = tuple[int, list[str]]  # its line, and its cells
 _VALUE = re.compile(r""" *(?:"((?:[^"]|"")*)"|'([^']*,[^']*)') *(?:,|\Z)|([^,]*)(?:,|\Z)""")
-_NUMBER = re.compile(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*")
-_SEPARATORS = ",;\t|"
 
 
 def axis(text: str) -> tuple[str, list[str]]:
@@ -116,68 +113,16 @@ def _json_points(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for where, point in documents:
         if not isinstance(point, dict):
             raise ValueError(f'{where}: a point is an object, such as {{"lr": 0.1}}; got {brief(point)}')
-        # In JSON's own spelling: `true`, not Python's `True`.
-        yield (
-            where,
-            {
-                key: value if type(value) in (str, int, float) else json.dumps(value, ensure_ascii=False)
-                for key, value in point.items()
-            },
-        )
+        yield where, {key: _as_written(value) for key, value in point.items()}
 
 
-def _table_points(
-    text: str, name: str, placeholders: Collection[str]
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    separator, first = _find_header(text, placeholders)
-    lines = io.StringIO(text).readlines()[first:]
-    # Typed by hand with a space after each comma, or lined up in columns.
-    is_padded = bool(lines and re.search(f" [{separator}]|[{separator}] |^ | $", lines[0]))
-    rows = _rows(lines, first, separator, is_padded, name)
-    line, header = next(rows, (0, []))
-    header = [cell.strip() for cell in header]
-    if twice := next((cell for cell in header if cell and header.count(cell) > 1), None):
-        raise ValueError(f"{name}, line {line}: two columns are called {twice!r}")
-    width = max((at + 1 for at, cell in enumerate(header) if cell), default=0)
-    for line, cells in rows:
-        where = f"{name}, line {line}"
-        if [cell.strip() for cell in cells] == header:  # two tables, one after the other
-            continue
-        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            hint = f" Put a value that holds {separator!r} in double quotes." if len(cells) > width else ""
-            raise ValueError(
-                f"{where}: this row has {count(len(cells), 'value')}, and the header has {width}.{hint}"
-            )
-        if nameless := next(
-            (cell for key, cell in zip(header, cells, strict=False) if cell.strip() and not key), None
-        ):
-            raise ValueError(f"{where}: {nameless!r} is in a column that has no name")
-        cells = [cell.strip() if is_padded or _NUMBER.fullmatch(cell) else cell for cell in cells]
-        yield where, {key: cell for key, cell in zip(header, cells, strict=False) if key}
+def _as_written(value: Any) -> Any:
+    """A program gets `true`, not Python's `True`."""
+    return value if type(value) in (str, int, float) else json.dumps(value, ensure_ascii=False)
 
 
-def _find_header(text: str, placeholders: Collection[str]) -> tuple[str, int]:
-    """Return the separator, and how many lines come before the header, such as a title or `sep=;`."""
-    best = 0, ",", 0
-    for number, line in enumerate(text.split("\n", 20)[:20]):
-        for separator in _SEPARATORS:
-            named = {cell.strip().strip('"') for cell in line.split(separator)}.intersection(placeholders)
-            best = max(best, (len(named), separator, number), key=lambda each: each[0])
-        if best[0]:
-            break
-    return best[1:]
-
-
-def _rows(lines: list[str], skipped: int, separator: str, is_padded: bool, name: str) -> Iterator[_Row]:
-    if is_padded:
-        lines = [re.sub(f'" +(?=[{separator}]|$)', '"', line) for line in lines]
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True), 1
+def _table_points(text: str, name: str, placeholders: Collection[str]) -> Points:
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and not lines[line - 1].lstrip().startswith("# "):
-                yield skipped + line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"{name}, line {skipped + line}: {error}. Look for a quote that does not close."
-        ) from None
+        return [(f"{name}, line {line}", point) for line, point in point_table.points(text, placeholders)]
+    except point_table.BadLine as error:
+        raise ValueError(f"{name}, {error}") from None

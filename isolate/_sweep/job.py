@@ -93,6 +93,9 @@ class JobBuilder:
         if isinstance(main.get("__file__"), str) and _folder():
             environment[SCRIPT_VARIABLE] = os.path.realpath(main["__file__"])
         variables = {name: value for backend in self.backends for name, value in backend.variables.items()}
+        state = self._first.state
+        if isinstance(fn, Command) and o.initializer is None:  # none of the caller's code will run
+            state = state._replace(imports=())
         if o.cluster:
             self._remark_on_variables({*variables, *PORTABLE, *o.env})
         return Job(
@@ -101,7 +104,7 @@ class JobBuilder:
             backends=parcel.pack({"backends": self.backends, "backend": self._chosen}, ()),
             frameworks=tuple(backend.module for backend in self._frameworks),
             import_variables=variables,
-            state=self._first.state,
+            state=state,
             code=self._with_state(shared, pickled, self._first).packed(LARGE),
             environment=environment,
             env=o.env,

@@ -34,6 +34,7 @@ class PythonScript(NamedTuple):
     early: tuple[str, ...] = ()  # installed modules that it imports before it could affect their import
     imports_late: bool = True  # it may import other packages after that
     sets_variables: bool = True
+    sets_threads: bool = False  # through OMP_NUM_THREADS or its like
 
 
 class Commands(NamedTuple):
