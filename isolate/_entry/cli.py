@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import __version__
 from .._text import count, printable, size
-from . import doctor, run
+from . import doctor, run, status
 
 _EXIT_CODES = {"ok": 0, "failed": 1, "incomplete": 3}
 
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     run.add_parser(subparsers)
+    status.add_parser(subparsers)
     _add_doctor(subparsers)
     args = parser.parse_args(argv)
     try:

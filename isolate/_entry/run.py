@@ -19,6 +19,7 @@ from .._command.metrics import checked
 from .._command.plan import environment_of
 from .._errors import IsolateError, TrialCancelled
 from .._options import Options, parse
+from .._record.status import status_of_results
 from .._results.results import Results, SweepError, Trial
 from .._text import brief, count, duration, one_line, printable, shorten
 from .._wire.scripts import Head
@@ -91,8 +92,6 @@ def _run(args: argparse.Namespace) -> int:
     except (IsolateError, OSError) as error:
         return _refuse(error)
     if args.json:
-        from .._record.status import status_of_results
-
         print(json.dumps(status_of_results(results, options.directory, interrupted), indent=2))
     else:
         _show(results.trials)
