@@ -114,7 +114,7 @@ def test_on_gpus(run, framework, machine):
         points = ["greedy", "lift", "plain", "move", "plain"]
         results = isolate.map(trial, points, devices=devices, memory="2GB", on_error="keep")
         tell([type(value).__name__ for value in results[:2]] + [str(results[0])])
-        tell([[count, values.tolist(), str(values.device)] for count, values in results[2:]])
+        tell([[count, values.tolist(), str(getattr(values, "device", "cpu"))] for count, values in results[2:]])
         tell([trial.peak_memory // MIB for trial in results.trials[2:]])
         reused = isolate.map(trial, ["plain"] * 2, devices=devices[:1], memory="2GB", per_device=1, reuse=True)
         free = isolate.map(trial, ["greedy"], devices=devices[:1])

@@ -183,7 +183,7 @@ def test_torch_ranks_on_the_cpu(script):
         import runpy, optuna, torch, torch.distributed as dist
 
         def reduce(fail):
-            dist.init_process_group()
+            dist.init_process_group("gloo")
             if dist.get_rank() == fail:
                 raise KeyError("the cause")
             total = torch.tensor([dist.get_rank() + 1])
@@ -197,7 +197,7 @@ def test_torch_ranks_on_the_cpu(script):
             tell(error.summary)
 
         def objective(trial):
-            dist.init_process_group()
+            dist.init_process_group("gloo")
             x = trial.suggest_float("x", 0, 1)
             trial.report(trial.number, step=0)
             views = [None, None]
