@@ -144,8 +144,8 @@ exit 4
 def test_a_list_of_commands(run):
     Path("job.py").write_text("import sys, isolate\nisolate.report(argv=sys.argv[1:])")
     arguments = ("--commands", "file", "--json", "--directory", "it's $here", "--metric", r"n=n (\w+)")
-    with pytest.warns(UserWarning, match="matched no line"):
-        code, out, _ = run(*arguments, file=JOBS)
+    code, out, err = run(*arguments, file=JOBS)
+    assert "isolate: The metric 'n' matched no line" in err
     trials = json.loads(out)["trials"]
     assert code == 1 and [trial["state"] for trial in trials] == ["ok", "ok", "ok", "failed"]
     assert [trial["value"] for trial in trials[:3]] == [

@@ -59,6 +59,12 @@ class Command:
         self._check_names(params)
         return Run(*self.arguments(params, _of_the_trial), self.metrics).value()
 
+    @property
+    def __name__(self) -> str:
+        """What messages and the sweep's record call it."""
+        words = self.words[count_assignments(self.words) :]
+        return os.path.basename(program.head_of({}, words).words[-1]) if words else "commands"
+
     def __repr__(self) -> str:
         return f"isolate.command({shlex.join(self.words)!r})"
 

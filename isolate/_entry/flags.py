@@ -15,6 +15,15 @@ _T = TypeVar("_T")
 AS_TEXT = [name for name in OPTIONS if name not in ("initializer", "initargs", "unpack")]
 _SWITCHES = ("reuse", "preload", "progress")
 _MAPPINGS = ("env", "fixed")
+_HELP = {name: option.help for name, option in OPTIONS.items()} | {  # where that speaks of Python's values
+    "devices": 'Where trials run: "auto", "free" (GPUs that nobody else uses), "cpu", or GPUs such as 0,1.',
+    "backend": 'What caps: "auto", the name of a framework, or "none" to pin only.',
+    "preload": "Whether a script's packages are imported once for all trials.",
+    "reuse": "Keep a slot's process for the next trial. Each run of the command is a new process all the same.",
+    "env": "A variable for every trial; may be repeated.",
+    "fixed": "A placeholder's value for every trial; may be repeated.",
+    "on_error": '"stop" ends the sweep at the first failure.',
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
             how = {"type": explained(pair), "action": "append", "metavar": "NAME=VALUE"}
         elif OPTIONS[name].check is checks.path:
             how = {"metavar": "PATH"}
-        group.add_argument(f"--{name.replace('_', '-')}", help=OPTIONS[name].help.replace("%", "%%"), **how)
+        group.add_argument(f"--{name.replace('_', '-')}", help=_HELP[name].replace("%", "%%"), **how)
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import os
 import shlex
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,7 +84,8 @@ def _run(args: argparse.Namespace) -> int:
     given["on_error"] = "stop" if options.on_error == "stop" else "keep"
     interrupted = False
     try:
-        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             results = run_sweep(command, [point for _, point in points], **given)
     except SweepError as error:
         results = error.results
@@ -96,6 +98,11 @@ def _run(args: argparse.Namespace) -> int:
     else:
         _show(results.trials)
     return 130 if interrupted else int(not all(trial.ok for trial in results.trials))
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    """Leave out the file and the line, which are none of the user's."""
+    print(f"isolate: {printable(str(message))}", file=sys.stderr)
 
 
 def _refuse(error: Exception) -> int:
