@@ -13,7 +13,7 @@ import unicodedata
 
 import pytest
 
-from isolate import Trial, TrialFailed
+from isolate import Results, Trial, TrialFailed
 from isolate._display import Display
 from isolate._display.screen import Screen
 from isolate._display.tally import Tally
@@ -342,3 +342,69 @@ def test_the_view_says_when_the_sweep_waits_and_when_a_gpu_is_lost():
     view = view_of(Tally(), 2, status, {}, rows=14)
     assert view.headline == "0 of 2 done, 0 running, waiting for room on a GPU"
     assert view.devices[0].note == "lost"
+
+
+def ended(index, began, seconds, error=None, **facts):
+    return Trial(index, {}, error=error, history=(AttemptRecord(began, seconds, "", (), (), ""),), **facts)
+
+
+def test_an_early_failure_does_not_shorten_the_time_left():
+    tally = Tally()
+    start = tally.opened
+    tally.add(ended(0, start, 0.4, TrialFailed("bad")))
+    first_wave = [Running(index, "", (), start, {}) for index in (1, 2)]
+    assert tally.seconds_left(21, first_wave, start + 5) is None
+    for index in (1, 2):
+        tally.add(ended(index, start, 20))
+    second_wave = [Running(index, "", (), start + 20, {}) for index in (3, 4)]
+    assert tally.seconds_left(21, second_wave, start + 20) == pytest.approx(180, rel=0.02)
+
+
+def test_the_view_counts_pruned_trials_and_says_how_busy_a_card_is():
+    tally = Tally()
+    for index, facts in enumerate([{}, {"pruned": True}, {"pruned": True}, {"error": TrialFailed("bad")}]):
+        tally.add(Trial(index, {}, **facts))
+    view = view_of(tally, 4, Status(gpus=(("", GpuReading("u", 0, GIB, utilization=0.15)),)), {}, rows=14)
+    assert view.headline.startswith("1 of 4 done, 2 pruned, 1 failed, ")
+    assert (view.fill, view.failures) == (1, "1 failed")
+    assert view.devices[0].note == "0.0 of 1.0 GiB, 15% busy"
+
+
+def test_a_bar_moves_into_its_trials_row_when_rows_are_short():
+    status = Status(tuple(Running(n, "", (), 0, {}) for n in range(4)))
+    bar = "50%|##  | 2/4"
+    roomy, tight = (view_of(Tally(), 4, status, {}, rows, lambda _: [bar]).devices[0].trials for rows in (9, 8))
+    assert [(row.metrics, row.bar) for row in roomy] == [("", bar)] * 4
+    assert [(row.metrics, row.bar) for row in tight] == [("50% 2/4", "")] * 4
+
+
+SETTINGS = {f"setting_{n}": n for n in range(25)}
+
+
+def test_what_varies_comes_first_on_a_terminal_with_its_bars(terminal, tmp_path):
+    run = terminal.start(f"""
+        from tqdm import trange
+        def f(lr, **settings):
+            assert lr, "zero"
+            for _ in trange(2, desc="epochs"):
+                for _ in trange(3, desc="batches", leave=False):
+                    wait_for(Path("go").exists)
+        Path("error").write_text(str(isolate.map(f, {{**{SETTINGS}, "lr": [0, 0.5]}}, on_error="keep")[0]))
+    """)
+    terminal.wait(r"trial 1 .* s  lr=0.5, setting_0=0.*\n    epochs: 0% 0/2 .*  batches: 0% 0/3")
+    (tmp_path / "go").touch()
+    run.finish()
+    assert (tmp_path / "error").read_text().startswith("Trial 0 (lr=0, setting_0=0")
+    lines = terminal.lines()
+    assert lines[0].startswith("isolate: Trial 0 (lr=0, setting_0=0")
+    assert [line[:16] for line in lines if "epochs" in line or "batches" in line] == ["[1] epochs: 100%"]
+
+
+def test_tables_lead_with_what_varies_and_the_value():
+    results = Results(Trial(n, {**SETTINGS, "<b>": "<i>", "lr": n / 100}, n) for n in range(40))
+    table = results._repr_html_()
+    assert re.findall("<th>(.*?)</th>", table.partition("</thead>")[0]) == ["trial", "lr", "value"]
+    assert "setting_24=24, &lt;b&gt;=&#x27;&lt;i&gt;&#x27;" in table
+    assert list(results.to_pandas().columns[:28]) == ["lr", "value", *SETTINGS, "<b>"]
+    wide = Results(Trial(n, dict.fromkeys(SETTINGS, n), n) for n in range(2))
+    assert "<th>...</th><th>value</th>" in wide._repr_html_()

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from isolate._text import printable
 from support import PRELUDE, is_alive, wait_for
 
 pytestmark = pytest.mark.frameworks
@@ -279,6 +280,112 @@ def test_the_view_is_updated_in_place_and_shows_markup_as_text(kernel, tmp_path)
     assert html.escape(tag) in table
 
 
+def shown_error(kernel, code):
+    cell = kernel.start(code)
+    assert kernel.finish(cell)
+    return printable("\n".join(kernel.contents(cell, "error")[0]["traceback"]))
+
+
+def test_errors_point_at_their_cell_and_line(kernel):
+    cell = kernel.run("""\
+        def long(lr):
+            a = 1
+            b = 2
+            if lr == 1:
+                time.sleep(600)
+            c = 3
+            return {"<b>": 1}["<i>"]
+    """)
+    name = f"Cell In[{kernel.contents(cell, 'execute_input')[0]['execution_count']}]"
+    raised, hung = f'{name}, line 7, in long: return {{"<b>": 1}}["<i>"]', f"{name}, line 5, in long: time.sleep"
+    sweep = "isolate.map(long, [0, 1], trial_timeout=lambda lr: 2 * lr or None{})"
+
+    cell = kernel.run(sweep.format(", on_error='keep'"))
+    assert f"at {raised}" in kernel.text(cell) and f"at {hung}" in kernel.text(cell)
+    table = kernel.contents(cell, "execute_result")[0]["data"]["text/html"]
+    assert "<i>" not in table and table.count("<details>") == 2
+    assert html.escape(raised) in table and "Stack of every thread" in table
+
+    whole = kernel.contents(kernel.run("_[0]"), "execute_result")[0]["data"]["text/plain"]
+    assert f"{name}, line 7, in long\n" in whole and "ipykernel_" not in whole
+    listed = kernel.contents(kernel.run("list(isolate.last_results())"), "execute_result")[0]["data"]
+    assert "Traceback" not in listed["text/plain"]
+
+    text = shown_error(kernel, sweep.format(""))
+    assert f"{name}, line 7, in long" in text and f"at {hung}" in text
+    assert "isolate/_" not in text
+
+    kernel.run("import optuna; optuna.logging.disable_default_handler()")
+    for code in (
+        text.splitlines()[-1].strip(),  # the call of debug that it suggests
+        "with isolate.Pool() as pool: pool.submit(long, 0).result()",
+        "isolate.optimize(optuna.create_study(), long, 1)",
+    ):
+        assert re.search(r'-> 7 +return \{"<b>"', shown_error(kernel, code)), code
+
+
+def test_what_a_trial_displays_reaches_the_cell_in_order(kernel):
+    cell = kernel.run("""
+        import matplotlib.pyplot as plt
+        from IPython.display import HTML, display as imported
+        def f(x):
+            print("first")
+            display(HTML("<b>own</b>"))
+            print("second")
+            imported(HTML("<b>old</b>"), display_id="same").update(HTML("<b>new</b>"))
+            display("<i>text</i>", {"a": x})
+            display(HTML("x" * 300_000))
+            plt.plot([1, x])
+            plt.show()
+            print("last")
+        isolate.map(f, [0, 1], n_jobs=1, progress=False);
+    """)
+    seen = []
+    for content in kernel.contents(cell, "stream", "display_data", "update_display_data"):
+        data = content.get("data", {})
+        seen += content.get("text", "").splitlines() or [data.get("text/html") or data["image/png"][:5]]
+    left_out = "isolate: Trial {} displayed 293 KiB, which is not shown: it would pass the limit on output, "
+    for x in (0, 1):
+        [notice] = [line for line in seen if line.startswith(left_out.format(x))]
+        seen.remove(notice)
+    assert seen == [
+        line
+        for x in (0, 1)
+        for line in (
+            *(f"[{x}] first", f"[{x}]", "<b>own</b>", f"[{x}] second", f"[{x}]", "<b>old</b>", "<b>new</b>"),
+            *(f"[{x}] '<i>text</i>'", f"[{x}] {{'a': {x}}}", f"[{x}]", "iVBOR", f"[{x}] last"),
+        )
+    ]
+    assert len({c["transient"]["display_id"] for c in kernel.contents(cell, "update_display_data")}) == 2
+    quiet = kernel.run("isolate.map(f, [0], output='quiet', progress=False);")
+    assert not kernel.contents(quiet, "stream", "display_data")
+
+
+def test_a_notebooks_bars_are_in_the_view_and_leave_one_line(kernel, tmp_path):
+    cell = kernel.start("""
+        import keras, tqdm.auto, tqdm.notebook
+        def f(x):
+            bar = [tqdm.auto.tqdm, tqdm.notebook.tqdm][x]
+            for epoch in bar(range(2), desc="<b>epochs", mininterval=0):
+                for batch in bar(range(5), desc="batches", leave=False, mininterval=0):
+                    wait_for(lambda: batch < 3 or Path("go").exists())
+            steps = keras.utils.Progbar(50, interval=0)
+            for step in range(50):
+                steps.update(step + 1, [("loss", 0.5)])
+        isolate.map(f, [0, 1]);
+    """)
+    both = r"&lt;b&gt;epochs: 0% 0/2 \[.*?\]  batches: 60% 3/5"
+    kernel.wait(lambda: len(re.findall(both, kernel.view(cell))) == 2)
+    assert re.search(r"as of \d{4}-", kernel.view(cell))
+    (tmp_path / "go").touch()
+    assert not kernel.finish(cell)
+    lines = [line for line in kernel.text(cell).splitlines() if re.match(r"\[\d\] (?![IWE]\d{4}|WARNING)", line)]
+    for x in (0, 1):
+        epochs, steps = sorted((line for line in lines if line[1] == str(x)), reverse=True)
+        assert re.match(r"\[.\] <b>epochs: 100%.* 2/2", epochs)
+        assert re.match(r"\[.\] 50/50 ━+ .* loss: 0.5000", steps)
+
+
 def test_a_pools_output_goes_to_the_cell_that_submitted(kernel):
     first = kernel.run("pool = isolate.Pool()\npool.submit(int).result()")
     second = kernel.run("future = pool.submit(lambda: wait_for(Path('go').exists) or print('late'))")
@@ -308,6 +415,9 @@ def test_an_interrupt_keeps_finished_results_and_the_kernel(kernel, tmp_path):
     pids = hanging(tmp_path)
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell) == "KeyboardInterrupt"
+    [error] = kernel.contents(cell, "error")
+    assert "isolate.last_results()" in error["evalue"]
+    assert "isolate/_" not in printable("".join(error["traceback"]))
     assert not any(map(is_alive, pids))
     assert "2 of 6 done, 4 cancelled" in kernel.view(cell)
     kept = kernel.value("[t.value or type(t.error).__name__ for t in isolate.last_results().trials]")

@@ -1,0 +1,115 @@
+"""Progress bars, as their libraries really draw them: each leaves one line."""
+
+import io
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tqdm import tqdm
+
+from isolate._lines import Lines, final_lines
+
+EAGER = {"mininterval": 0, "miniters": 1, "bar_format": "{desc} {percentage:.0f}% {n}/{total}"}
+
+
+def nested(file, leave, depth=2):
+    def loop(level):
+        for _ in tqdm(range(3), "abc"[level], file=file, leave=leave or not level, **EAGER):
+            if level + 1 < depth:
+                loop(level + 1)
+
+    loop(0)
+
+
+def with_messages(file):
+    for epoch in tqdm(range(2), "a", file=file, **EAGER):
+        for _ in tqdm(range(3), "b", file=file, leave=False, **EAGER):
+            pass
+        tqdm.write(f"epoch {epoch}", file=file)
+
+
+def one_after_another(file):
+    for name in "ab":
+        for _ in tqdm(range(3), name, file=file, **EAGER):
+            pass
+        print("then\n", file=file)
+
+
+def with_rich(file):
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(file=file, force_terminal=True, _environ={"TERM": "xterm"})
+    with Progress("{task.description} {task.completed}", console=console, auto_refresh=False) as progress:
+        outer, inner = progress.add_task("a"), progress.add_task("b")
+        for epoch in range(2):
+            for _ in range(3):
+                progress.update(inner, advance=1, refresh=True)
+            console.print("epoch", epoch)
+            progress.update(outer, advance=1, refresh=True)
+
+
+A, B, C = (f"{name} 100% 3/3" for name in "abc")
+PROGRAMS = {
+    "inner bars vanish": (lambda file: nested(file, False), [A]),
+    "inner bars stay": (lambda file: nested(file, True), [B, B, B, A]),
+    "three deep": (lambda file: nested(file, False, 3), [A]),
+    "three deep, all stay": (lambda file: nested(file, True, 3), [C, C, C, B] * 3 + [A]),
+    "messages": (with_messages, ["epoch 0", "epoch 1", "a 100% 2/2"]),
+    "in a row": (one_after_another, [A, "then", "", B, "then"]),
+    "rich": (with_rich, ["epoch 0", "epoch 1", "a 2", "b 6"]),
+    "by hand": (lambda file: file.write("1%\r50%\r99%\r\ncrlf\r\n|\b/\b-\bdone\n"), ["99%", "crlf", "done"]),
+}
+
+
+def written(program):
+    program(file := io.StringIO())
+    return file.getvalue().encode()
+
+
+def fed(pieces):
+    lines = Lines()
+    texts = [*map(lines.feed, pieces), lines.end()]
+    return "\n".join(text for text in texts if text is not None).rstrip("\n").split("\n")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_bar_leaves_one_line_wherever_the_pipe_cuts_its_output(name):
+    program, expected = PROGRAMS[name]
+    data = written(program)
+    assert fed(data[at : at + 1] for at in range(len(data))) == expected
+    for at in range(0, len(data), 7):
+        assert fed([data[:at], data[at:]]) == expected
+
+
+@given(st.lists(st.sampled_from(["a", "é", "\n", "\r", "\b", "\x1b", "[", "A", "\x1b[A", "\x1b[2B", "\x1b[J"])))
+def test_any_output_becomes_harmless_text(parts):
+    assert not re.search("[\x00-\x09\x0b-\x1f]", "".join(final_lines("".join(parts).encode())))
+
+
+def test_plain_lines_and_finished_bars_are_not_held_back():
+    lines = Lines()
+    assert lines.feed(b"one\n\ntwo\nthr") == "one\n\ntwo"
+    assert lines.feed(b"ee\n\r 50%") == "three"
+    assert lines.bars() == ["50%"]
+    assert lines.feed(b"\r100%\n") == "100%"
+    assert lines.feed(b"\rstep 7\n") is None  # an inner bar may be about to be drawn
+    assert lines.rest() == "step 7"
+    assert (lines.bars(), lines.end()) == ([], None)
+
+
+def test_twenty_trials_with_nested_bars_print_twenty_lines(script):
+    run = script("""
+        from tqdm.auto import trange
+        def f(x):
+            for epoch in trange(4, desc="epochs", mininterval=0):
+                for _ in trange(10, desc="batches", leave=False, mininterval=0):
+                    assert (x, epoch) != (20, 3)
+        isolate.map(f, range(20))
+        tell(str(isolate.map(f, [20], on_error="keep", output="quiet", progress=False)[0]))
+    """)
+    [error] = run.finish()
+    lines = [line for line in run.stderr.splitlines() if not line.startswith("isolate:")]
+    assert sorted(int(re.match(r"\[(\d+)\] epochs: 100%.* 4/4 ", line)[1]) for line in lines) == [*range(20)]
+    assert error.partition("Last output:")[2].count("epochs") == 1
