@@ -88,7 +88,6 @@ class Display:
         self._output.forget(trial.index)
 
     def _failed(self, trial: Trial[Any], error: TrialError) -> None:
-        vars(error).setdefault("place", "")
         if not self._failures.admits(error.summary, error.place):
             self._unshown += 1
             return

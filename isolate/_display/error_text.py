@@ -46,7 +46,7 @@ def error_for(outcome: Outcome, params: Any, log: str | None, shown: Any = None)
     lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
     error = failure.kind("\n".join(lines), outcome.trial, params, summary(failure))
     error.raised_by_function, error.place = failure.raised_by_function, place_of(failure)
-    if isinstance(error, TrialCrashed) and failure.code is not None:
+    if failure.code is not None:
         error.signal, error.exit_code = (-failure.code, None) if failure.code < 0 else (None, failure.code)
     error.__cause__ = _rebuilt(failure.exception, error) if failure.exception else None
     return error

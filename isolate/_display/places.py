@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from .._errors import PACKAGE_FOLDER
+from .._errors import PACKAGE_FOLDER, TrialCrashed
 from .._host import ipython, origins
 from .._supervisor.events import Failure
 from .._text import one_line, shorten
@@ -25,7 +25,7 @@ def place_of(failure: Failure) -> str:
     frame = next((frame for frame in frames if is_users(frame[2])), frames[0])
     _, file, line, function = frame.groups()
     following = frame.string[frame.end() + 1 :].partition("\n")[0]
-    if failure.traceback:  # it has the text that ran, which may have been edited since
+    if _traceback(failure):  # it has the text that ran, which may have been edited since
         code = following.removeprefix(frame[1]) if following.startswith(f"{frame[1]}  ") else ""
     else:
         code = linecache.getline(file, int(line))
@@ -53,9 +53,15 @@ def _is_ours(file: str) -> bool:
     )
 
 
+def _traceback(failure: Failure) -> str:
+    """A command that exits with a status has printed its own, if it is a Python script."""
+    is_command = failure.code is not None and failure.kind is not TrialCrashed
+    return failure.traceback or (failure.output if is_command else "")
+
+
 def _frames(failure: Failure) -> Iterator[re.Match[str]]:
     """Yield the frames, the most telling first."""
-    yield from reversed(list(_FRAME.finditer(failure.traceback)))
+    yield from reversed(list(_FRAME.finditer(_traceback(failure))))
     for stacks in failure.stacks:
         threads = _THREAD.split(stacks)[::-1]  # the main thread is listed last
         if failure.code is not None:  # only in a crash is the current thread the one at fault

@@ -96,7 +96,6 @@ def _error(error: TrialError | None) -> str:
     line = escape(shown := shorten(one_line(error.summary), 120))
     if isinstance(error, TrialCancelled) or str(error) == shown:
         return line
-    vars(error).setdefault("place", "")
     place = f'<br><span style="opacity:0.7">{escape(error.place)}</span>' if error.place else ""
     whole = f'<pre style="white-space:pre-wrap;margin:0.5em 0">{escape(printable(str(error)))}</pre>'
     return f'<details><summary style="cursor:pointer">{line}{place}</summary>{whole}</details>'

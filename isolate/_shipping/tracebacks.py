@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
+from .._public import public
+
 # The file, the function, its first line, the failing line, what failed within it, and the frame's globals.
 _Frame = tuple[str, str, int, int, tuple[int, int, int] | None, dict[str, Any]]
 
@@ -38,6 +40,7 @@ def _span(trace: TracebackType) -> tuple[int, int, int] | None:
     return None
 
 
+@public
 def _traceback(frames: Sequence[_Frame]) -> TracebackType | None:
     trace = None
     for file, name, first, line, span, names in reversed(frames):
