@@ -83,7 +83,9 @@ def test_each_bar_leaves_one_line_wherever_the_pipe_cuts_its_output(name):
         assert fed([data[:at], data[at:]]) == expected
 
 
-@given(st.lists(st.sampled_from(["a", "é", "\n", "\r", "\b", "\x1b", "[", "A", "\x1b[A", "\x1b[2B", "\x1b[J"])))
+@given(
+    st.lists(st.sampled_from(["a", "é", "\n", "\r", "\b", "\x1b", "[", "A", "\x1b[A", "\x1b[2B", "\x1b[J"]))
+)
 def test_any_output_becomes_harmless_text(parts):
     assert not re.search("[\x00-\x09\x0b-\x1f]", "".join(final_lines("".join(parts).encode())))
 

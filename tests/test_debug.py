@@ -7,14 +7,15 @@ import pytest
 import isolate
 
 DRAWS = """
-        import dataclasses, pickle, random
+        import pickle, random
         import numpy as np
         def f(x, scale):
             here = isolate.current()
             x.append(len(x))
             assert here.attempt == 2, "try again"
             isolate.report(loss=1)
-            return [x, scale, random.random(), np.random.rand(), str(here.directory), *dataclasses.astuple(here)[3:], here.index, list(here.gpus), isolate.device()]
+            given = [str(here.directory), here.memory_limit, repr(here), isolate.device()]
+            return [x, scale, random.random(), np.random.rand(), *given]
         def state():
             return random.getstate(), np.random.get_state()[1].tolist(), isolate.current(), list(sys.meta_path)
 """
@@ -35,7 +36,9 @@ def test_a_trial_is_the_same_here_pickled_resumed_and_loaded(script, machine, se
     [(values, *again)] = script(sweep, on=on).finish()
     assert again == [values] * 2
     assert len({value[2] for value in values}) == 3 and values[0][5] == 1 << 30
-    assert script(sweep, on=on).finish() == [[values] * 3]
+    reordered = sweep.replace("map(f, grid,", "map(f, [grid[2], *grid[:2]],")
+    values = [values[2], *values[:2]]
+    assert script(reordered, on=on).finish() == [[values] * 3]
     stored = f"""{DRAWS}
         for results in (pickle.loads(Path("results").read_bytes()), isolate.load("runs")):
             tell([isolate.debug(f, trial, fixed={{"scale": 2}}) for trial in results.trials])
@@ -76,7 +79,8 @@ def test_errors_and_every_kind_of_call(script):
                 pairs.append([again(crashes, error), json.loads(Path("seen").read_text())])
 
         def objective(trial):
-            local = [trial.number, trial.suggest_float("x", 0, 1), trial.suggest_categorical("c", "ab"), random.random()]
+            local = [trial.number, trial.suggest_float("x", 0, 1), trial.suggest_categorical("c", "ab")]
+            local.append(random.random())
             trial.report(1, 0)
             if trial.number == 2 and not trial.should_prune(): raise KeyError(local)
             return 0
@@ -122,7 +126,8 @@ def test_frameworks_draw_the_same_and_get_their_own_streams_back(script):
     [told] = script("""
         import torch, tensorflow as tf, keras
         def draw(x=None):
-            draws = torch.rand(()), tf.random.uniform(()), keras.random.uniform(()), tf.random.get_global_generator().uniform(())
+            draws = torch.rand(()), tf.random.uniform(()), keras.random.uniform(())
+            draws += (tf.random.get_global_generator().uniform(()),)
             return [float(each) for each in draws]
         def start():
             keras.utils.set_random_seed(1)

@@ -373,7 +373,9 @@ def test_the_view_counts_pruned_trials_and_says_how_busy_a_card_is():
 def test_a_bar_moves_into_its_trials_row_when_rows_are_short():
     status = Status(tuple(Running(n, "", (), 0, {}) for n in range(4)))
     bar = "50%|##  | 2/4"
-    roomy, tight = (view_of(Tally(), 4, status, {}, rows, lambda _: [bar]).devices[0].trials for rows in (9, 8))
+    roomy, tight = (
+        view_of(Tally(), 4, status, {}, rows, lambda _: [bar]).devices[0].trials for rows in (9, 8)
+    )
     assert [(row.metrics, row.bar) for row in roomy] == [("", bar)] * 4
     assert [(row.metrics, row.bar) for row in tight] == [("50% 2/4", "")] * 4
 

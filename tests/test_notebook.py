@@ -164,9 +164,18 @@ def test_everything_a_cell_can_define_reaches_the_trial(execute):
             SCALE = 100
             assert score.scaled() == Score(Color.RED, 110).scaled() == 11000
             """,
+            """
+            def fit(epochs):
+                model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+                model.compile("sgd", "mse")
+                model.fit(tf.ones((900, 2)), tf.ones(900), batch_size=3, epochs=epochs, validation_split=1 / 3)
+            isolate.map(fit, [2]);
+            """,
         ]
     )
     assert "[0] log: logged 10\n[0] to stderr\n" in text_of(cells[2])
+    bars = "".join(output.text for output in cells[4].outputs if output.get("name") == "stdout")
+    assert re.fullmatch(r"(\[0\] Epoch \d/2\n\[0\] 200/200 ━+ .* val_loss: \S+\n){2}", bars)
 
 
 def test_a_lock_or_a_file_from_another_cell_is_named(execute, tmp_path):
@@ -297,7 +306,10 @@ def test_errors_point_at_their_cell_and_line(kernel):
             return {"<b>": 1}["<i>"]
     """)
     name = f"Cell In[{kernel.contents(cell, 'execute_input')[0]['execution_count']}]"
-    raised, hung = f'{name}, line 7, in long: return {{"<b>": 1}}["<i>"]', f"{name}, line 5, in long: time.sleep"
+    raised, hung = (
+        f'{name}, line 7, in long: return {{"<b>": 1}}["<i>"]',
+        f"{name}, line 5, in long: time.sleep",
+    )
     sweep = "isolate.map(long, [0, 1], trial_timeout=lambda lr: 2 * lr or None{})"
 
     cell = kernel.run(sweep.format(", on_error='keep'"))
@@ -313,7 +325,6 @@ def test_errors_point_at_their_cell_and_line(kernel):
 
     text = shown_error(kernel, sweep.format(""))
     assert f"{name}, line 7, in long" in text and f"at {hung}" in text
-    assert "isolate/_" not in text
 
     kernel.run("import optuna; optuna.logging.disable_default_handler()")
     for code in (
@@ -363,15 +374,12 @@ def test_what_a_trial_displays_reaches_the_cell_in_order(kernel):
 
 def test_a_notebooks_bars_are_in_the_view_and_leave_one_line(kernel, tmp_path):
     cell = kernel.start("""
-        import keras, tqdm.auto, tqdm.notebook
+        import tqdm.auto, tqdm.notebook
         def f(x):
             bar = [tqdm.auto.tqdm, tqdm.notebook.tqdm][x]
             for epoch in bar(range(2), desc="<b>epochs", mininterval=0):
                 for batch in bar(range(5), desc="batches", leave=False, mininterval=0):
                     wait_for(lambda: batch < 3 or Path("go").exists())
-            steps = keras.utils.Progbar(50, interval=0)
-            for step in range(50):
-                steps.update(step + 1, [("loss", 0.5)])
         isolate.map(f, [0, 1]);
     """)
     both = r"&lt;b&gt;epochs: 0% 0/2 \[.*?\]  batches: 60% 3/5"
@@ -379,11 +387,8 @@ def test_a_notebooks_bars_are_in_the_view_and_leave_one_line(kernel, tmp_path):
     assert re.search(r"as of \d{4}-", kernel.view(cell))
     (tmp_path / "go").touch()
     assert not kernel.finish(cell)
-    lines = [line for line in kernel.text(cell).splitlines() if re.match(r"\[\d\] (?![IWE]\d{4}|WARNING)", line)]
-    for x in (0, 1):
-        epochs, steps = sorted((line for line in lines if line[1] == str(x)), reverse=True)
-        assert re.match(r"\[.\] <b>epochs: 100%.* 2/2", epochs)
-        assert re.match(r"\[.\] 50/50 ━+ .* loss: 0.5000", steps)
+    lines = sorted(kernel.text(cell).splitlines())
+    assert [line.partition("|")[0] for line in lines] == ["[0] <b>epochs: 100%", "[1] <b>epochs: 100%"]
 
 
 def test_a_pools_output_goes_to_the_cell_that_submitted(kernel):

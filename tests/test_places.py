@@ -30,7 +30,8 @@ def test_every_distinct_failure_has_its_place(script):
             if x == 5: breakpoint()
             if x == 6: os._exit(3)
         try: isolate.map(f, range(8), trial_timeout=lambda x: 3 if x == 4 else None)
-        except isolate.SweepError as error: tell([str(error), [e.place for e in error.results[:7]], error.results[5].summary])
+        except isolate.SweepError as error:
+            tell([str(error), [e.place for e in error.results[:7]], error.results[5].summary])
     """)
     [(text, places, refusal)] = run.finish()
     assert places == [

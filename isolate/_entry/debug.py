@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from .._child.frameworks import Frameworks, Seeds, derived_seed
 from .._child.imports import ImportHook
 from .._errors import IsolateError, TrialError, require, warn
 from .._gpu.visibility import devices
+from .._record import names
 from .._results.replay import Replay, facts_of
 from .._results.results import Trial
 from .._text import brief
@@ -48,13 +50,15 @@ def debug(
     stored, gpus, directory = facts_of(trial)
     replay = Replay(*stored) if stored else _guessed(trial, binder)
     _check(replay, fixed)
-    args, kwargs = _call(replay, _copied(trial.params), trial.index)
+    index = trial.index if replay.number is None else replay.number
+    args, kwargs = _call(replay, _copied(trial.params), index)
     gpus = gpus if gpus and devices() else ()  # on a machine with none, `device()` must say so
     context = _context.Context(
-        trial.index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
+        index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
     )
-    seeded = _seeded(_seeds(replay, trial.index)) if stored else contextlib.nullcontext()
-    with _as_current(context.within(directory and str(directory))), seeded:
+    seeded = _seeded(_seeds(replay, index)) if stored else contextlib.nullcontext()
+    directory = directory or os.path.join(names.new_root(), names.folder_name(trial.params, str(index)))
+    with _as_current(context.within(str(directory))), seeded:
         return fn(*args, **{**fixed, **kwargs})
 
 
@@ -68,8 +72,10 @@ def _guessed(trial: Trial[Any] | TrialError, binder: CallBinder) -> Replay:
 
 def _check(replay: Replay, fixed: Mapping[str, Any]) -> None:
     if missing := [name for name in replay.fixed if name not in fixed]:
-        names = ", ".join(f"{name!r}: ..." for name in missing)
-        raise TypeError(f"a trial does not keep its sweep's fixed values, so debug() needs fixed={{{names}}}")
+        listed = ", ".join(f"{name!r}: ..." for name in missing)
+        raise TypeError(
+            f"a trial does not keep its sweep's fixed values, so debug() needs fixed={{{listed}}}"
+        )
     for option in replay.set_up:
         warn(_SET_UP[option])
     if replay.world_size > 1:

@@ -26,6 +26,7 @@ class Replay(NamedTuple):
     memory_limit: int | None = None
     rank: int = 0  # the one that failed
     world_size: int = 1
+    number: int | None = None  # the one it ran under; a resumed trial has its place in the latest grid
 
 
 class Replays:
@@ -52,10 +53,16 @@ class Replays:
 
 
 def completed(
-    replay: Replay | None, attempt: int, failures: int, memory_limit: int | None, rank: int, world_size: int
+    replay: Replay | None,
+    attempt: int,
+    failures: int,
+    memory_limit: int | None,
+    rank: int,
+    world_size: int,
+    number: int | None = None,
 ) -> Stored | None:
     """Add what the trial's last attempt was given."""
-    return (*replay[:5], attempt, failures, memory_limit, rank, world_size) if replay else None
+    return (*replay[:5], attempt, failures, memory_limit, rank, world_size, number) if replay else None
 
 
 def attach(trial: Any) -> None:

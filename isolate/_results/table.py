@@ -154,9 +154,6 @@ def spread(name: str, value: Any) -> Mapping[Any, Any]:
     return value if is_record else {name: value}
 
 
-_spread = spread
-
-
 def _cell(value: Any) -> str:
     if value is _MISSING:
         return ""
