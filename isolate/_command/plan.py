@@ -87,9 +87,10 @@ class CommandPlan:
 def _can_fork(script: PythonScript) -> bool:
     """A template has the caller's flags and finds the caller's packages, which the script must share."""
     flags = {*script.flags} ^ {*program.python_line([word for word in sys.orig_argv if word != "-i"]).flags}
-    installed = [
-        [folder for folder in path if isinstance(folder, str) and origins.is_installed_path(folder)]
-        for path in (script.path, sys.path)
-    ]
-    same_packages = installed[1][: len(installed[0])] == installed[0]
+    theirs = list(filter(origins.is_installed_path, script.path))
+    inside = tuple(
+        folder + os.sep for folder in theirs
+    )  # packages add folders of their own, for what they bundle
+    ours = [folder for folder in map(str, sys.path) if origins.is_installed_path(folder)]
+    same_packages = [f for f in ours if f in theirs or not f.startswith(inside)][: len(theirs)] == theirs
     return flags <= _SET_AFTER_A_FORK and same_packages and not script.head.variables
