@@ -352,6 +352,17 @@ def test_edits_do_not_reach_a_running_sweep_and_are_noticed_on_resume(write):
             sweep(**change)
 
 
+def test_another_program_that_chooses_its_gpu_is_pointed_out(write, recwarn):
+    quiet = [
+        "# CUDA_VISIBLE_DEVICES=0",
+        "CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}",
+        ": $CUDA_VISIBLE_DEVICES",
+    ]
+    write("job.sh", "\n".join([*quiet, "export CUDA_VISIBLE_DEVICES=0,1"]))
+    isolate.map(isolate.command("sh job.sh"), [{}])
+    assert [str(each.message).partition(" sets")[0] for each in recwarn] == ["job.sh, line 4"]
+
+
 def test_optuna_and_pool_get_the_value_or_the_exit_code(write):
     optuna = pytest.importorskip("optuna")
     write("train.py", "import sys\nprint('acc', sys.argv[1])\nsys.exit(sys.argv[1] == '2' and 7)")

@@ -167,7 +167,7 @@ def test_a_list_of_commands(run):
         ("CUDA_VISIBLE_DEVICES=1 true", "pins each trial"),
         ("echo \u2013lr 1", "word processor"),
         ("pyhton a.py", "'pyhton' is not on PATH"),
-        ("python gone.py > log", "'gone.py' does not exist"),
+        ("python gone.py; true", "'gone.py' does not exist"),
     ],
 )
 def test_a_line_that_would_mislead_is_refused(run, line, words):

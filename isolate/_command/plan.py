@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._backend import Backend
 from .._host import origins
@@ -17,6 +17,11 @@ from . import program, reading
 
 _OURS = ("isolate._command.command",)
 _SET_AFTER_A_FORK = {"-u", "-B"}
+_MOST_BYTES = 16 << 20
+_CHOOSES_GPU = re.compile(
+    rb"""^[^#\n\0]*(?:^|[ \t;]|\[["'])CUDA_VISIBLE_DEVICES(?:["']\] *= *|=)["']?[\d$](?!\{?CUDA_)""",
+    re.MULTILINE,
+)
 
 
 def environment_of(options: Options) -> dict[str, str]:
@@ -48,22 +53,22 @@ class CommandPlan:
 
     def version(self, heads: Iterable[Head]) -> str:
         """Digest the files that the commands run."""
-        texts: dict[str, bytes] = {}
+        texts: set[bytes] = set()
         for head in heads:
-            if found := self._read(head):
-                texts.update(found[0].sources)
-                continue
-            for word in {head.words[0], head.words[-1]}:
-                if (
-                    os.path.isfile(word)
-                    and not origins.is_installed_path(word)
-                    and not program.is_python(word)
-                ):
-                    with contextlib.suppress(OSError):
-                        texts[word] = Path(word).read_bytes()
-        return hashlib.sha256(
-            b"".join(sorted(hashlib.sha256(t).digest() for t in texts.values()))
-        ).hexdigest()
+            found = self._read(head)
+            texts.update(dict(found[0].sources if found else _files_of(head)).values())
+        return hashlib.sha256(b"".join(sorted(hashlib.sha256(text).digest() for text in texts))).hexdigest()
+
+    def remarks(self, heads: Iterable[Head]) -> Iterator[str]:
+        """Point out where another program would undo its pinning. A Python script of ours cannot."""
+        others = [head for head in heads if not self._read(head)] if self._options.devices != "cpu" else []
+        for file, text in (each for head in others for each in _files_of(head)):
+            if match := _CHOOSES_GPU.search(text):
+                line = text.count(b"\n", 0, match.start()) + 1
+                yield (
+                    f"{file}, line {line} sets CUDA_VISIBLE_DEVICES, so its trials may leave the GPUs that "
+                    "they were given. Fix: remove that, and choose GPUs with devices= or --devices."
+                )
 
     def _read(self, head: Head) -> tuple[PythonScript, list[str]] | None:
         if head not in self._scripts:
@@ -94,3 +99,13 @@ def _can_fork(script: PythonScript) -> bool:
     ours = [folder for folder in map(str, sys.path) if origins.is_installed_path(folder)]
     same_packages = [f for f in ours if f in theirs or not f.startswith(inside)][: len(theirs)] == theirs
     return flags <= _SET_AFTER_A_FORK and same_packages and not script.head.variables
+
+
+def _files_of(head: Head) -> list[tuple[str, bytes]]:
+    """Read another program, or its script, if the command names it by its path."""
+    files = []
+    for word in dict.fromkeys((head.words[0], head.words[-1])):
+        if os.path.isfile(word) and not program.is_python(word):
+            with contextlib.suppress(OSError), open(word, "rb") as file:
+                files.append((word, file.read(_MOST_BYTES)))
+    return files

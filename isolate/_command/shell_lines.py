@@ -15,7 +15,9 @@ from .command import Command, check_assignments, count_assignments, split_assign
 
 # As long as a line has only these, a shell would do nothing but split it.
 _PLAIN = re.compile(r"""(?:[\w \t./=:,+@%-]|'[^']*'|"[^"$`\\]*"|\{(?:directory|index|seed)\})*""")
-_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#.*|[^'"\\#]+|.""", re.DOTALL)
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
+_PIECE = re.compile(rf"""{_QUOTED}|[^'"\\]+|.""")
 _ABOUT_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|wait|module|\w+ activate)( [^;&|]*)?")
 _PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
 
@@ -33,17 +35,13 @@ class ShellLines(Command):
 
     def head(self, params: Mapping[str, Any]) -> Head | None:
         """Of a line for the shell, this is its first program."""
-        line = params["command"]
-        plain = _PLAIN.match(line)
-        words = shlex.split(plain[0]) if plain else []
-        if plain and plain.end() < len(line) and not plain[0].endswith((" ", "\t")):
+        rest = _PLAIN.sub("", line := params["command"], count=1)
+        plain = line.removesuffix(rest)
+        words = shlex.split(plain)
+        if rest and rest[0] not in ";&|<>" and plain == plain.rstrip():
             words = words[:-1]  # the shell has more to add to it
         count = count_assignments(words)
-        if (
-            count == len(words)
-            or _is_shell_word(words[count])
-            or line[len(plain[0]) if plain else 0 :][:1] == "("
-        ):
+        if count == len(words) or _is_shell_word(words[count]) or rest.startswith("("):
             return None
         head = program.head_of(*split_assignments(words, count))
         return None if template.in_braces(head.words) else head
@@ -57,12 +55,10 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
     begun, first = "", 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
         first = first if begun else number
-        pieces = _PIECE.findall(begun + line.strip(" \t") if not begun else begun + line.rstrip(" \t"))
-        if pieces and pieces[-1] == "\\":
-            begun = "".join(pieces[:-1])
-            continue
-        begun, command = "", "".join(piece for piece in pieces if not re.match("#.", piece)).strip()
-        if command := command.removesuffix(" #") if command != "#" else "":
+        command = _COMMENT.sub(lambda match: match[1] or "", begun + line).strip(" \t")
+        goes_on = _PIECE.findall(command)[-1:] == ["\\"]
+        begun = command[:-1] if goes_on else ""
+        if command and not goes_on:
             yield first, command
 
 

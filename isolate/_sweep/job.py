@@ -77,6 +77,7 @@ class JobBuilder:
         commands = _commands_in(pickled.notes, reach)
         if heads := [head for command in commands for head in command.heads()]:
             self._plan.require(heads if isinstance(fn, Command) else ())
+            self._say(self._plan.remarks(heads))
             self.reached.append(self._plan.version(heads))
         self._turns = seeding.turns(self._imported())
         self._first = self._latest = self._capture(self._roots, reach, LARGE)
