@@ -310,7 +310,7 @@ def test_a_record_of_format_1_opens_and_resumes(script, tmp_path):
     recorded, described = status_of_folder(folder), status_of_results(results, str(folder), interrupted=True)
     assert states(recorded) == ["interrupted", "ok", "ok", "failed", "cancelled"]
     for trial, other in zip(recorded.pop("trials"), described.pop("trials"), strict=True):
-        assert other.items() <= trial.items() or trial["state"] == "failed"  # its file is not here to quote
+        assert other.items() <= trial.items() or trial["state"] == "failed"  # its place quotes a file
     assert described.items() <= recorded.items()
     run = script('tell(isolate.map(lambda **_: 0, {"lr": [0.2, 0.3], "shape": [(2, 3)]}, directory="runs"))')
     assert run.finish() == [[{"score": 0.4}, 0]]

@@ -36,21 +36,27 @@ def lightning() -> Any:
         bases = [Callback]
 
     class IsolateCallback(*bases):  # type: ignore[misc]
-        def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-            self._report(trainer)
+        """Reports as late as it can, since the module's own hook may log after ours, but before a checkpoint."""
 
-        def on_validation_end(self, trainer: Any, module: Any) -> None:
-            ends_epoch = trainer.state.fn == "fit" and trainer.is_last_batch
-            if not trainer.sanity_checking and not ends_epoch:
-                self._report(trainer)
+        due: dict[str, int] | None = None
+        reported: dict[str, Any] | None = None
 
-        def on_test_end(self, trainer: Any, module: Any) -> None:
-            self._report(trainer)
+        def note(self, trainer: Any, *_: Any) -> None:
+            if not trainer.sanity_checking:
+                self.due = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+            if trainer.state.fn != "fit":
+                self.send(trainer)
 
-        def _report(self, trainer: Any) -> None:
-            report(
-                **{"epoch": trainer.current_epoch, "step": trainer.global_step, **trainer.callback_metrics}
-            )
+        def send(self, trainer: Any, *_: Any) -> None:
+            if self.due:
+                logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+                metrics, self.due = self.due | logged, None
+                if metrics != self.reported:  # a validation may end the epoch, and each may save a checkpoint
+                    report(**metrics)
+                self.reported = metrics
+
+        on_train_epoch_end = on_validation_end = on_test_end = note
+        on_save_checkpoint = on_train_epoch_start = on_train_batch_start = on_train_end = on_exception = send
 
     return IsolateCallback()
 

@@ -215,3 +215,4 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
             f"The record {path} has format {version}, and this isolate reads up to {FORMAT}. "
             "It was left as it is; upgrade isolate."
         )
+    db.execute("SELECT 1 FROM sweeps, trials, reports, pieces, parameters LIMIT 0")  # that they are all there

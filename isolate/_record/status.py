@@ -42,7 +42,8 @@ def status_of_results(
 
 def _status(snapshot: Snapshot) -> dict[str, Any]:
     sweep, now = snapshot.sweep, time.time()
-    trials = [_from_row(row, snapshot, now) for row in snapshot.trials]
+    present = set(os.listdir(snapshot.folder))
+    trials = [_from_row(row, snapshot, now, row.folder in present) for row in snapshot.trials]
     alive = sweep.state == "running"
     return {
         "state": sweep.state,
@@ -59,7 +60,7 @@ def _status(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _from_row(row: TrialRow, snapshot: Snapshot, now: float) -> dict[str, Any]:
+def _from_row(row: TrialRow, snapshot: Snapshot, now: float, has_folder: bool) -> dict[str, Any]:
     attempts, error = _decode(row.attempts), _decode(row.error)
     if row.state == "running":
         attempts[-1]["seconds"] = max(now - attempts[-1]["began"], 0.0)
@@ -72,7 +73,7 @@ def _from_row(row: TrialRow, snapshot: Snapshot, now: float) -> dict[str, Any]:
         "metrics": _decode(row.metrics),
         "error": error and f"{error['type']}: {error['summary']}",
         "place": error and error["place"],
-        "directory": f"{snapshot.folder}/{row.folder}" if attempts else None,
+        "directory": f"{snapshot.folder}/{row.folder}" if has_folder else None,
         **_last_attempt(attempts),
         "earlier": row.sweep != snapshot.sweep.number,
         "outdated": snapshot.is_outdated(row),

@@ -104,7 +104,7 @@ class OpenTrials:
         if failure and failure.at_start:
             self.failed_to_start = trial
         given = attempt.number, attempt.failures, attempt.slot.share[1]
-        replay = completed(task.replay, *given, failure.rank if failure else 0, evidence.ranks)
+        replay = completed(task.replay, *given, failure.rank if failure else 0, evidence.ranks, trial)
         facts = begun.history, outcome.peak, evidence.metrics, evidence.where, replay
         so_far = Outcome(trial, values, failure, *facts, pack(begun.reports.lines.values()), task.directory)
         if failure and again:

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
+from .._backend import Fault, Settings
 from .._parts import OLD_SPELLING
 from .._shipping.code import global_names
 from .._shipping.pickling import is_plain
@@ -25,6 +26,11 @@ from .anatomy import cells, has_config, is_config, is_named, is_own, is_tensor, 
 Use = Literal["seed", "entry"]  # an entry of a resume file must be beyond doubt
 # Every width of number in a tensor's storage was read as the widest. The usual width keeps that seed.
 _USUAL = {"float32": "float64", "int64": "int64", "bool": "bool"}
+# Fields that version 0.1.0 lacked, which count only if they are not as here.
+_NEWER_FIELDS: dict[type, dict[str, Any]] = {
+    Fault: {"certain": True, "by_driver": False},
+    Settings: {"measuring": False},
+}
 
 
 def digest(value: Any, strict: Use | None = None) -> str:
@@ -152,6 +158,9 @@ def _parts(value: Any, strict: Use | None) -> Any:
         return type(value), getattr(value, "__dict__", None)
     if isinstance(reduced, str):
         return reduced
+    if newer := _NEWER_FIELDS.get(type(value)):
+        state = {name: item for name, item in vars(value).items() if name not in newer or item != newer[name]}
+        reduced = (*reduced[:2], state, *reduced[3:])
     return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
 
