@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import random
 import re
 import shlex
 import weakref
@@ -12,14 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _context
-from .._child import command_host
-from .._child.frameworks import derived_seed
 from .._public import public
 from .._wire.scripts import Head
 from . import metrics as metric_patterns
 from . import program, template
-from .running import Run
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 # What each command's points have run. It is kept outside, since resuming compares a command's attributes.
@@ -56,8 +51,10 @@ class Command:
         return made
 
     def __call__(self, /, **params: Any) -> dict[str, Any]:
+        from .running import Run, of_the_trial  # a sweep's caller needs none of it
+
         self._check_names(params)
-        return Run(*self.arguments(params, _of_the_trial), self.metrics).value()
+        return Run(*self.arguments(params, of_the_trial), self.metrics).value()
 
     @property
     def __name__(self) -> str:
@@ -114,16 +111,3 @@ def check_assignments(words: Sequence[str]) -> None:
             "the command sets CUDA_VISIBLE_DEVICES, which pins each trial: remove that, and choose GPUs "
             "with devices= or --devices"
         )
-
-
-def _of_the_trial(name: str) -> str:
-    here, host = _context.current(), command_host.host
-    if name == "directory":
-        return str(here.directory)
-    if name == "index":
-        return str(here.index or 0)
-    if here.seed is not None:
-        return str(here.seed)
-    # The trial's own stream, as every rank and attempt of it sees it.
-    sweep = host.setup.job.state.random if host else {"random": random.getrandbits(31)}
-    return str(derived_seed(sweep, "random", here.index or 0, 0, 0))

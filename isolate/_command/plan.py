@@ -15,7 +15,7 @@ from .._options import Options
 from .._wire.scripts import Commands, Head, PythonScript
 from . import program, reading
 
-_OURS = ("isolate._command.command",)
+_OURS = ("isolate._command.command", "isolate._command.running")
 _SET_AFTER_A_FORK = {"-u", "-B"}
 _MOST_BYTES = 16 << 20
 _CHOOSES_GPU = re.compile(

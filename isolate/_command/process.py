@@ -113,7 +113,8 @@ class Process:
                 code = self._started.poll()  # first: all that it wrote before then is read below
                 if channel:
                     channel.flush()
-                for key, _ in selector.select(_PACE if code is None else 0):
+                is_waiting = code is None and not (channel and channel.unsent)
+                for key, _ in selector.select(_PACE if is_waiting else 0.001):
                     if key.data:
                         if data := os.read(key.fd, _PIPE_READ):
                             on_output(key.data, data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import re
 import shlex
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 from .. import _context
 from .._backend import Backend, Fault, Settings, known_backends, known_libraries
 from .._child import command_host
+from .._child.frameworks import derived_seed
 from .._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory, warn
 from .._gpu import faults
 from .._host import origins
@@ -205,6 +207,20 @@ class Run:
     def _send(self, message: object) -> None:
         assert _context.worker
         _context.worker.send(message)
+
+
+def of_the_trial(name: str) -> str:
+    """Return the text of {directory}, {index} or {seed}."""
+    here, host = _context.current(), command_host.host
+    if name == "directory":
+        return str(here.directory)
+    if name == "index":
+        return str(here.index or 0)
+    if here.seed is not None:
+        return str(here.seed)
+    # The trial's own stream, as every rank and attempt of it sees it.
+    sweep = host.setup.job.state.random if host else {"random": random.getrandbits(31)}
+    return str(derived_seed(sweep, "random", here.index or 0, 0, 0))
 
 
 def _changed(environment: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
