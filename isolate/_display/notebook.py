@@ -41,6 +41,7 @@ class Notebook(Screen):
         from IPython.display import display
 
         if not bundle["update"]:
+            sys.stderr.flush()  # or what it holds would come between the label and the display
             self.write(1, f"{label.rstrip()}\n")
         name = bundle["id"] and f"{self._name} {label}{bundle['id']}"  # trials may all choose the same
         display(
