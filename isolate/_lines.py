@@ -34,7 +34,7 @@ class Lines:
         self._cut = b""  # the start of an escape code
         self._at_start = True  # so the next text replaces the row
         self._returned = self._drawn = False  # since the cursor came to this row
-        self._came_up = self._nests = False  # just now; ever
+        self._came_up = False
         self._hidden = False  # the cursor, as by a display that redraws several plain lines
 
     def feed(self, data: bytes) -> str | None:
@@ -55,6 +55,10 @@ class Lines:
         if not self._hidden:
             self._release(self._y)
         return self._take()
+
+    def completed(self) -> str | None:
+        """Return those lines if they end with a full bar, so that later output elsewhere need not overtake it."""
+        return self.rest() if self._y and b"100%" in self._rows[self._y - 1].data else None
 
     def end(self) -> str | None:
         self._rows = [row for row in self._rows if _text(row.data).strip()]
@@ -117,9 +121,8 @@ class Lines:
 
     def _newline(self) -> None:
         row = self._rows[self._y]
-        may_change = row.is_bar and (self._nests or b"100%" not in row.data)
         self._down()
-        if self._y > _MOST_ROWS or not (may_change or self._hidden or not row.data):
+        if self._y > _MOST_ROWS or not (row.is_bar or self._hidden or not row.data):
             self._release(self._y)
 
     def _down(self) -> None:
@@ -137,7 +140,7 @@ class Lines:
         times = min(int(number), _MOST_ROWS) if number.isdigit() else 1
         if code in b"AF":
             self._move_to(max(self._y - times, 0))
-            self._came_up = self._nests = True
+            self._came_up = True
         elif code in b"BE":
             for _ in range(times):
                 self._newline()

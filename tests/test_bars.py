@@ -2,12 +2,14 @@
 
 import io
 import re
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
+from isolate._display.streams import Streams
 from isolate._lines import Lines, final_lines
 
 EAGER = {"mininterval": 0, "miniters": 1, "bar_format": "{desc} {percentage:.0f}% {n}/{total}"}
@@ -36,6 +38,13 @@ def one_after_another(file):
         print("then\n", file=file)
 
 
+def validating(file):
+    with tqdm(desc="a", total=3, file=file, **EAGER) as bar:
+        bar.update(3)
+        for _ in tqdm(range(3), "b", file=file, leave=False, **EAGER):
+            pass
+
+
 def with_rich(file):
     from rich.console import Console
     from rich.progress import Progress
@@ -58,6 +67,7 @@ PROGRAMS = {
     "three deep, all stay": (lambda file: nested(file, True, 3), [C, C, C, B] * 3 + [A]),
     "messages": (with_messages, ["epoch 0", "epoch 1", "a 100% 2/2"]),
     "in a row": (one_after_another, [A, "then", "", B, "then"]),
+    "below a full bar": (validating, [A]),
     "rich": (with_rich, ["epoch 0", "epoch 1", "a 2", "b 6"]),
     "by hand": (lambda file: file.write("1%\r50%\r99%\r\ncrlf\r\n|\b/\b-\bdone\n"), ["99%", "crlf", "done"]),
 }
@@ -90,15 +100,22 @@ def test_any_output_becomes_harmless_text(parts):
     assert not re.search("[\x00-\x09\x0b-\x1f]", "".join(final_lines("".join(parts).encode())))
 
 
-def test_plain_lines_and_finished_bars_are_not_held_back():
-    lines = Lines()
-    assert lines.feed(b"one\n\ntwo\nthr") == "one\n\ntwo"
-    assert lines.feed(b"ee\n\r 50%") == "three"
-    assert lines.bars() == ["50%"]
-    assert lines.feed(b"\r100%\n") == "100%"
-    assert lines.feed(b"\rstep 7\n") is None  # an inner bar may be about to be drawn
-    assert lines.rest() == "step 7"
-    assert (lines.bars(), lines.end()) == ([], None)
+def test_a_bar_is_held_back_only_until_other_output_or_silence(monkeypatch):
+    streams = Streams()
+
+    def texts(stream, data):
+        return [said.text for said in streams.feed(0, 0, stream, data)]
+
+    assert texts(1, b"one\n\ntwo\nthr") == ["one\n\ntwo"]
+    assert texts(2, b"\r 50%") == []
+    assert streams.bars(0) == ["50%"]
+    assert texts(2, b"\r100%\n") == []  # an inner bar may be about to be drawn
+    assert texts(1, b"ee\n") == ["100%", "three"]
+    assert texts(2, b"\rstep 7\n") == streams.at_rest() == []
+    later = time.monotonic() + 60
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert [said.text for said in streams.at_rest()] == ["step 7"]
+    assert streams.bars(0) == streams.end(0) == []
 
 
 def test_twenty_trials_with_nested_bars_print_twenty_lines(script):

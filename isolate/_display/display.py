@@ -52,6 +52,8 @@ class Display:
 
     def shown(self, event: Shown) -> None:
         """Show what a trial has passed to `display`, whole or not at all."""
+        for said in self._streams.completed(event.trial, event.rank):
+            self._print(*said)
         trial, amount = event.trial, max(event.bundle["size"], _LEAST_DISPLAY)
         if amount <= (room := self._output.room(trial)):
             self._open()

@@ -27,7 +27,14 @@ class Streams:
         if (rank, stream) not in streams:
             streams[rank, stream] = Lines()
         self._fed_at[trial, rank, stream] = time.monotonic()
-        return _said(trial, rank, stream, streams[rank, stream].feed(data))
+        said = _said(trial, rank, stream, streams[rank, stream].feed(data))
+        return said and self.completed(trial, rank, but=stream) + said
+
+    def completed(self, trial: int, rank: int, but: int | None = None) -> list[Said]:
+        """Return the rank's full bars that were held back."""
+        streams = self._lines.get(trial, {})
+        keys = [key for key in streams if key[0] == rank and key[1] != but]
+        return [said for key in keys for said in _said(trial, *key, streams[key].completed())]
 
     def at_rest(self) -> list[Said]:
         """Return the lines that were held back, of the streams that have fallen silent."""
