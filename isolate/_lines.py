@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from ._text import printable
 
 _CODE = re.compile(rb"\x1b\[([0-?]{0,40})([@-~])")
+_COLOR = re.compile(rb"\x1b\[[0-9;]*m")  # dropped first, so that colored logs count as plain
 _CUT_CODE = re.compile(rb"\x1b(?:\[[0-?]*)?\Z")
 _BACKSPACES = re.compile(rb"(\x08+)")
 _LONGEST = 1 << 16
@@ -43,7 +44,7 @@ class Lines:
         if b"\x1b" in data:
             if cut := _CUT_CODE.search(data[-42:]):
                 data, self._cut = data[: -len(cut[0])], cut[0]
-            *pieces, data = _CODE.split(data)
+            *pieces, data = _CODE.split(_COLOR.sub(b"", data))
             for text, number, code in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
                 self._write(text)
                 self._obey(number, code)
@@ -72,6 +73,8 @@ class Lines:
         return [text for text in texts if text]
 
     def _write(self, data: bytes) -> None:
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
         first, newline, rest = data.partition(b"\n")
         self._draw(first)
         if not newline:

@@ -79,7 +79,7 @@ def test_a_reader_that_is_away_holds_up_no_trial(script, tmp_path):
     """)
     [growth] = run.finish()
     assert growth < 64
-    assert "log_dir= keeps all" in run.stderr
+    assert f"faster than it was read. All of it is in {tmp_path / 'logs'}." in run.stderr
     log = tmp_path / "logs" / "trial-1.log"
     assert log.stat().st_size == 100 << 20
     log.unlink()
