@@ -92,8 +92,8 @@ def multirun(tmp_path):
 
 def test_jobs_see_what_they_do_under_hydras_own_launcher(multirun, tmp_path):
     sweep = ("x=1,2", "model=small,big", "hydra.sweeper.max_batch_size=3")
-    expected, _ = multirun("basic", *sweep)
-    assert len(expected) == 4 and multirun("ours", *sweep, "hydra/launcher=isolate") == (expected, "")
+    expected = multirun("basic", *sweep)
+    assert len(expected[0]) == 4 and multirun("ours", *sweep, "hydra/launcher=isolate") == expected
     assert (tmp_path / "ours" / "3" / "app.log").read_text().endswith("logged 2\n")
     assert "size: 9" in (tmp_path / "ours" / "3" / ".hydra" / "config.yaml").read_text()
 

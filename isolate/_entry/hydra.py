@@ -78,7 +78,7 @@ class _Jobs:
     def config_of(self, index: int) -> Any:
         config = self.context.config_loader.load_sweep_config(self._config, self._overrides[index])
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = self._first + index
+            config.hydra.job.id, config.hydra.job.num = str(self._first + index), self._first + index
         return config
 
     def composed(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.plugins.launcher import Launcher
 
 # The options that can be written as text, but for `fixed`: the config is that. A test keeps this in step.
@@ -17,21 +18,23 @@ SETTINGS = (
     *("progress", "output", "log_dir"),
 )
 
-ConfigStore.instance().store(
-    group="hydra/launcher",
-    name="isolate",
-    provider="isolate",
-    node=dataclasses.make_dataclass(
-        "IsolateLauncherConf",
-        [
-            ("_target_", str, f"{__name__}.IsolateLauncher"),
-            *(
-                (name, Any, dataclasses.field(default_factory=dict) if name == "env" else None)
-                for name in SETTINGS
-            ),
-        ],
-    ),
-)
+# Hydra runs this file again whenever it looks for plugins.
+if ConfigStore.instance().get_type("hydra/launcher/isolate.yaml") is ObjectType.NOT_FOUND:
+    ConfigStore.instance().store(
+        group="hydra/launcher",
+        name="isolate",
+        provider="isolate",
+        node=dataclasses.make_dataclass(
+            "IsolateLauncherConf",
+            [
+                ("_target_", str, f"{__name__}.IsolateLauncher"),
+                *(
+                    (name, Any, dataclasses.field(default_factory=dict) if name == "env" else None)
+                    for name in SETTINGS
+                ),
+            ],
+        ),
+    )
 
 
 class IsolateLauncher(Launcher):  # type: ignore[misc]
