@@ -11,6 +11,7 @@ import textwrap
 import time
 import unicodedata
 
+import numpy as np
 import pytest
 
 from isolate import Results, Trial, TrialFailed
@@ -410,3 +411,17 @@ def test_tables_lead_with_what_varies_and_the_value():
     assert list(results.to_pandas().columns[:28]) == ["lr", "value", *SETTINGS, "<b>"]
     wide = Results(Trial(n, dict.fromkeys(SETTINGS, n), n) for n in range(2))
     assert "<th>...</th><th>value</th>" in wide._repr_html_()
+
+
+def test_parameters_that_cannot_be_compared_count_as_varying():
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    def point():
+        return {**SETTINGS, "config": Dotted(), "arrays": [np.ones(2)]}
+
+    assert list(Results([Trial(0, point()), Trial(1, point())]).to_pandas())[:3] == [
+        "config",
+        "arrays",
+        "value",
+    ]

@@ -399,6 +399,12 @@ def test_a_pools_output_goes_to_the_cell_that_submitted(kernel):
     assert [kernel.text(cell) for cell in (first, second, third)] == ["", "[1] late\n", ""]
     assert not any(kernel.view(cell) for cell in (first, second, third))
 
+    first = kernel.run("pool = isolate.Pool()")
+    second = kernel.run(r"pool.submit(lambda: print('\ra bar, held back') or time.sleep(600));")
+    third = kernel.run("pass")
+    kernel.wait(lambda: any(kernel.text(cell) for cell in (first, second, third)))
+    assert kernel.text(second) == "[0] a bar, held back\n"
+
 
 HANG = """
 def f(x):

@@ -6,6 +6,9 @@ import signal
 import sys
 import traceback
 
+import pytest
+
+import isolate
 from isolate import TrialFailed
 from isolate._display.sweep_error import other_failures
 from isolate._shipping import pickling
@@ -112,3 +115,16 @@ def test_an_interrupt_shows_only_the_users_frames(script, tmp_path):
         others = [file for file in files if not re.search(r"script_0\.py$", file)]
         assert len(others) <= (sys.version_info < (3, 11)), others
     assert len(told[-1][1]) >= 4  # the callback's are the user's
+
+
+def test_a_commands_place_is_in_its_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("import sys\nint(sys.argv[1])\n")
+    train = isolate.command([sys.executable, "train.py", "{lr}"])
+    with pytest.raises(isolate.SweepError) as raised:
+        isolate.map(train, {"lr": ["x"]})
+    [error] = raised.value.results
+    assert error.place == "train.py, line 2, in <module>: int(sys.argv[1])"
+    assert "debug" not in str(raised.value)
+    with pytest.warns(isolate.IsolateWarning, match="no debugger reaches it"), pytest.raises(TrialFailed):
+        isolate.debug(train, error)

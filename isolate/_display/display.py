@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,7 @@ class Display:
         self._options = options
         self._screen = find_screen()
         self._streams = Streams()
+        self._cells: dict[int, contextvars.Context] = {}  # tell a notebook where held lines belong
         self._varying = Varying()
         self._tally = Tally()
         self._failures, self._retries, self._left_out = FailureLimit(), FailureLimit(), FailureLimit()
@@ -47,6 +49,7 @@ class Display:
         if self._output.room(event.trial) <= 0:
             self._streams.end(event.trial)  # or its last bar would stay in the view
             return
+        self._cells[event.trial] = contextvars.copy_context()
         for said in self._streams.feed(*event):
             self._print(*said)
 
@@ -101,7 +104,7 @@ class Display:
 
     def refresh(self, status: Status) -> None:
         for said in self._streams.at_rest():
-            self._print(*said)
+            self._cells[said.trial].run(self._print, *said)
         self._draw(status)
 
     def _draw(self, status: Status) -> None:
@@ -147,6 +150,7 @@ class Display:
                 self.notice(f"The live view failed ({error!r}). The sweep goes on without it.")
 
     def _flush(self, trial: int) -> None:
+        self._cells.pop(trial, None)
         for said in self._streams.end(trial):
             self._print(*said)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from .._command.command import Command
 from .._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
 from .._results.replay import Replay
 from .._results.results import Results, SweepError
@@ -62,10 +63,10 @@ def debug_advice(results: Results[Any], fn: Any, holder: str) -> list[str]:
         if trial.replay and (error := trial.error) and not isinstance(error, TrialCancelled)
         if error.raised_by_function or not isinstance(error, TrialFailed)
     ]
-    if not ran:
+    if not ran or isinstance(fn, Command):
         return []
     crashed, _, position = min(ran)
-    trial, name = results.trials[position], name_of(fn).rpartition(".")[2]
+    trial, name = results.trials[position], name_of(fn)
     fixed = ", fixed=..." if trial.replay and Replay(*trial.replay).fixed else ""
     call = f"isolate.debug({name if name.isidentifier() else 'fn'}, {holder}.trials[{position}]{fixed})"
     why = "which its crash may end" if crashed else "where pdb and %debug work"

@@ -15,6 +15,7 @@ from .. import _context
 from .._backend import Settings, known_backends, known_libraries
 from .._child.frameworks import Frameworks, Seeds, derived_seed
 from .._child.imports import ImportHook
+from .._command.command import Command
 from .._errors import IsolateError, TrialError, require, warn
 from .._gpu.visibility import devices
 from .._record import names
@@ -49,7 +50,7 @@ def debug(
     binder = CallBinder(fn, fixed, None)
     stored, gpus, directory = facts_of(trial)
     replay = Replay(*stored) if stored else _guessed(trial, binder)
-    _check(replay, fixed)
+    _check(fn, replay, fixed)
     index = trial.index if replay.number is None else replay.number
     args, kwargs = _call(replay, _copied(trial.params), index)
     gpus = gpus if gpus and devices() else ()  # on a machine with none, `device()` must say so
@@ -70,11 +71,16 @@ def _guessed(trial: Trial[Any] | TrialError, binder: CallBinder) -> Replay:
     return Replay("keywords" if binder.takes_keywords(trial.params) else "argument", None, {}, (), ())
 
 
-def _check(replay: Replay, fixed: Mapping[str, Any]) -> None:
+def _check(fn: Any, replay: Replay, fixed: Mapping[str, Any]) -> None:
     if missing := [name for name in replay.fixed if name not in fixed]:
         listed = ", ".join(f"{name!r}: ..." for name in missing)
         raise TypeError(
             f"a trial does not keep its sweep's fixed values, so debug() needs fixed={{{listed}}}"
+        )
+    if isinstance(fn, Command):
+        warn(
+            "A command runs in a process of its own under debug() too, so no debugger reaches it, and its "
+            "{seed} is the trial's only if the sweep had seed=."
         )
     for option in replay.set_up:
         warn(_SET_UP[option])

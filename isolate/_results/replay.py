@@ -59,7 +59,7 @@ def completed(
     memory_limit: int | None,
     rank: int,
     world_size: int,
-    number: int | None = None,
+    number: int,
 ) -> Stored | None:
     """Add what the trial's last attempt was given."""
     return (*replay[:5], attempt, failures, memory_limit, rank, world_size, number) if replay else None

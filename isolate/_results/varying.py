@@ -31,9 +31,9 @@ class Varying:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    if one is other or type(one) is not type(other) or getattr(one, "shape", ()) != ():
+    if one is other or type(one) is not type(other):
         return one is other
     try:
-        return bool(one == other)
-    except Exception:  # it holds arrays
+        return getattr(one, "shape", ()) == () and bool(one == other)
+    except Exception:  # such as a list of arrays; showing a value must never be what ends a sweep
         return False
