@@ -168,14 +168,14 @@ def test_everything_a_cell_can_define_reaches_the_trial(execute):
             def fit(epochs):
                 model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
                 model.compile("sgd", "mse")
-                model.fit(tf.ones((900, 2)), tf.ones(900), batch_size=3, epochs=epochs, validation_split=1 / 3)
+                model.fit(tf.ones((90, 2)), tf.ones(90), batch_size=3, epochs=epochs, validation_split=1 / 3)
             isolate.map(fit, [2]);
             """,
         ]
     )
     assert "[0] log: logged 10\n[0] to stderr\n" in text_of(cells[2])
     bars = "".join(output.text for output in cells[4].outputs if output.get("name") == "stdout")
-    assert re.fullmatch(r"(\[0\] Epoch \d/2\n\[0\] 200/200 ━+ .* val_loss: \S+\n){2}", bars)
+    assert re.fullmatch(r"(\[0\] Epoch \d/2\n\[0\] 20/20 ━+ .* val_loss: \S+\n){2}", bars)
 
 
 def test_a_lock_or_a_file_from_another_cell_is_named(execute, tmp_path):
