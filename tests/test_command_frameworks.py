@@ -72,6 +72,9 @@ def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
         too_much(lambda gib, meet: take(gib=gib, meet=meet))
         too_much(isolate.command("env " + line))
 
+        old = isolate.command(["sh", "-c", "echo Unrecognized option: per_process_memory_fraction; exit 1"])
+        isolate.map(old, [{}], memory="2GB", on_error="keep")
+
         ranks = isolate.command("python ranks.py", metrics={"total": r"total (\\d)", "draw": r"draw (.+)"})
         tell([isolate.map(ranks, [{}, {}], ranks=2, seed=0) for _ in range(2)])
 
@@ -80,7 +83,9 @@ def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
         assert isolate.map(threads, [{}], devices="cpu", n_jobs=64) == [threads()]
     """
     box = machine([10240, 10240])
-    packed, *capped, (ranked, again) = script(code, on=box, env=ON_PATH).finish()
+    running = script(code, on=box, env=ON_PATH)
+    packed, *capped, (ranked, again) = running.finish()
+    assert running.stderr.count("begin the command with `env -u PYTORCH_") == 1
     values, attempts, peaks, gpus, folders = zip(*packed, strict=True)
     assert values == ({"preloaded": 1},) * 5 and attempts == (1, 1, 1, 1, 2) and gpus == ([box.uuids[1]],) * 5
     assert peaks == (GIB,) * 4 + (6 * GIB,) and len(set(folders)) == 5

@@ -55,8 +55,7 @@ class CommandHost:
 
     def suits(self, script: PythonScript) -> bool:
         """Tell whether nothing was preloaded that the script must import itself."""
-        early = {origins.top(name.partition(":")[0]) for name in script.early}
-        return script.can_fork and (not script.imports_late or self._preloaded <= early)
+        return script.can_fork and (not script.imports_late or self._preloaded <= script.packages)
 
     def has_changed(self, environment: Mapping[str, str]) -> bool:
         """Tell whether the trial has set a variable, which no preloaded package has seen."""

@@ -82,9 +82,9 @@ class CommandPlan:
         script, names = reading.read(script, [backend.module for backend in self._frameworks])
         if not _can_fork(script):
             return script, []
-        modules, packages = list(script.early), {origins.top(name.partition(":")[0]) for name in script.early}
+        modules = list(script.early)
         for backend in self._frameworks:
-            if backend.module in packages and not script.sets_variables:
+            if backend.module in script.packages and not script.sets_variables:
                 modules += backend.preload(names)
         return script._replace(can_fork=True), modules
 

@@ -207,7 +207,7 @@ class _Reader:
             is_early = not self._is_over and (not self._is_wary or parts[0] in self._frameworks)
             if is_early and place.is_certain:
                 self.early.update(dict.fromkeys([module, *(f"{module}:{member}" for member in members)]))
-            elif not any(origins.top(name.partition(":")[0]) == parts[0] for name in self.early):
+            elif not any(origins.top(name) == parts[0] for name in self.early):
                 self._is_over = self.is_late = True  # its import may set variables for the next
         elif kind == "missing" and self._is_wary:  # it may be on the new path, and do anything
             self._is_over = self.is_late = True

@@ -6,29 +6,24 @@ import contextlib
 import os
 import random
 import re
-import shlex
-import signal
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from .. import _context
-from .._backend import Backend, Fault, Settings, known_backends, known_libraries
+from .._backend import Backend, Settings, known_backends, known_libraries
 from .._child import command_host
 from .._child.frameworks import derived_seed
-from .._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory, warn
-from .._gpu import faults
+from .._errors import TrialError, warn
 from .._host import origins
 from .._shipping.parcel import pack, unpack
-from .._text import indent, printable, shorten
 from .._wire import messages
 from .._wire.blob import Descriptor
 from .._wire.scripts import PythonScript, RunScript, ScriptEnded
 from . import program
+from .failure import LastOutput
 from .metrics import Matcher
 from .process import Process
-
-_TAIL_BYTES = 4096
 
 
 class Run:
@@ -41,7 +36,7 @@ class Run:
         self._head = program.head_of(variables, words)
         self._value: dict[str, Any] = {}
         self._matchers = {1: Matcher(patterns), 2: Matcher(patterns)}
-        self._tails = {0: b"", 2: b""}  # of both streams, and of stderr
+        self._last = LastOutput()
         self._ended = ScriptEnded("", None, None, None)
         self._script: PythonScript | None = None
         host = self._host = command_host.host
@@ -56,7 +51,7 @@ class Run:
             name: text for backend in chosen for name, text in backend.environment(settings).items()
         }
         self._pinned |= host.setup.pinned if host else {}
-        for name in variables.keys() & self._pinned.keys():
+        for name in [name for name, text in variables.items() if self._pinned.get(name, text) != text]:
             self._warn(
                 f"A command tried to change {name}. isolate sets it for each trial, so that was ignored."
             )
@@ -103,12 +98,17 @@ class Run:
         else:
             process.start_interpreter(script, environment)
         assert process.channel
-        settings = self._settings
+        process.channel.send(self._order(script, environment, rendezvous))
+
+    def _order(
+        self, script: PythonScript, environment: dict[str, str], rendezvous: Descriptor | None
+    ) -> RunScript:
+        host, settings = self._host, self._settings
         if host and script.sets_threads and not host.setup.job.threads:  # our defaults would overrule it
             given = {**host.setup.job.environment, **host.setup.job.env}
             ours = [name for name in environment if name.endswith("_NUM_THREADS") and name not in given]
             environment, settings = _changed(environment, dict.fromkeys(ours)), settings | {"threads": None}
-        order = RunScript(
+        return RunScript(
             script,
             self._words[len(self._head.words) :],
             os.getcwd(),
@@ -122,7 +122,6 @@ class Run:
             rendezvous=rendezvous,
             stacks=Descriptor(os.dup(host.stacks_fd)) if host else None,
         )
-        process.channel.send(order)
 
     def _known_script(self) -> PythonScript | None:
         """Return the script as the caller read it, unless the trial has moved to another folder."""
@@ -144,8 +143,7 @@ class Run:
         else:  # a notebook's
             target.write(data.decode(errors="replace"))
         target.flush()
-        for tail in {0, stream} & self._tails.keys():
-            self._tails[tail] = (self._tails[tail] + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._last.add(stream, data)
         for metrics in self._matchers[stream].feed(data):
             self._on_message(messages.Report(metrics))
 
@@ -160,43 +158,24 @@ class Run:
             case messages.Imported(modules):
                 # Only parts of what is preloaded anyway: no other run of the script can be harmed by those.
                 if host and script and host.suits(script) and not script.sets_variables:
-                    early = {origins.top(name.partition(":")[0]) for name in script.early}
-                    self._send(messages.Imported(tuple(m for m in modules if origins.top(m[0]) in early)))
+                    parts = [module for module in modules if origins.top(module[0]) in script.packages]
+                    self._send(messages.Imported(tuple(parts)))
             case ScriptEnded(_, _, peak, overhead):
                 self._ended = message
                 if host and peak is not None:
                     host.peak, host.overhead = max(peak, host.peak or 0), overhead
 
     def _failure(self, code: int) -> TrialError:
-        output, errors = (printable(tail.decode(errors="replace")).rstrip() for tail in self._tails.values())
-        fault = (
-            self._ended.fault if self._ended.error else self._ended.fault or self._fault_in(output[-2000:])
-        )
-        for name, text in self._caps.items():
-            if not fault and any(word in output for word in re.findall(r"\w{16,}", text or "")):
-                self._warn(
-                    f"A command may have refused {name}={text}, which isolate sets for its cap. Older frameworks "
-                    f"do. Fix: begin the command with `env -u {name}`; it is then only watched."
-                )
-        if code < 0:
-            names = {member.value: member.name for member in signal.Signals}
-            summary = f"died of {names.get(-code, f'signal {-code}')}"
-        else:
-            why = self._ended.error or errors.rpartition("\n")[2].strip()
-            summary = f"exited with code {code}" + (f": {why}" if why else "")
-        is_memory = fault and fault.kind == "gpu_memory"
-        kind = TrialOutOfMemory if is_memory else TrialCrashed if code < 0 else TrialFailed
-        lines = [f"{shorten(shlex.join(self._words), 300)} {summary}"]
-        lines += ["Last output:", indent("\n".join(output.splitlines()[-20:]))] if output else []
-        error = kind("\n".join(lines), _context.current().index or 0, None, summary)
-        error.signal, error.exit_code = (-code, None) if code < 0 else (None, code)
+        exception, fault = self._ended.error, self._ended.fault
+        if not exception and not fault:
+            fault = self._last.fault(self._backends)
+        for text in () if fault else self._last.refusals(self._caps):
+            self._warn(text)
+        error = self._last.error(self._words, code, exception, fault)
+        error.index = _context.current().index or 0
         if self._host:
             self._host.failure = error, fault
         return error
-
-    def _fault_in(self, output: str) -> Fault | None:
-        found = (backend.diagnose_output(output) for backend in self._backends)
-        return next(filter(None, found), None) or faults.of_text(output)
 
     def _warn(self, text: str) -> None:
         if self._host:

@@ -36,6 +36,11 @@ class PythonScript(NamedTuple):
     sets_variables: bool = True
     sets_threads: bool = False  # through OMP_NUM_THREADS or its like
 
+    @property
+    def packages(self) -> set[str]:
+        """Those of the `early` modules."""
+        return {name.partition(":")[0].partition(".")[0] for name in self.early}
+
 
 class Commands(NamedTuple):
     """The commands that a function is, or holds."""
