@@ -35,8 +35,10 @@ class Life:
     def __init__(self, new=True, **options):
         self.now, self.given, self.options = 1.0, [], parse("map", options)
         self.deadlines = Deadlines(self.options)
-        start = Start(Slot(0, "host", (), Share(0, None), 1), 7, 1, 0, new)
-        self.attempt = Attempt(start, self.options, self.deadlines, Moment(1.0, 1.0))
+        start = Start(Slot(0, "host", (), Share(0, None), 1, self.options.request), 7, 1, 0, new)
+        self.attempt = Attempt(
+            start, self.options, self.deadlines, Moment(1.0, 1.0), self.options.trial_timeout
+        )
 
     @classmethod
     def running(cls, **options):

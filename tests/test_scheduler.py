@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from isolate import DeviceError
 from isolate._node.protocol import GpuReading, Notice, Survey
-from isolate._options import parse
+from isolate._options import Request, parse
 from isolate._scheduler.scheduler import Scheduler
-from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, Retire, Start
+from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, GiveUp, Retire, Start
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
@@ -37,25 +37,29 @@ class World:
         self.ends, self.outcomes, self.starts, self.notices = Counter(), {}, [], []
         self.added = self.most = 0
         self.kinds, self.abandoned = set(), False
+        self.now, self.requests, self.sizes = 0.0, [], [None]
         self.survey()
 
     def survey(self):
         for name, cards in self.nodes.items():
-            self.scheduler.surveyed(Survey(name, self.cores, tuple(cards)))
+            self.scheduler.surveyed(Survey(name, self.cores, tuple(cards)), self.now)
 
     def change(self, index, node="n0", **fields):
         self.nodes[node][index] = self.nodes[node][index]._replace(**fields)
         self.survey()
 
-    def add(self, number=1):
+    def add(self, number=1, request=None):
+        if request:
+            self.scheduler.expect(request)
         for _ in range(number):
-            self.scheduler.add(self.added)
+            self.requests.append(request or self.options.request)
+            self.scheduler.add(self.added, self.requests[-1])
             self.added += 1
         return self.decide()
 
     def decide(self):
         started = []
-        for decision in self.scheduler.decide():
+        for decision in self.scheduler.decide(self.now):
             if type(decision) is Start:
                 self._check(decision)
                 self.live[decision.slot.number] = decision.slot
@@ -67,6 +71,9 @@ class World:
             elif type(decision) is Abandon:
                 self.abandoned = True
                 self.ends.update(decision.trials)
+            elif type(decision) is GiveUp:
+                self.ends[decision.trial] += 1
+                self.outcomes[decision.trial] = "gpu_memory"
             elif type(decision) is Notice:
                 self.notices.append(decision.text)
             else:
@@ -78,13 +85,14 @@ class World:
         return started
 
     def _check(self, start):
-        slot, o = start.slot, self.options
+        slot, o, request = start.slot, self.options, self.requests[start.trial]
+        assert slot.request == request
         assert not self.ends[start.trial] and start.trial not in self.running.values()
         assert slot.number not in self.running and slot.number not in self.leaving
         assert start.new == (slot.number not in self.live)
-        assert len(set(slot.gpus)) == (o.width if self.nodes[slot.node] else 0)
-        if isinstance(o.memory, int) and slot.gpus:
-            assert slot.share.cap == o.memory
+        assert len(set(slot.gpus)) == (request.width if self.nodes[slot.node] else 0)
+        if isinstance(request.memory, int) and slot.gpus:
+            assert slot.share.cap == request.memory
         for card in (card for card in self.nodes[slot.node] if card.uuid in slot.gpus):
             assert not card.lost and not card.wanted
             here = [s for s in (*self.live.values(), *self.stuck) if card.uuid in s.gpus]
@@ -123,6 +131,8 @@ class World:
             elif self.running:
                 slot, trial = next(iter(self.running.items()))
                 self.end(slot, judge(trial, self.live[slot]))
+            elif self.scheduler.blocked:
+                self.now += 10
             else:
                 break
         assert self.ends == Counter(range(self.added))
@@ -191,6 +201,8 @@ STEPS = [
     "lose",
     "lose node",
 ]
+SMALL, LARGE, WIDE = Request(GIB), Request(12 * GIB), Request(gpus_per_trial=2)
+SIZES = [SMALL, LARGE, WIDE, Request(0.4), Request(2 * GIB, gpus_per_trial=2), Request(ranks=2), Request()]
 options = st.fixed_dictionaries(
     {"reuse": st.booleans(), "retries": st.integers(0, 2), "devices": st.sampled_from(["auto", "free"])},
     optional={"n_jobs": st.integers(1, 9), "gpus_per_trial": st.integers(1, 2)},
@@ -213,7 +225,7 @@ def disturb(world, rng):
     node = rng.choice(list(world.nodes))
     index = rng.randrange(len(world.nodes[node])) if world.nodes[node] else None
     if step == "add":
-        world.add(rng.randint(1, 6))
+        world.add(rng.randint(1, 6), rng.choice(world.sizes))
     elif step == "leave" and world.leaving:
         world.release(rng.choice(sorted(world.leaving)))
     elif step == "cancel" and world.added:
@@ -225,6 +237,8 @@ def disturb(world, rng):
         total = world.nodes[node][index].total
         foreign, promised = (int(total * rng.choice([0, 0, 0.01, 0.3, 0.5])) for _ in "fp")
         wanted, shared = rng.random() < 0.2, bool(foreign or promised)
+        world.now += rng.choice([0, 1, 40])
+        world.change(index, node, utilization=rng.choice([None, 0.1, 1.0]), used=total)
         world.change(index, node, foreign=foreign, promised=promised, wanted=wanted, shared=shared)
     elif step == "lose" and index is not None and rng.random() < 0.2:
         world.change(index, node, lost=True)
@@ -256,10 +270,11 @@ def disturb(world, rng):
     exclusive=st.booleans(),
     options=options,
     policy=packings,
+    mix=st.lists(st.sampled_from(SIZES), max_size=3),
     seed=st.integers(0, 1 << 32),
 )
 def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_once(
-    sizes, nodes, cores, exclusive, options, policy, seed
+    sizes, nodes, cores, exclusive, options, policy, mix, seed
 ):
     try:
         world, rng = World(sizes, cores, nodes, **options, **policy), random.Random(seed)
@@ -267,6 +282,7 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
         reject()  # not an example; too many of these fail the test
     if exclusive and sizes:
         world.change(0, exclusive=True)
+    world.sizes += mix
     for _ in range(rng.randrange(120)):
         disturb(world, rng)
     for node, cards in world.nodes.items():  # the others leave
@@ -276,7 +292,7 @@ def test_whatever_happens_no_slot_is_booked_twice_or_lost_and_every_trial_ends_o
     world.finish(lambda trial, slot: last)
 
     # As many start now as on a machine on which nothing has happened.
-    damaged = world.stuck or world.said("set aside") or len(world.nodes) < nodes
+    damaged = world.stuck or world.said("set aside") or world.said("gets fewer") or len(world.nodes) < nodes
     if not damaged and last == "ok" and policy.get("per_device") != "auto" and "limit" not in world.kinds:
         for slot in list(world.live):
             world.release(slot)
@@ -323,6 +339,165 @@ def test_only_a_broken_card_is_set_aside_and_only_bugs_fail(cards, per_device, b
     world.finish(lambda trial, slot: "hardware" if uuid in slot.gpus else bugs.get(trial, "ok"))
     assert {trial for trial, kind in world.outcomes.items() if kind != "ok"} == bugs.keys()
     assert [uuid in text for text in world.said("set aside")] == [True] * (broken is not None)
+
+
+@seeded
+@given(
+    cards=st.integers(0, 3),
+    large=st.sampled_from([LARGE, WIDE, Request(ranks=2), Request()]),
+    options=st.sampled_from([{}, {"n_jobs": 5}, {"per_device": "auto"}, {"per_device": 4}]),
+    seed=st.integers(0, 1 << 32),
+)
+def test_no_size_is_starved_by_a_stream_of_small_trials(cards, large, options, seed):
+    if cards == 1 and large.width == 2:
+        reject()
+    world, rng = World([16] * cards, cores=8, **options), random.Random(seed)
+    world.add(30, SMALL)
+    world.add(1, large)
+    while 30 not in [start.trial for start in world.starts]:
+        assert world.added < 300
+        world.end(rng.choice(list(world.running)))
+        world.add(1, SMALL)
+    world.finish()
+    assert len(world.starts) == world.added
+
+
+# Trials of different sizes
+
+
+def test_room_is_kept_for_a_large_trial_on_one_card_and_small_ones_go_on_elsewhere():
+    world = World([16, 16])
+    world.add(6, SMALL)
+    assert not world.add(5, LARGE)
+    assert {start.slot.gpus for start in world.add(20, SMALL)} == {("GPU-0-1",)}
+    assert world.counts() == [3, 9]
+    world.end(0)
+    assert [start.trial for start in world.decide()] == [6]
+
+
+def test_a_trial_that_waits_for_a_stranger_holds_up_nobody():
+    world = World([16])
+    world.change(0, foreign=6 * GIB, shared=True)
+    assert not world.add(1, LARGE)
+    assert len(world.add(20, SMALL)) == 6
+
+
+def test_threads_follow_the_size_of_the_trial():
+    world = World([16, 16], cores=40)
+    assert [start.slot.threads for start in (*world.add(1, SMALL), *world.add())] == [2, 20]
+
+
+def test_a_size_that_lost_its_card_fails_without_ending_the_sweep():
+    world = World([16, 4])
+    world.change(0, lost=True)
+    world.scheduler.add(0, LARGE)
+    assert world.scheduler.hopeless() and not world.scheduler.is_spent()
+
+
+# Running out of memory
+
+
+def fits(gib):
+    return lambda trial, slot: "ok" if gib * GIB <= (slot.share.cap or slot.share.booking) else "gpu_memory"
+
+
+def test_a_card_that_is_too_small_costs_a_few_attempts_and_no_trial():
+    world = World([24, 8])
+    world.add(200)
+    for _ in range(1000):  # the small card fails at once, so it is always the first to end
+        if world.running:
+            slot = min(world.running, key=lambda number: world.live[number].share.booking)
+            world.end(slot, fits(10)(0, world.live[slot]))
+            world.decide()
+    assert list(world.outcomes.values()) == ["ok"] * 200
+    assert len(world.starts) <= 210 and len(world.said("gets fewer")) == 1
+
+
+def test_a_card_is_used_again_once_its_stranger_has_left():
+    world = World([16, 16])
+    world.change(1, foreign=7 * GIB, shared=True)
+    world.add(20)
+    for _ in range(2):
+        world.end(max(world.running), "gpu_memory")
+        world.decide()
+    assert world.counts() == [1, 0]
+    world.change(1, foreign=0, shared=False)
+    world.decide()
+    assert world.counts() == [1, 1]
+
+
+def test_retries_leave_a_card_on_which_everything_fails():
+    world = World([16, 16], retries=1)
+    world.add(100)
+    while world.running:
+        slot = max(world.running, key=lambda number: world.live[number].gpus)
+        world.end(slot, "failed" if world.live[slot].gpus == ("GPU-0-1",) else "ok")
+        world.decide()
+    assert Counter(world.outcomes.values()) == {"ok": 99, "failed": 1} and len(world.starts) < 112
+
+
+@pytest.mark.parametrize("options", [{}, {"per_device": "auto"}])
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_trial_waits_for_a_stranger_but_not_for_long_or_twice(options, leaves):
+    world = World([16], cores=1, **options)
+    world.add()
+    world.change(0, foreign=7 * GIB, shared=True)
+    world.end(0, "gpu_memory")
+    world.now += 20
+    assert not world.decide() and not world.ends and world.said("waits up to 30 s")
+    if leaves:
+        world.change(0, foreign=0, shared=False)
+    world.finish(fits(10))
+    assert world.outcomes == {0: "ok" if leaves else "gpu_memory"}
+    ended = world.now
+    world.add(3)
+    world.finish(fits(20))
+    assert world.now == ended and len(world.starts) == 4 + leaves
+
+
+@pytest.mark.parametrize(
+    ("figures", "crowded", "attempts"),
+    [
+        ({"peak": GIB, "requested": 2 * GIB}, True, 1),
+        ({"peak": GIB}, False, 1),
+        ({"peak": GIB, "requested": 20 * MIB}, False, 3),
+        ({"peak": GIB, "by_driver": True}, False, 3),
+        ({"peak": GIB}, True, 2),
+        ({"peak": GIB, "by_driver": True, "certain": False}, False, 1),
+    ],
+)
+def test_a_trial_that_fails_below_the_users_cap_gets_more_room_around_it(figures, crowded, attempts):
+    world = World([16], memory="2GB")
+    world.add()
+    if crowded:
+        world.change(0, foreign=15 * GIB)
+        world.change(0, foreign=0)
+    while world.running:
+        world.end(*world.running, "gpu_memory", **figures)
+        world.decide()
+    assert [start.slot.share.booking // MIB for start in world.starts] == [2688, 3328, 16384][:attempts]
+
+
+@pytest.mark.parametrize(("options", "attempts"), [({"per_device": 8}, 2), ({}, 1)])
+def test_an_error_that_may_mean_memory_gets_one_larger_cap(options, attempts):
+    world = World([16, 24], **options)
+    world.add()
+    while world.running:
+        world.end(*world.running, "gpu_memory", certain=False)
+        world.decide()
+    caps = [start.slot.share.cap for start in world.starts]
+    assert len(caps) == attempts and (attempts == 1 or caps[1] >= 2 * caps[0])
+
+
+def test_the_context_is_measured_for_each_model_of_card():
+    world = World([16, 80], memory="1GB")
+    first = {start.slot.readings[0].index: start.slot.number for start in world.add(2)}
+    world.end(first[0], overhead=100 * MIB)
+    world.end(first[1], overhead=750 * MIB)
+    assert {s.slot.readings[0].index: s.slot.share.booking // MIB - 1024 for s in world.add(2)} == {
+        0: 102,
+        1: 765,
+    }
 
 
 # Admission
@@ -418,7 +593,7 @@ def test_options_without_effect_are_named():
 def test_a_sweep_inside_a_capped_trial_caps_its_own():
     scheduler = Scheduler(parse("map", {}), confined=True)
     scheduler.surveyed(Survey("n0", 4, (GpuReading("GPU-0", 0, 4 * GIB),)))
-    scheduler.add(0)
+    scheduler.add(0, Request())
     assert [start.slot.share.cap for start in scheduler.decide()] == [4 * GIB - 640 * MIB]
 
 
@@ -449,7 +624,7 @@ def test_auto_fills_the_card_while_its_first_trial_still_runs():
     world.scheduler.holding(0, GIB)
     world.decide()
     assert world.counts()[0] >= 10
-    assert world.said("a guess") and world.said("trials have needed 384 MiB.")
+    assert world.said("a guess") and world.said("trials have needed 384 MiB, and its memory decides.")
 
 
 def test_auto_goes_by_its_guess_when_the_driver_tells_nothing():
@@ -475,6 +650,73 @@ def test_auto_keeps_within_the_host_and_says_so(cores, options, host_slots, most
     world.scheduler.surveyed(Survey("n0", cores, tuple(world.nodes["n0"]), host_slots))
     play(world, [(GIB // 2, 5.0)] * 30)
     assert world.most == most and world.said(why)
+
+
+def busy_for(world, seconds, duty, length=4):
+    """Play trials that each need the card `duty` of the time. Return how many ran, each half second."""
+    counts, began = [], {}
+    for _ in range(2 * seconds):
+        world.now += 0.5
+        world.change(0, utilization=min(1.0, duty * len(world.running)), used=GIB)
+        for slot in list(world.running):
+            world.scheduler.ready(slot)
+            if world.now >= began.setdefault(slot, world.now) + length:
+                world.end(slot, peak=GIB // 4, seconds=length)
+            else:
+                world.scheduler.holding(slot, GIB)
+        world.decide()
+        counts.append(len(world.running))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("duty", "counts", "why"),
+    [
+        (0.98, {1}, "1 trial per 16.0 GiB GPU"),
+        (0.5, {1, 2}, "2 trials per 16.0 GiB GPU"),
+        (0.15, {5, 6}, "its idle time decides: it is 90% busy"),
+        (0.01, {15}, "its memory decides"),
+    ],
+)
+def test_auto_adds_trials_while_there_is_idle_time(duty, counts, why):
+    world = World([16], per_device="auto")
+    world.change(0, utilization=0.0)
+    world.add(2000)
+    seen = busy_for(world, 120, duty)[20:]
+    assert set(seen) <= counts and statistics.mean(seen) > 0.9 * max(counts)
+    assert world.said(why) and len(world.notices) <= 3
+
+
+def test_auto_follows_trials_that_get_heavier_and_lighter():
+    world = World([16], per_device="auto")
+    world.change(0, utilization=0.0)
+    world.add(2000)
+    assert [busy_for(world, 90, duty)[-1] for duty in (0.1, 0.98, 0.3)] == [9, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "duty", "peak", "trials", "said"),
+    [
+        ({}, 0.1, GIB, 4, True),
+        ({}, 0.9, GIB, 4, False),
+        ({}, 0.1, 10 * GIB, 4, False),
+        ({}, 0.0, None, 4, False),
+        ({}, None, GIB, 4, False),
+        ({}, 0.1, GIB, 1, False),
+        ({"n_jobs": 1}, 0.1, GIB, 4, False),
+        ({"per_device": 1}, 0.1, GIB, 4, False),
+    ],
+)
+def test_a_sweep_that_would_gain_by_packing_is_told(options, duty, peak, trials, said):
+    world = World([16], **options)
+    world.add(trials)
+    while world.running:
+        world.scheduler.ready(*world.running)
+        for _ in range(10):
+            world.change(0, utilization=duty)
+        world.end(*world.running, peak=peak)
+        world.decide()
+    assert ["per_device='auto'" in notice.text for notice in world.scheduler.parting()] == [True] * said
 
 
 def test_auto_follows_sizes_that_drift():

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from .._gpu import has_started_cuda
+from .._gpu.driver import has_started_cuda
 from .._host import origins, tree
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)

@@ -28,6 +28,7 @@ from .._wire.orders import STACK_SIGNAL
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .command_host import CommandHost
+from .early_context import EarlyContext
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
 from .repeated_import import sparing_files
@@ -46,14 +47,19 @@ def main(
     faulthandler.enable(stacks_fd)
     faulthandler.register(STACK_SIGNAL, stacks_fd)  # runs in C, so it works while the GIL is held
     channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
-    setup, run = channel.receive(), channel.receive()
+    early = EarlyContext()
+    if type(setup := channel.receive()) is messages.OpenContext:
+        set_title("isolate next worker")
+        early.open(setup.pinned)
+        setup = channel.receive()
+    run = channel.receive()
     if run is None:
         os._exit(0)
     commands = CommandHost(setup, stacks_fd, preloaded or {})
     setup = commands.open(channel, unseeded)  # outside the `try`: a script's process leaves through here
     inherited = script.files_open_for_writing()
     try:
-        worker = Worker(channel, setup, commands)
+        worker = Worker(channel, setup, commands, early)
         worker.serve(run, preloaded or {})
     except BaseException:
         traceback.print_exc()
@@ -62,8 +68,10 @@ def main(
 
 
 class Worker:
-    def __init__(self, channel: Channel, setup: messages.Setup, commands: CommandHost) -> None:
-        self._commands = commands
+    def __init__(
+        self, channel: Channel, setup: messages.Setup, commands: CommandHost, early: EarlyContext
+    ) -> None:
+        self._commands, self._early = commands, early
         self._channel = channel
         self._setup = setup
         self._pid = os.getpid()
@@ -138,7 +146,11 @@ class Worker:
         self._settings = Settings(**setup.settings, rendezvous_fd=rendezvous, warn=self._warn)
         self._frameworks = Frameworks(backends, chosen, self._settings, self._seeds(run))
         pinned = {**self._frameworks.environment(), **setup.pinned}
-        environment.guard(pinned, job.frameworks, self._warn, imports.environment_changed)
+        environment.guard(
+            pinned, job.frameworks, self._warn, functools.partial(self._variable_changes, imports)
+        )
+        if self._settings.gpus:
+            self._early.watch(self._frameworks.usage, functools.partial(self._restart, None))
         self._frameworks.install(imports)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
@@ -154,6 +166,10 @@ class Worker:
             self._initialize(initializer, initargs, more_code=job.reuse or type(run.call) is not bytes)
         self._cells = dict(functions.cells)
         return imports
+
+    def _variable_changes(self, imports: ImportHook) -> None:
+        imports.environment_changed()
+        self._early.preparing()
 
     @contextlib.contextmanager
     def _repeating(self, imports: ImportHook, seed: int | None) -> Iterator[None]:
@@ -221,7 +237,8 @@ class Worker:
 
             self._measure = False
             overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
-        return messages.Returned(data, raised, usage.peak if usage else None, overhead, concluded)
+        peak = usage.peak if usage else None
+        return messages.Returned(data, raised, peak, overhead, concluded, self._early.suits_trial())
 
     def _describe(self, error: BaseException, stage: str) -> messages.Raised:
         at, frames = time.monotonic(), error.__traceback__
@@ -258,7 +275,7 @@ class Worker:
             self._warned.add(text)
             self.send(messages.Warn(text))
 
-    def _restart(self, package: str) -> None:
+    def _restart(self, package: str | None) -> None:
         if os.getpid() == self._pid:
             self.send(messages.Stale(package))
             os._exit(0)

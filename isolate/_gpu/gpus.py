@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._errors import DeviceError
 from . import visibility
@@ -67,19 +67,36 @@ class Gpus:
             self._publish()
         return gpus
 
-    def book(self, slot: int, uuids: tuple[str, ...], size: int, *, solo: bool, capped: bool) -> bool:
-        """Book `size` on each GPU if it still fits; with `solo`, only where no other sweep has booked."""
+    def book(
+        self,
+        slot: int,
+        uuids: tuple[str, ...],
+        size: int,
+        *,
+        solo: bool,
+        capped: bool,
+        replacing: int | None = None,
+    ) -> bool:
+        """Book `size` on each GPU if it still fits; with `solo`, only where no other sweep has booked.
+
+        It takes the place of the booking `replacing`.
+        """
         if not uuids:
             return True
         booking = Booking(list(uuids), size, [], whole=solo and not capped)
         with self._files.turn() if self._files else contextlib.nullcontext(True) as our_turn:
             others = self._others()
             gpus = (self._readers[uuid].read(self._bookings, others) for uuid in uuids)
-            if not our_turn or not all(self._fits(gpu, booking, solo) for gpu in gpus):
+            kept = {number: each for number, each in self._bookings.items() if number != replacing}
+            if not our_turn or not all(_fits(gpu, booking, kept.values(), solo) for gpu in gpus):
                 return False
-            self._bookings[slot] = booking
+            self._bookings = kept | {slot: booking}
             self._publish()
         return True
+
+    def book_within(self, slot: int, uuids: tuple[str, ...], size: int) -> None:
+        """Book a part of GPUs that this sweep has whole."""
+        self._bookings[slot] = Booking(list(uuids), size, [], whole=False)
 
     def attach(self, slot: int, pid: int) -> None:
         if slot in self._bookings:
@@ -124,11 +141,12 @@ class Gpus:
             bookings = list(self._bookings.values())
             self._files.publish(Entry(self._scope, bookings, foreign, waiting, queue.since, time.monotonic()))
 
-    def _fits(self, gpu: GpuReading, booking: Booking, solo: bool) -> bool:
-        if gpu.lost or (gpu.promised and (solo or gpu.exclusive)):
-            return False
-        ours = sum(each.size for each in self._bookings.values() if gpu.uuid in each.gpus)
-        return booking.whole or booking.size <= gpu.total - gpu.foreign - gpu.promised - ours + NOISE
+
+def _fits(gpu: GpuReading, booking: Booking, ours: Iterable[Booking], solo: bool) -> bool:
+    if gpu.lost or (gpu.promised and (solo or gpu.exclusive)):
+        return False
+    booked = sum(each.size for each in ours if gpu.uuid in each.gpus)
+    return booking.whole or booking.size <= gpu.total - gpu.foreign - gpu.promised - booked + NOISE
 
 
 def _select(

@@ -10,6 +10,7 @@ from typing import Any
 import pynvml
 
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_MPS_SERVER = "nvidia-cuda-mps-server"
 
 
 class BrokenDriver(Exception):
@@ -65,12 +66,13 @@ def inventory() -> Inventory:
     for number in range(_query(pynvml.nvmlDeviceGetCount) or 0):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-            uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
         except pynvml.NVMLError as error:
             found.unreadable.append(f"card {number}: {error}")
             if error.value in _LOST:
                 found.lost.append(number)
             continue
+        name = _query(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
         card = Gpu(uuid, name, number, _query(pynvml.nvmlDeviceGetComputeMode, handle) or 0, handle)
         found.gpus.append(card)
         if (_query(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
@@ -121,7 +123,24 @@ def processes(gpu: Gpu) -> dict[int, int]:
     if gpu.handle is None:
         return {}
     listed = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or []
-    return {process.pid: process.usedGpuMemory or 0 for process in listed}
+    clients = _query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, gpu.handle) or []
+    return {process.pid: process.usedGpuMemory or 0 for process in (*listed, *clients)}
+
+
+def is_mps_server(pid: int) -> bool:
+    return _MPS_SERVER in (_query(pynvml.nvmlSystemGetProcessName, pid) or "")
+
+
+def utilization(gpu: Gpu) -> float | None:
+    """Return the share of the last moments in which a kernel ran."""
+    rates = _query(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
+    return min(1.0, rates.gpu / 100) if rates else None
+
+
+def generation(gpu: Gpu) -> int | None:
+    """Return the major number of its compute capability."""
+    capability = _query(pynvml.nvmlDeviceGetCudaComputeCapability, gpu.handle)
+    return capability[0] if capability else None
 
 
 def own_memory(uuids: tuple[str, ...]) -> int:
@@ -143,6 +162,11 @@ def _start() -> bool:
             if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and not os.path.exists("/dev/nvidiactl"):
                 return False
             raise BrokenDriver(f"the NVIDIA driver does not answer (NVML: {error})") from None
+        if not hasattr(pynvml, "nvmlMemory_v2"):  # it would also give garbage for pids
+            raise BrokenDriver(
+                f"an old pynvml ({pynvml.__file__}) hides the one that isolate needs. Run `pip uninstall pynvml` "
+                "and `pip install --force-reinstall nvidia-ml-py`"
+            )
         _started_in = os.getpid()
     return True
 
@@ -150,5 +174,5 @@ def _start() -> bool:
 def _query(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # under WSL 2 some drivers garble names
         return None

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
-from .._text import MIB
-from . import nvml
+from .._text import GIB, MIB
+from . import driver, nvml
 from .bookings import Booking, Entry
 
 NOISE = 32 * MIB  # readings move a little between a survey and the start it leads to
 _IDLE_USE = 512 * MIB  # a desktop, say; more than this with no process listed means a hidden user
+_USUAL_CONTEXT = 640 * MIB
+_PROOF = 3  # new pids in a row that are this machine's; one of another namespace can match by chance
 
 
 class GpuReading(NamedTuple):
@@ -32,6 +35,8 @@ class GpuReading(NamedTuple):
     wanted: bool = False  # another sweep is waiting for it
     used: int = 0  # by everyone
     utilization: float | None = None  # the busy share of the last moments, if the driver tells
+    context: int = _USUAL_CONTEXT  # to book for a trial's context, until that has been measured
+    caller_unsized: bool = False  # the caller holds some of `foreign`, and the driver does not say how much
 
 
 class Reader:
@@ -44,7 +49,10 @@ class Reader:
         self.strangers = False  # someone computes here outside any sweep
         self.usage: dict[int, int] = {}  # bytes by slot, where the driver tells
         self._index, self._outer = index, outer
-        self._traceable = False  # in a container NVML may list the host's pids, or none
+        self._generation = nvml.generation(gpu) if gpu.handle else None
+        self._servers: dict[int, bool] = {}  # whether each listed pid is an MPS server
+        # In a container NVML may list the host's pids, or no sizes.
+        self._recognised: deque[bool] = deque([False], maxlen=_PROOF)
 
     def read(self, bookings: Mapping[int, Booking], others: Sequence[Entry]) -> GpuReading:
         gpu, uuid, index, self.usage = self.gpu, self.gpu.uuid, self._index, {}
@@ -53,6 +61,13 @@ class Reader:
             return GpuReading(uuid, index, self.total, lost=True)
         self.total = total = memory.total
         used, lineages = memory.used, {pid: lineage(pid) for pid in held}
+        for pid in sorted(held.keys() - self._servers.keys()):
+            self._servers[pid] = nvml.is_mps_server(pid)
+            if not self._servers[pid]:
+                self._recognised.append(bool(held[pid] and lineages[pid]))
+        self._servers = {pid: self._servers[pid] for pid in held}
+        held = {pid: size for pid, size in held.items() if not self._servers[pid]}
+        exclusive = gpu.exclusive and not any(self._servers.values())  # under MPS that binds the server only
         if self._outer and not self._outer.whole:
             held = {pid: size for pid, size in held.items() if lineages[pid].intersection(self._outer.pids)}
             total, used = min(total, self._outer.size), sum(held.values())
@@ -69,9 +84,8 @@ class Reader:
         def limit(booking: Booking) -> int:
             return total if booking.whole else booking.size
 
-        if any(map(usage, everyone)):
-            self._traceable = True
-        traceable = self._traceable or (held and all(held[pid] and lineages[pid] for pid in held))
+        all_known = bool(held) and all(held[pid] and lineages[pid] for pid in held)
+        traceable = all(self._recognised) or all_known or (bool(everyone) and all(map(usage, everyone)))
         if traceable or not everyone:
             foreign = used - sum(min(usage(booking), limit(booking)) for booking in everyone)
             self.usage = {slot: usage(booking) for slot, booking in ours.items()}
@@ -84,11 +98,14 @@ class Reader:
 
         caller = held.get(os.getpid(), 0)
         guests = held.keys() - {pid for booking in everyone for pid in members(booking)}
-        if not gpu.exclusive:
-            guests.discard(os.getpid())
+        unexplained = 0 if traceable else sum(not members(b) for b in everyone)  # each accounts for one pid
+        unsized = not caller and not self._outer and driver.has_context_on(uuid)
+        if unsized and len(guests) == 1:
+            caller, unsized = foreign, False
+        if not exclusive:
+            unexplained += os.getpid() in guests or bool(caller or unsized)
         hidden = memory.measured and foreign - caller > max(_IDLE_USE, total // 20)
-        # Where pids mean nothing, each booking accounts for one of them.
-        self.strangers = hidden or len(guests) > (0 if traceable else sum(not members(b) for b in everyone))
+        self.strangers = hidden or len(guests) > unexplained
         whole = any(booking.whole for booking in theirs)
         return GpuReading(
             uuid,
@@ -98,9 +115,19 @@ class Reader:
             promised=max(1, total - foreign) if whole else sum(booking.size for booking in theirs),
             caller=caller,
             shared=bool(theirs) or self.strangers,
-            exclusive=gpu.exclusive,
+            exclusive=exclusive,
             used=used,
+            utilization=nvml.utilization(gpu),
+            context=_first_allowance(self._generation, memory.total),
+            caller_unsized=unsized,
         )
+
+
+def _first_allowance(generation: int | None, total: int) -> int:
+    """By published figures, training holds up to 748 MiB outside the allocator on an H100, and 142 on a T4."""
+    if (generation or 0) >= 9 or total >= 64 * GIB:
+        return 800 * MIB
+    return 448 * MIB if generation and generation < 8 else _USUAL_CONTEXT
 
 
 def _look(gpu: nvml.Gpu) -> tuple[nvml.Memory | None, dict[int, int]]:

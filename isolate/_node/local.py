@@ -15,6 +15,7 @@ from .._host.stopwatch import Stopwatch
 from .._wire.blob import Descriptor
 from .._wire.messages import Job, Setup
 from . import template_handle, variables
+from .next_workers import Emit, NextWorkers
 from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
 from .template_handle import TemplateKey
 from .template_pool import TemplatePool
@@ -54,6 +55,7 @@ class LocalNode:
         self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
         self._selector = selectors.DefaultSelector()
         self._templates = TemplatePool(job, self._selector, self._emit)
+        self._next = NextWorkers(self._gpus, self._fork_ahead, self._emit)
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(4096))
@@ -64,6 +66,9 @@ class LocalNode:
         events, self._events = self._events, []
         return events
 
+    def expect(self, width: int) -> None:
+        """The surveys say all that there is to know."""
+
     def start(self, placement: Placement) -> None:
         slot, ranks, capped = placement.slot, placement.ranks or 1, placement.cap is not None
         try:
@@ -73,13 +78,28 @@ class LocalNode:
         except OSError as error:
             self._events += [never_started(slot, rank, error) for rank in range(ranks)]
             return
-        if not self._gpus.book(slot, placement.gpus, placement.booking, solo=placement.solo, capped=capped):
-            self._events += [self._survey(), Refused(slot)]
-            return
-        shared = (placement.run, self._template_key(placement)[0], self._selector, self._emit)
+        key = self._template_key(placement)[0]
+        ready = self._next.offer(placement, key, self._stopwatch.read())
+        room = (slot, placement.gpus, placement.booking)
+        if not self._gpus.book(
+            *room, solo=placement.solo, capped=capped, replacing=ready.slot if ready else None
+        ):
+            self._emit(self._survey())
+            return self._emit(Refused(slot))
+        self._next.started(placement, ready)
+        if ready:
+            self._slots[slot] = [ready]
+            return ready.give_trial(slot, setups[0], placement.run, self._emit)
+        shared = (placement.run, key, self._selector, self._emit)
         self._slots[slot] = [WorkerHandle(slot, setup, *shared) for setup in setups]
         for worker in self._slots[slot]:
             self._templates.fork(worker)
+
+    def _fork_ahead(self, number: int, like: Placement, emit: Emit) -> WorkerHandle:
+        key = self._template_key(like)[0]
+        worker = WorkerHandle(number, self._setups(like)[0], None, key, self._selector, emit)
+        self._templates.fork(worker)
+        return worker
 
     def _setups(self, placement: Placement) -> list[Setup]:
         _, env, threads = self._template_key(placement)
@@ -102,6 +122,7 @@ class LocalNode:
                 "memory_limit": placement.cap,
                 "memory_total": self._gpus.total(placement.gpus),
                 "threads": threads,
+                "measuring": placement.measuring,
                 "rank": rank,
                 "world_size": placement.ranks or 1,
             }
@@ -126,7 +147,9 @@ class LocalNode:
             if not any(worker.stuck for worker in self._slots.pop(event.slot)):
                 self._gpus.release(event.slot)
             if self._gpus:  # before the exit, so that the freed room is judged by a fresh reading
-                self._events.append(self._survey(with_host=False))
+                self._emit(self._survey(with_host=False))
+        if self._gpus:
+            self._next.saw(event, self._stopwatch.read())
         self._events.append(event)
 
     def send(self, slot: int, rank: int, message: Any) -> None:
@@ -145,7 +168,7 @@ class LocalNode:
                 worker.ask_to_end(children, self._stopwatch.read())
 
     def _workers(self) -> list[WorkerHandle]:
-        return [worker for workers in self._slots.values() for worker in workers]
+        return [worker for workers in (*self._slots.values(), self._next.workers()) for worker in workers]
 
     def set_waiting(self, waiting: bool) -> None:
         self._gpus.set_waiting(waiting)
@@ -159,6 +182,7 @@ class LocalNode:
 
     def _tick(self, now: float) -> None:
         self._templates.tick(now)
+        self._next.tick(now)
         for slot, due in list(self._inspections.items()):
             if now >= due:
                 del self._inspections[slot]
@@ -197,7 +221,8 @@ class LocalNode:
     def close(self) -> None:
         self.kill(*self._slots)
         began = self._stopwatch.read()
-        while self._slots and (now := self._stopwatch.read()) < began + 0.8:
+        self._next.close(began)
+        while self._workers() and (now := self._stopwatch.read()) < began + 0.8:
             for worker in self._workers():
                 worker.press(now, grace=0.4)
             self.poll(_PACE / 2)

@@ -19,9 +19,16 @@ class Placement(NamedTuple):
     solo: bool  # refuse if another sweep has booked one of the GPUs
     ranks: int  # 0: one process that is in no process group
     threads: int
-    measure: bool
+    measure: bool  # the context's overhead
+    measuring: bool  # what the trial needs
+    open_next: bool  # the next worker may open its context while this trial runs
     imports: StaticImports
     run: Run
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it may take whatever its GPUs have free."""
+        return self.solo and self.cap is None
 
 
 class Survey(NamedTuple):
@@ -35,7 +42,7 @@ class Survey(NamedTuple):
 
 class NodeLost(NamedTuple):
     node: str
-    reason: str
+    reason: str  # empty if we let it go
 
 
 class Refused(NamedTuple):
@@ -75,6 +82,12 @@ class Sample(NamedTuple):
     gpu: int | None  # bytes on its fullest GPU, context included
 
 
+class Squeezed(NamedTuple):
+    """The next worker's context takes a part of this slot's booking."""
+
+    slot: int
+
+
 class Stacks(NamedTuple):
     slot: int
     by_rank: tuple[str, ...]
@@ -100,11 +113,11 @@ class Notice(NamedTuple):
     warning: bool = False
 
 
-Event = Survey | NodeLost | Refused | Said | Output | Forked | Sample | Stacks | Exited | Notice
+Event = Survey | NodeLost | Refused | Said | Output | Forked | Sample | Squeezed | Stacks | Exited | Notice
 
 
 class Node(Protocol):
-    """One machine, or several behind one face. Only `wake` may be called from another thread."""
+    """One machine, or several behind one face. Only `wake` and `expect` may be called from another thread."""
 
     @property
     def patience(self) -> float:
@@ -112,6 +125,9 @@ class Node(Protocol):
 
     def open(self) -> list[Event]:
         """Return the first surveys and notices."""
+
+    def expect(self, width: int) -> None:
+        """Prepare for trials with that many GPUs. A cluster with no such node raises DeviceError."""
 
     def start(self, placement: Placement) -> None: ...
 

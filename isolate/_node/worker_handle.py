@@ -39,11 +39,12 @@ class WorkerHandle:
         self,
         slot: int,
         setup: messages.Setup,
-        run: messages.Run,
+        run: messages.Run | None,
         template_key: TemplateKey,
         selector: selectors.BaseSelector,
         emit: Callable[[Event], None],
     ) -> None:
+        """With no `run`, the worker opens its context and waits for `give_trial`."""
         self.slot, self.setup, self.template_key = slot, setup, template_key
         self.rank: int = setup.settings["rank"]
         self.visibility = {name: value for name, value in setup.pinned.items() if name.startswith("CUDA_")}
@@ -80,9 +81,18 @@ class WorkerHandle:
             return
         self.pid = pid
         self._emit(Forked(self.slot, self.rank, pid))
+        if self._first_run is None:
+            return self.send(messages.OpenContext(self.setup.pinned))
         self.send(self.setup)
         self.send(self._first_run)
         self.setup, self._first_run = self.setup._replace(rendezvous=None), None
+
+    def give_trial(
+        self, slot: int, setup: messages.Setup, run: messages.Run, emit: Callable[[Event], None]
+    ) -> None:
+        self.slot, self.setup, self._first_run, self._emit = slot, setup, run, emit
+        if self.pid is not None:
+            self.forked(self.pid)
 
     def not_started(self, error: OSError) -> None:
         if not self.finished:
@@ -110,7 +120,7 @@ class WorkerHandle:
             if type(message) is messages.Imported:
                 learned_for(self.setup.imports).learn(message.modules)
                 continue
-            if type(message) is messages.Stale:
+            if type(message) is messages.Stale and message.package:
                 learned_for(self.setup.imports).unlearn()
             elif type(message) is messages.Returned:  # what it printed belongs to this trial, not the next
                 self._read_output(1)

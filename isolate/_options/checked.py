@@ -36,7 +36,6 @@ class Options:
         defaults = {name: option.default for name, option in OPTIONS.items()}
         vars(self).update(defaults | {"fixed": {}, "env": {}} | checked)
         self.request = Request(self.memory, self.gpus_per_trial, self.ranks)
-        self.width = self.request.width
 
     if TYPE_CHECKING:
 

@@ -65,6 +65,9 @@ class RayCluster:
         membership.check()
         return events + self.poll(0)
 
+    def expect(self, width: int) -> None:
+        self._membership.expect(width)
+
     def start(self, placement: Placement) -> None:
         connection = self._connections[placement.node]
         self._slots[placement.slot] = connection, placement.ranks or 1
@@ -93,6 +96,8 @@ class RayCluster:
     def poll(self, timeout: float) -> list[Event]:
         for connection in self._connections.values():
             connection.flush(resume=connection in self._heard)
+            if connection.too_narrow and not any(held is connection for held, _ in self._slots.values()):
+                self._membership.let_go(connection)
         self._heard.clear()
         events: list[Event] = []
         with contextlib.suppress(queue.Empty):
@@ -108,10 +113,13 @@ class RayCluster:
             if event.node not in self._connections:
                 self._connections[event.node] = connection
                 connection.post("set_waiting", self._waiting)
+            if connection.too_narrow:
+                event = event._replace(gpus=tuple(gpu._replace(wanted=True) for gpu in event.gpus))
             return self._tell_apart(event)
         if type(event) is NodeLost:
             self._connections.pop(event.node, None)
             self._slots = {slot: held for slot, held in self._slots.items() if held[0] is not connection}
+            event = event._replace(reason="") if connection.too_narrow else event
         elif type(event) is Refused:
             del self._slots[event.slot]
         elif type(event) is Exited and (left := self._slots.pop(event.slot)[1] - 1):

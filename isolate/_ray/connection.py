@@ -44,6 +44,7 @@ class Connection:
         self.grant = grant
         self.placed = False  # Ray has started the actor
         self.opened = False
+        self.too_narrow = False  # it takes no new trial, and is replaced once idle
         self.problem = ""  # why it ended
         self.unfit = False  # another try would end the same way
         self._deliver = deliver

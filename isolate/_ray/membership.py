@@ -46,12 +46,30 @@ class Membership:
         self._thread = threading.Thread(target=self._watch, name="isolate-membership", daemon=True)
         nodes = _alive().values()
         self._on_gpus = options.devices != "cpu" and any(_total(node, "GPU") for node in nodes)
-        self._resource, self._least = ("GPU", options.width) if self._on_gpus else ("CPU", 1)
-        if (most := max((_total(node, self._resource) for node in nodes), default=0)) < self._least:
+        self._resource, self._least = ("GPU", options.request.width) if self._on_gpus else ("CPU", 1)
+        self._widest = self._least
+        self._widening: dict[str, float] = {}  # until when a node that we let go is worth only a wider grant
+        self._require(self._least)
+
+    def expect(self, width: int) -> None:
+        if self._on_gpus and width > self._widest:
+            self._require(width)
+            self._widest = max(self._widest, width)
+
+    def _require(self, amount: int) -> None:
+        if (most := max((_total(node, self._resource) for node in _alive().values()), default=0)) < amount:
             raise DeviceError(
-                f"A trial needs {count(self._least, self._resource)} on one machine, but the largest node "
+                f"A trial needs {count(amount, self._resource)} on one machine, but the largest node "
                 f"of the Ray cluster has {most}."
             )
+
+    def let_go(self, connection: Connection) -> None:
+        """Give back a grant that is `too_narrow`, to take a wider one."""
+        with self._reviewing:
+            if self._connections.get(connection.grant.node_id) is connection:
+                del self._connections[connection.grant.node_id]
+                self._widening[connection.grant.node_id] = self._stopwatch.read() + _PLACING_LIMIT
+        connection.kill("a trial needs more of its GPUs")
 
     def start(self) -> None:
         self._review()
@@ -103,6 +121,7 @@ class Membership:
                 connection.kill("it left the cluster")
             elif not connection.placed and now > self._deadlines[node_id]:
                 self._withdraw(connection, free.get(node_id, {}))
+        self._widen(free)
         wanted = [
             node_id
             for node_id, node in nodes.items()
@@ -117,6 +136,16 @@ class Membership:
                 self._connections[node_id] = self._connect(grant)
         working = {node_id for node_id, connection in self._connections.items() if connection.opened}
         self.patience = _PATIENCE if working.issuperset(wanted) else math.inf
+
+    def _widen(self, free: Mapping[str, Mapping[str, float]]) -> None:
+        """An actor's GPUs are fixed, so one that holds too few for the widest trial has to be replaced."""
+        held = self._connections
+        if self._on_gpus and not any(c.too_narrow or c.grant.gpus >= self._widest for c in held.values()):
+            for node_id, connection in held.items():
+                within_reach = connection.grant.gpus + int(free.get(node_id, {}).get("GPU", 0))
+                if min(within_reach, self._most_gpus.get(node_id, within_reach)) >= self._widest:
+                    connection.too_narrow = True
+                    return
 
     def _explain(self, now: float) -> None:
         if any(
@@ -146,9 +175,13 @@ class Membership:
             gpus = int(free.get("GPU", 0))
             gpus = min(gpus, self._most_gpus.get(node_id, gpus))
             # Unless some GPUs may turn out not to suit, those beyond n_jobs would only lie idle.
-            if o.n_jobs and o.memory is None and o.devices != "free":
-                gpus = min(gpus, (o.n_jobs - sum(grant.gpus // o.width for grant in held)) * o.width)
-            if gpus < o.width:
+            if o.n_jobs and o.memory is None and "memory" not in o.by_point and o.devices != "free":
+                gpus = min(
+                    gpus, (o.n_jobs - sum(grant.gpus // self._widest for grant in held)) * self._widest
+                )
+            if gpus < (
+                self._widest if self._stopwatch.read() < self._widening.get(node_id, 0) else self._least
+            ):
                 return None
             cpus = min(cpus, _total(node, "CPU") * gpus // _total(node, "GPU"))
         elif not cpus or (o.n_jobs and len(held) >= o.n_jobs):

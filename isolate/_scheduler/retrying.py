@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from .placing import Placer
 from .sizing import with_margin
 from .slots import AttemptOutcome, QueuedTrial, Slot
@@ -22,40 +24,86 @@ def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
         if others:
             return True
     lost_gpu = not placer.health.set_aside.isdisjoint(slot.gpus)
-    if (outcome.kind in ("stale", "limit", "blameless") or lost_gpu) and queued.mishaps < _FREE_RETRIES:
+    ours = outcome.kind in ("stale", "limit", "blameless") or (
+        outcome.kind == "gpu_memory" and outcome.squeezed
+    )
+    if (ours or lost_gpu) and queued.mishaps < _FREE_RETRIES:
         queued.mishaps += 1
         return True
     if outcome.kind == "hardware":
         return _move(placer, slot, queued)
-    return outcome.kind == "gpu_memory" and _grow(placer, slot, queued, outcome)
+    return outcome.kind == "gpu_memory" and _make_room(placer, slot, queued, outcome)
+
+
+def steer_away(placer: Placer, slot: Slot, queued: QueuedTrial) -> None:
+    """Send one of the user's `retries` to another GPU, if this one has been failing."""
+    if placer.health.keeps_failing(slot.gpus) and _has_others(placer, queued, queued.doubts.union(slot.gpus)):
+        _doubt(placer, slot, queued)
+
+
+def _has_others(placer: Placer, queued: QueuedTrial, tried: Set[str]) -> bool:
+    nodes = (placer.usable(node, queued.request) for node in placer.surveys)
+    return any(sum(gpu.uuid not in tried for gpu in gpus) >= queued.request.width for gpus in nodes)
+
+
+def _doubt(placer: Placer, slot: Slot, queued: QueuedTrial) -> None:
+    placer.health.doubt(set(slot.gpus) - queued.doubts, slot.least_free)
+    queued.doubts = queued.doubts.union(slot.gpus)
 
 
 def _move(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:
-    width, tried = placer.options.width, queued.avoid.union(slot.gpus)
-    untried = [sum(gpu.uuid not in tried for gpu in gpus) for gpus in map(placer.usable, placer.surveys)]
-    if tried == queued.avoid or max(untried, default=0) < width or len(tried) > _MAX_SUSPECTS * width:
+    tried = queued.avoid.union(slot.gpus)
+    too_many = len(tried) > _MAX_SUSPECTS * queued.request.width
+    if tried == queued.avoid or too_many or not _has_others(placer, queued, tried):
         return False
     placer.health.suspect(tried - queued.avoid)
     queued.avoid = tried
     return True
 
 
-def _grow(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
-    policy, (booking, cap) = placer.policy, slot.share
-    if not slot.gpus or placer.options.memory is not None or queued.growth > _GROWTH_STEPS:
+def _make_room(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
+    booking, cap = slot.share
+    if not slot.gpus or queued.growth > _GROWTH_STEPS:
         return False
-    need = max(cap or booking, (outcome.peak or 0) + outcome.requested)
-    if cap is None or policy.confined:
-        # After a run alone only a larger GPU can help, and only a sweep that packs looks for one.
-        packs = cap or queued.floor or policy.auto
-        if not packs or booking >= 0.95 * placer.largest():
+    if queued.request.memory is not None:
+        return outcome.certain and slot.failed_below_cap(outcome) and _clear_around(placer, slot, queued)
+    alone = cap is None or (placer.policy.confined and booking >= 0.95 * placer.largest(queued.request))
+    if not outcome.certain:
+        if alone or queued.had_benefit_of_doubt:
             return False
-    if policy.auto:
-        policy.sizing.observe(queued.trial, need)
-        policy.sizing.time(outcome.seconds, finished=False)
+        queued.had_benefit_of_doubt = True
+    elif placer.policy.auto and not slot.crowded:
+        placer.policy.sizing.observe(queued.trial, max(cap or booking, outcome.need))
+        placer.policy.sizing.time(outcome.seconds, finished=False)
     queued.growth += 1
+    if alone:
+        return _find_roomier(placer, slot, queued, outcome)
     # One large request says how much is missing; a small one says only that the cap was reached.
     had = cap or booking
-    floor = max(with_margin(need), int(had * (1.3 if outcome.requested > had // 2 else 2)))
+    floor = max(with_margin(outcome.need), int(had * (1.3 if outcome.requested > had // 2 else 2)))
     queued.floor = floor if queued.growth < _GROWTH_STEPS else _EVERYTHING
+    return True
+
+
+def _clear_around(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:
+    """Keep the user's cap, and book more beside it: first a second context, and then the whole GPU."""
+    if queued.slack == _EVERYTHING:
+        return False
+    queued.slack = _EVERYTHING if queued.slack else max(1, placer.policy.overhead(slot.readings[0]))
+    return True
+
+
+def _find_roomier(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
+    """After a run alone only more free memory can help: another GPU's, or what a stranger gives back."""
+    wants, request = int(slot.least_free / 0.95), queued.request
+    hoped_for = placer.largest_without_strangers(request)
+    if placer.largest(request) < wants and hoped_for < max(wants, outcome.need if outcome.requested else 0):
+        return False
+    if max(placer.largest(request), hoped_for) < slot.share.booking / 0.95:
+        # Once only: a driver that is slow to free the trial's own memory looks like a stranger too.
+        if queued.was_crowded_out:
+            return False
+        queued.was_crowded_out = True
+    queued.floor, queued.wants = _EVERYTHING, wants
+    _doubt(placer, slot, queued)
     return True

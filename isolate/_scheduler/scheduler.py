@@ -1,26 +1,27 @@
 """The queue of trials: events in, decisions out. There is no I/O here and no clock.
 
 Every trial that is added ends exactly once: `ended` returns False for it, `cancel` returns True,
-or it is named by an `Abandon` or by `drain`.
+or it is named by an `Abandon`, a `GiveUp` or by `drain`.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from .._errors import DeviceError
-from .._node.protocol import GpuReading, Survey
-from .._options import Options
+from .._node.protocol import GpuReading, Notice, Survey
+from .._options import Options, Request
 from . import retrying
 from .health import Health
 from .memory_policy import MemoryPolicy
 from .notices import Notices
+from .pacing import Idleness
 from .placing import Placer
-from .slots import Abandon, AttemptOutcome, Decision, Evict, QueuedTrial, Retire, Slot, Start
+from .slots import Abandon, AttemptOutcome, Decision, Evict, GiveUp, QueuedTrial, Retire, Slot, Start
 
 _START_FAILURES = 3  # in a row, if no worker has ever been ready
 _LATE_START_FAILURES = 10
-_MEASUREMENTS = 3
+_STRANGER_PATIENCE = 30.0
 _RECOVERY = 0.1  # of a slot for each success: what kept a node from starting processes may have passed
 
 
@@ -38,30 +39,48 @@ class Scheduler:
         self._decisions: list[Decision] = []
         self._start_failures = 0
         self._ever_ready = False
+        self._waiting: Counter[Request] = Counter()  # in `_fresh`
+        self._usual = self._smallest = options.request
+        self._mixed = False
+        self._ran_out = False  # some trial has, of GPU memory
+        packs = options.per_device or options.memory or "memory" in options.by_point or confined
+        self._idleness = None if packs else Idleness()
+        self._had_to_wait = False
 
     # Events
 
     def open(self, surveys: list[Survey]) -> None:
         """Raise DeviceError for a request that no amount of waiting would satisfy."""
-        if (problems := [self._policy.problem(survey) for survey in surveys]) and all(problems):
-            raise DeviceError(problems[0])
+        _refuse([self._policy.problem(s, self._usual) or self._policy.count_problem(s) for s in surveys])
         self._notices.opening(surveys)
 
-    def add(self, trial: int) -> None:
-        self._fresh[trial] = QueuedTrial(trial)
+    def expect(self, request: Request) -> None:
+        """Trials may come with this request too."""
+        self._mixed = True
+        self._smallest = max(self._smallest, request, key=self._placer.capacity)
+
+    def add(self, trial: int, request: Request) -> None:
+        self._fresh[trial] = QueuedTrial(trial, request)
+        self._waiting[request] += 1
 
     def cancel(self, trial: int) -> bool:
         """Drop a trial if it is waiting."""
-        queued = self._fresh.pop(trial, None) or self._again.pop(trial, None)
-        if queued and queued.avoid:
-            self._settle(queued, guilty=frozenset())
+        queued = self._take_fresh(trial) if trial in self._fresh else self._again.pop(trial, None)
+        if queued:
+            self._settle(queued, succeeded_on=None)
         return queued is not None
 
-    def surveyed(self, survey: Survey) -> None:
+    def surveyed(self, survey: Survey, now: float = 0.0) -> None:
         self._health.set_aside.update(lost := [gpu.uuid for gpu in survey.gpus if gpu.lost])
-        self._placer.surveyed(survey)
+        self._placer.surveyed(survey, now)
         for uuid in lost:
             self._notices.set_aside(uuid, "the driver reports it lost")
+        for gpu in survey.gpus:
+            running = [slot for slot in self._placer.slots_on_gpu(gpu.uuid) if slot.ready and slot.queued]
+            if running and self._idleness and gpu.utilization is not None:
+                self._idleness.observe(gpu.utilization)
+            if running and self._placer.paces[gpu.uuid].settled:
+                self._explain(running[-1])
 
     def node_lost(self, node: str) -> None:
         self._placer.surveys.pop(node, None)
@@ -72,8 +91,12 @@ class Scheduler:
 
     def holding(self, number: int, used: int) -> None:
         """A running trial's memory, context included, has stopped growing."""
-        if self._policy.auto and used > self._policy.overhead and (queued := self._slots[number].queued):
-            self._policy.sizing.observe(queued.trial, used - self._policy.overhead)
+        slot = self._slots[number]
+        if slot.queued and slot.gpus and self._policy.chooses(slot.request):
+            need = used - self._policy.overhead(slot.readings[0])
+            # Unless it was asked to grow, a framework may take its whole share at once.
+            if need > 0 and (slot.measuring or need < 0.8 * (slot.share.cap or 0)):
+                self._policy.sizing.observe(slot.queued.trial, need)
 
     def refused(self, number: int) -> None:
         """The node did not start the slot, since its room had been taken."""
@@ -82,6 +105,7 @@ class Scheduler:
         queued.attempts -= 1
         queue = self._again if queued.attempts else self._fresh
         queue[queued.trial] = queued
+        self._waiting.update([] if queued.attempts else [queued.request])
         queue.move_to_end(queued.trial, last=False)
         self.released(number)
 
@@ -90,8 +114,10 @@ class Scheduler:
         slot = self._slots[number]
         queued, slot.queued = slot.queued, None
         assert queued
-        if outcome.overhead:
-            self._policy.measured(outcome.overhead)
+        if outcome.overhead and slot.gpus:
+            self._policy.measured(slot.readings[0], outcome.overhead)
+        if outcome.kind == "gpu_memory":
+            self._ran_out, self._idleness = True, None
         if keep_slot:
             self._idle[number] = slot
         if outcome.kind == "ok":
@@ -99,8 +125,7 @@ class Scheduler:
         elif outcome.kind != "cancelled" and self._earns_retry(slot, queued, outcome):
             self._again[queued.trial] = queued
             return True
-        if queued.avoid:
-            self._settle(queued, queued.avoid.difference(slot.gpus) if outcome.kind == "ok" else frozenset())
+        self._settle(queued, slot.gpus if outcome.kind == "ok" else None)
         return False
 
     def released(self, number: int, stuck: bool = False) -> None:
@@ -110,15 +135,22 @@ class Scheduler:
 
     # Questions
 
-    def decide(self) -> list[Decision]:
+    def check(self, surveys: list[Survey], request: Request) -> None:
+        """Raise DeviceError if the request could never be met. It changes nothing."""
+        _refuse([self._policy.problem(survey, request) for survey in surveys])
+
+    def decide(self, now: float = 0.0, more: bool = False) -> list[Decision]:
+        """`more` says that trials are added only as room is made for them."""
         lost = {gpu.uuid for _, gpu in self.readings() if gpu.lost}
         self._decisions = [Evict(n) for n, s in self._slots.items() if s.queued and lost.intersection(s.gpus)]
+        self._end_waits(now)
         if self._again or self._fresh:
             if self._start_failures < (_LATE_START_FAILURES if self._ever_ready else _START_FAILURES):
-                self._fill()
+                self._fill(more)
             elif all(slot.ready for slot in self._slots.values()):  # nobody is still trying
                 self._decisions.append(Abandon(self.drain()))
         waiting = bool(self._again or self._fresh)  # then idle slots suit none of them, and hold their room
+        self._had_to_wait |= waiting or (more and self.vacancy() is None)
         for slot in [slot for slot in self._idle.values() if waiting or self._placer.must_yield(slot)]:
             self._decisions.append(Retire(self._idle.pop(slot.number).number))
         self.blocked = waiting and not self._slots and not self.hopeless()
@@ -132,35 +164,102 @@ class Scheduler:
             self.cancel(trial)
         return trials
 
-    def has_vacancy(self) -> bool:
-        """Tell whether a trial added now would start, or else be the first to wait for someone else."""
+    def vacancy(self) -> frozenset[Request] | None:
+        """Return None if a trial added now would only queue up; else the requests for which it would.
+
+        Among trials of different sizes one of each waits here, since only then is room kept for it.
+        """
+        if self._mixed:
+            return frozenset(self._waiting).union(queued.request for queued in self._again.values())
         if self._again or self._fresh:
-            return False
-        return not self._slots or bool(self._idle) or self._placer.find(QueuedTrial(-1), set()) is not None
+            return None
+        vacant = not self._slots or self._idle or self._placer.find(QueuedTrial(-1, self._usual), set())
+        return frozenset() if vacant else None
 
     def capacity(self) -> int:
-        return self._placer.capacity()
+        return max(map(self._placer.capacity, {self._usual, self._smallest}))
+
+    def surveys(self) -> list[Survey]:
+        return list(self._placer.surveys.values())
 
     def readings(self) -> tuple[tuple[str, GpuReading], ...]:
         return tuple((node, gpu) for node, survey in self._placer.surveys.items() for gpu in survey.gpus)
 
     def hopeless(self) -> bool:
-        """Tell whether trials are waiting although nothing is left that could ever run them."""
-        return not self._slots and bool(self._again or self._fresh) and self._placer.exhausted()
+        """Tell whether trials are waiting although nothing is left that could ever run one of them."""
+        if self._slots:
+            return False
+        requests = {*self._waiting, *(queued.request for queued in self._again.values())}
+        return bool(requests) and all(map(self._placer.exhausted, requests))
+
+    def is_spent(self) -> bool:
+        """Tell whether no later trial could run either."""
+        return all(map(self._placer.exhausted, {self._usual, self._smallest}))
+
+    def parting(self) -> list[Notice]:
+        """Return what is left to say once every trial has ended."""
+        if self._idleness and self._idleness.is_wasteful and self._had_to_wait:
+            if not self._policy.options.n_jobs and not any(gpu.exclusive for _, gpu in self.readings()):
+                self._notices.left_idle(self._idleness)
+        return self._notices.take()
 
     # The queue
 
-    def _fill(self) -> None:
-        reserved: set[str] = set()
+    def _take_fresh(self, trial: int) -> QueuedTrial:
+        queued = self._fresh.pop(trial)
+        self._waiting -= Counter([queued.request])
+        return queued
+
+    def _end_waits(self, now: float) -> None:
+        """Time the retries that wait for a stranger's memory."""
         for queued in list(self._again.values()):
-            if self._place(queued, reserved):
+            if not queued.wants or self._placer.largest(queued.request) >= queued.wants:
+                queued.wanting_since = None
+                continue
+            if queued.wanting_since is None:
+                queued.wanting_since = now
+                self._notices.waiting_for_strangers(_STRANGER_PATIENCE)
+            if now - queued.wanting_since > _STRANGER_PATIENCE:
+                self._placer.give_up_on_strangers()
+            if self._placer.largest_without_strangers(queued.request) < queued.wants:
+                queued.wants, queued.failures = 0, queued.failures + 1
+                if queued.failures > self._policy.options.retries:
+                    self.cancel(queued.trial)
+                    self._decisions.append(GiveUp(queued.trial))
+
+    def _fill(self, more: bool) -> None:
+        """Start what fits, oldest first. Room is kept for those that do not, or smaller ones would starve them."""
+        reserved: set[str] = set()
+        placed = []
+        for queued in list(self._again.values()):
+            if start := self._place(queued, reserved):
+                placed.append(start)
                 del self._again[queued.trial]
             else:
                 reserved |= self._placer.reserve(queued, reserved)
-        while self._fresh and self._place(next(iter(self._fresh.values())), reserved):
-            self._fresh.popitem(last=False)
+        passed_over: set[Request] = set()
+        is_room_kept = False
+        for queued in self._fresh.values():
+            if queued.request in passed_over:
+                continue
+            if start := self._place(queued, reserved):
+                placed.append(start)
+                continue
+            passed_over.add(queued.request)
+            if len(passed_over) == len(self._waiting):
+                break
+            if not is_room_kept and (room := self._placer.reserve(queued, reserved)):
+                reserved, is_room_kept = (
+                    reserved | room,
+                    True,
+                )  # for the oldest only, so that the rest is used
+        for start in placed:
+            if start.trial in self._fresh:
+                self._take_fresh(start.trial)
+        open_next = bool(more or self._fresh) and not self._ran_out
+        self._decisions += [start._replace(open_next=open_next) for start in placed]
 
-    def _place(self, queued: QueuedTrial, reserved: set[str]) -> bool:
+    def _place(self, queued: QueuedTrial, reserved: set[str]) -> Start | None:
         placer = self._placer
         if slot := next((s for s in self._idle.values() if placer.suits(s, queued, reserved)), None):
             del self._idle[slot.number]
@@ -169,24 +268,31 @@ class Scheduler:
             # With nothing running and nothing better to wait for, a doubtful GPU beats none.
             lenient = not self._slots and not placer.has_trusted_gpus(queued)
             if not (slot := placer.find(queued, reserved, lenient)):
-                return False
+                return None
             placer.take(slot)
             new = True
-            if self._policy.auto and slot.gpus and not queued.floor:
-                self._notices.chosen(slot)
-        slot.queued = queued
+            slot.measuring = self._policy.guessing and self._policy.chooses(slot.request) and not queued.floor
+        placer.begin(slot, queued)
+        if new:
+            self._explain(slot)
         queued.attempts += 1
-        measure = slot.share.cap is not None and self._policy.measurements < _MEASUREMENTS
-        self._decisions.append(Start(slot, queued.trial, queued.attempts, queued.failures, new, measure))
-        return True
+        measure = slot.share.cap is not None and not self._policy.is_measured(slot.readings[0])
+        return Start(slot, queued.trial, queued.attempts, queued.failures, new, measure)
+
+    def _explain(self, slot: Slot) -> None:
+        if self._policy.chooses(slot.request) and slot.gpus and slot.queued and not slot.queued.floor:
+            self._notices.chosen(slot)
 
     def _learn(self, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> None:
         self._health.worked(slot.gpus)
         if slot.node in self._placer.ceilings:
             self._placer.ceilings[slot.node] += _RECOVERY
-        if self._policy.auto and slot.gpus:
+        if self._policy.chooses(slot.request) and slot.gpus:
             self._policy.sizing.observe(queued.trial, outcome.peak or 0)
             self._policy.sizing.time(outcome.seconds, finished=True)
+        if self._idleness and outcome.peak and slot.share.booking:
+            taken = (outcome.peak + self._policy.overhead(slot.readings[0])) / slot.readings[0].total
+            self._idleness.fullest = max(self._idleness.fullest, taken)
 
     def _earns_retry(self, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
         if outcome.kind == "limit":
@@ -195,8 +301,21 @@ class Scheduler:
             return True
         self._start_failures += outcome.kind in ("start_failed", "limit")
         queued.failures += 1
-        return queued.failures <= self._policy.options.retries and outcome.kind != "limit"
+        self._health.failed(slot.gpus)
+        if again := queued.failures <= self._policy.options.retries and outcome.kind != "limit":
+            retrying.steer_away(self._placer, slot, queued)
+        return bool(again)
 
-    def _settle(self, queued: QueuedTrial, guilty: frozenset[str]) -> None:
+    def _settle(self, queued: QueuedTrial, succeeded_on: tuple[str, ...] | None) -> None:
+        """Close an ended trial's cases: they count against a GPU only if it succeeded on another."""
+        guilty = set() if succeeded_on is None else {*queued.avoid, *queued.doubts}.difference(succeeded_on)
         for uuid in self._health.settle(queued.avoid, guilty):
             self._notices.set_aside(uuid, "trials fail on it with hardware errors and succeed on other GPUs")
+        for uuid in self._health.settle_doubts(queued.doubts, guilty):
+            self._notices.resting(uuid)
+
+
+def _refuse(problems: list[str]) -> None:
+    """`problems` has each node's, if it has one."""
+    if problems and all(problems):
+        raise DeviceError(problems[0])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .._node.protocol import GpuReading, Notice
+from .._options import Request
 from .memory_policy import Share
 
 Kind = Literal[
@@ -19,6 +20,13 @@ class AttemptOutcome(NamedTuple):
     peak: int | None = None
     requested: int = 0
     overhead: int = 0  # of its context, if that was measured
+    certain: bool = True  # that it was memory that ran out
+    by_driver: bool = False  # the allocation that failed was none that a cap counts
+    squeezed: bool = False  # the next worker's context took a part of its booking
+
+    @property
+    def need(self) -> int:
+        return (self.peak or 0) + self.requested
 
 
 @dataclass(slots=True, eq=False)
@@ -26,12 +34,19 @@ class QueuedTrial:
     """A trial that has not ended, and what its attempts have taught."""
 
     trial: int
+    request: Request
     attempts: int = 0
     failures: int = 0
     mishaps: int = 0
     growth: int = 0
     floor: int = 0  # the smallest cap worth trying
-    avoid: frozenset[str] = frozenset()
+    slack: int = 0  # to book beyond the user's cap and the context
+    wants: int = 0  # the least free memory that a GPU worth trying has
+    wanting_since: float | None = None  # no GPU has had that much
+    avoid: frozenset[str] = frozenset()  # GPUs that it calls broken
+    doubts: frozenset[str] = frozenset()  # GPUs that it failed on, and that may not suit this sweep
+    had_benefit_of_doubt: bool = False
+    was_crowded_out: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -43,12 +58,23 @@ class Slot:
     readings: tuple[GpuReading, ...]  # of its GPUs, when it was taken
     share: Share
     threads: int
+    request: Request
     queued: QueuedTrial | None = None
     ready: bool = False
+    measuring: bool = False  # its trial's memory must grow on demand, so that it can be seen
+    least_free: int = 0  # outside any booking, during this attempt
+    crowded: bool = False  # during this attempt a GPU of its had less room than was booked
 
     @property
     def gpus(self) -> tuple[str, ...]:
         return tuple(gpu.uuid for gpu in self.readings)
+
+    def failed_below_cap(self, outcome: AttemptOutcome) -> bool:
+        """Tell whether it was the GPU that was full, and not the cap."""
+        cap = self.share.cap
+        if cap is None or (outcome.peak or 0) > cap:
+            return False
+        return outcome.by_driver or (1.02 * outcome.need < cap if outcome.requested else self.crowded)
 
 
 class Start(NamedTuple):
@@ -58,6 +84,7 @@ class Start(NamedTuple):
     failures: int
     new: bool  # false: the slot's process is there already
     measure: bool = False  # the context's overhead is still to be learned
+    open_next: bool = False  # the next worker may open its context while this trial runs
 
 
 class Retire(NamedTuple):
@@ -76,4 +103,10 @@ class Abandon(NamedTuple):
     trials: list[int]
 
 
-Decision = Start | Retire | Evict | Abandon | Notice
+class GiveUp(NamedTuple):
+    """The room that a retry waited for has not come. The trial ends with its last error."""
+
+    trial: int
+
+
+Decision = Start | Retire | Evict | GiveUp | Abandon | Notice

@@ -54,6 +54,12 @@ class Holding(NamedTuple):
     used: int
 
 
+class Overdrawn(NamedTuple):
+    """A warning that the trial holds more than its booking."""
+
+    text: str
+
+
 class Ended(NamedTuple):
     outcome: AttemptOutcome
     record: AttemptRecord
@@ -65,22 +71,25 @@ class Released(NamedTuple):
     stuck: bool
 
 
-Instruction = Do | Holding | Ended | Released | Asked | Hung | Reported | Shown | node.Notice
+Instruction = Do | Holding | Overdrawn | Ended | Released | Asked | Hung | Reported | Shown | node.Notice
 
 
 class Attempt:
-    def __init__(self, start: Start, options: Options, deadlines: Deadlines, now: Moment) -> None:
+    def __init__(
+        self, start: Start, options: Options, deadlines: Deadlines, now: Moment, timeout: float | None
+    ) -> None:
         self.trial, self.slot, self.number = start.trial, start.slot, start.attempt
         self.failures = start.failures
         self.state = State.FORKING if start.new else State.RUNNING
         self.began = now.wall
         self.evidence = Evidence(options, start.slot, ready=not start.new)
         self._options, self._deadlines = options, deadlines
-        self._progress = Progress(since=now.watched, heard=now.watched)
+        self._progress = Progress(since=now.watched, heard=now.watched, timeout=timeout)
         self._cause: tuple[Kind, Failure] | None = None  # why we are ending it
         self._suspicion: str | None = None  # why it looks hung
         self._returned_at: float | None = None
         self._exit_deadline = math.inf
+        self._is_watched = False
 
     def handle(self, event: node.Event | Cue | Interrupt, now: Moment) -> list[Instruction]:
         return [] if self.state is State.GONE else list(self._handle(event, now))
@@ -116,8 +125,9 @@ class Attempt:
             case node.Sample(_, cpu, gpu):
                 if cpu is not None:
                     progress.sampled(cpu, now.watched)
-                if gpu and evidence.holds_steady(gpu):
-                    yield Holding(gpu)
+                yield from self._weigh(gpu) if gpu else ()
+            case node.Squeezed():
+                evidence.squeezed = True
             case Cue.ANSWERED:
                 progress.answered(now.watched)
             case Cue.TICK if state in _WORKING:
@@ -134,6 +144,15 @@ class Attempt:
             case node.Stacks(_, stacks) if self._suspicion and state in _WORKING:
                 yield Hung(self.trial, evidence.where, self._suspicion, stacks)
 
+    def _weigh(self, held: int) -> Iterator[Instruction]:
+        if self.evidence.holds_steady(held):
+            yield Holding(held)
+        if not self._is_watched:
+            if text := self.evidence.overdraft(self.trial):
+                yield Overdrawn(text)
+        elif self.state is State.RUNNING and (failure := self.evidence.past_booking()):
+            yield from self._interrupt("gpu_memory", failure)
+
     def _hear(self, rank: int, message: object, now: Moment) -> Iterator[Instruction]:
         evidence = self.evidence
         match message:
@@ -149,6 +168,8 @@ class Attempt:
                     yield Reported(self.trial, self.number, now.wall, metrics)
             case messages.Shown(dict(bundle)):
                 yield Shown(self.trial, rank, bundle)
+            case messages.Watch():
+                self._is_watched = True
             case messages.Question(data):
                 if rank == 0:
                     self._progress.asked = now.watched
@@ -156,7 +177,7 @@ class Attempt:
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
             case messages.Stale(package):
-                failure = Failure(TrialCrashed, f"could not get a fresh import of {package}")
+                failure = Failure(TrialCrashed, f"could not get a fresh start of {package or 'CUDA'}")
                 yield from self._interrupt("stale", failure)
             case messages.Returned(value, error) if (value is None) != (error is None):
                 if not self._cause:  # or else our own signals may have cut it short

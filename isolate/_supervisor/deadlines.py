@@ -26,6 +26,7 @@ class Progress:
 
     since: float  # when it began to load, and later when it began to run
     heard: float  # output, a report or a question
+    timeout: float | None = None  # its `trial_timeout`
     asked: float | None = None  # a question is waiting for its answer
     credit: float = 0.0
     busy: float = 0.0  # last seen using the CPU
@@ -45,7 +46,6 @@ class Progress:
 class Deadlines:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._timeout = min(filter(None, (options.trial_timeout, options.stall_timeout)), default=None)
         self.slowest_start: float | None = None
         self.longest_trial: float | None = None  # it can be 0: a start and an end may be heard together
 
@@ -57,17 +57,17 @@ class Deadlines:
 
     def overdue(self, progress: Progress, now: float, loading: bool) -> str | None:
         """Return which limit the attempt has passed, in words."""
-        o = self._options
-        if self._timeout is None:
+        o, timeout = self._options, progress.timeout
+        if (shortest := min(filter(None, (timeout, o.stall_timeout)), default=None)) is None:
             return None
         if loading:
             # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
             allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
-            if now - progress.since > max(allowed, self._timeout):
+            if now - progress.since > max(allowed, shortest):
                 return f"was still loading or in its initializer after {duration(now - progress.since)}"
         elif progress.asked is None or now - progress.asked <= _PATIENT_WAIT:
-            if o.trial_timeout and now - progress.since - progress.credit > o.trial_timeout:
-                return f"ran past trial_timeout={o.trial_timeout:g} s"
+            if timeout and now - progress.since - progress.credit > timeout:
+                return f"ran past trial_timeout={timeout:g} s"
             if o.stall_timeout and progress.asked is None and now - progress.heard > o.stall_timeout:
                 return f"showed no progress for stall_timeout={o.stall_timeout:g} s"
         return None

@@ -5,19 +5,22 @@ from __future__ import annotations
 import signal
 from typing import Any
 
+from .._backend import Fault
 from .._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory
 from .._gpu import faults
 from .._lines import final_lines
 from .._node.protocol import Exited
 from .._options import Options
 from .._scheduler.slots import AttemptOutcome, Kind, Slot
-from .._text import size
+from .._text import MIB, size
 from .._wire.messages import Raised, Returned
 from .events import Failure
 
 _TAIL_BYTES = 8192
 _TAIL_LINES = 20
 _STEADY = 2  # equal samples in a row, after which a trial's memory counts as known
+_WATCH_LEEWAY = 32 * MIB
+_WARNING_LEEWAY = 192 * MIB  # a context may be somewhat larger than its first allowance
 _RERUN_ADVICE = (
     "A launcher ran the script again to get more processes. Pass ranks=N, and isolate starts them."
 )
@@ -37,11 +40,12 @@ _SIGNAL_ADVICE: dict[int, str] = {
 
 class Evidence:
     def __init__(self, options: Options, slot: Slot, ready: bool) -> None:
-        self.ranks = options.ranks or 1
+        self.ranks = slot.request.processes
         self.unready = set() if ready else set(range(self.ranks))
         self.returned: dict[int, Returned] = {}  # by rank, like the exits
         self.exits: dict[int, Exited] = {}
         self.metrics: dict[str, Any] = {}
+        self.squeezed = False
         self.stacks: tuple[str, ...] = ()
         place = f"GPU {','.join(str(gpu.index) for gpu in slot.readings)}" if slot.gpus else "the CPU"
         self.where = f"{place} of {slot.node}" if options.cluster else place
@@ -66,6 +70,30 @@ class Evidence:
         self._held, self._most_held = held, max(self._most_held, held)
         return self._repeats == _STEADY
 
+    def past_booking(self) -> Failure | None:
+        """Return the failure of a watched trial, if it holds more than its booking."""
+        if not self._exceeds(_WATCH_LEEWAY):
+            return None
+        cause = f"held {size(self._held)} of GPU memory, more than its booking of {size(self._slot.share.booking)}"
+        return Failure(TrialOutOfMemory, cause, self._cap_advice())
+
+    def overdraft(self, trial: int) -> str | None:
+        """Return a warning, if the trial holds more than its booking."""
+        return (
+            (
+                f"Trial {trial} holds {size(self._held)} of {self.where}, more than its booking of "
+                f"{size(self._slot.share.booking)}, so its neighbours may run out. A cap does not cover libraries "
+                "with their own allocator, such as CuPy and XGBoost, or child processes. "
+                "Fix: book that memory with context_overhead=."
+            )
+            if self._exceeds(_WARNING_LEEWAY)
+            else None
+        )
+
+    def _exceeds(self, leeway: int) -> bool:
+        booking, cap = self._slot.share
+        return cap is not None and self._held > booking + leeway
+
     def values(self) -> list[bytes]:
         """Return each rank's value, or the one that concluded the trial; none if it has failed."""
         good = [(r.value, r.concluded) for _, r in sorted(self.returned.items()) if r.value is not None]
@@ -75,21 +103,29 @@ class Evidence:
     def outcome(self, kind: Kind, seconds: float) -> AttemptOutcome:
         peaks = [returned.peak for returned in self.returned.values() if returned.peak is not None]
         overhead = max((returned.overhead or 0 for returned in self.returned.values()), default=0)
-        requested = next((error.fault.requested for _, error in self._errors() if error.fault), 0)
-        return AttemptOutcome(kind, seconds, max(peaks, default=self._most_held or None), requested, overhead)
+        peak = max(peaks, default=self._most_held or None)
+        fault = self._fault() or Fault("gpu_memory")
+        return AttemptOutcome(
+            kind, seconds, peak, fault.requested, overhead, fault.certain, fault.by_driver, self.squeezed
+        )
+
+    def _fault(self) -> Fault | None:
+        """Return what the first cause says about the machine."""
+        if crashes := self._crashes():
+            return faults.of_text(self._output()[-1000:]) if crashes[0].code == -signal.SIGABRT else None
+        return next((error.fault for _, error in self._errors()), None)
 
     def cause(self) -> tuple[Kind, Failure]:
         """Say why it failed. With several ranks that is the first cause, not the noise that followed."""
         if self._crashes() or not self._errors():
             end = (self._crashes() or list(self.exits.values()))[0]
             rank, failure, started = end.rank, crashed(end), self.ready
-            fault = faults.of_text(self._output()[-1000:]) if end.code == -signal.SIGABRT else None
         else:
             rank, error = self._errors()[0]
-            failure, started, fault = self._raised(error), error.stage != "starting", error.fault
+            failure, started = self._raised(error), error.stage != "starting"
         if self.ranks > 1:
             failure = failure._replace(cause=f"(rank {rank}) {failure.cause}", rank=rank)
-        if fault and fault.kind != "host_memory" and self._slot.gpus:
+        if (fault := self._fault()) and fault.kind != "host_memory" and self._slot.gpus:
             return fault.kind, failure
         return "failed" if started else "start_failed", failure
 
@@ -118,13 +154,11 @@ class Evidence:
         if error.code is not None:  # a command's, whose summary says how it ended
             kind, what = TrialCrashed if error.code < 0 else TrialFailed, ""
             advice = _SIGNAL_ADVICE.get(-error.code, "")
-        booking, cap = self._slot.share
-        if error.fault and error.fault.kind == "gpu_memory":
-            kind, what = TrialOutOfMemory, "ran out of GPU memory:"
-            if self._options.memory is not None and cap:
-                advice = f"Its cap was {size(cap)}, set by memory=. isolate never raises a cap that you give."
-            elif self._slot.gpus and not cap:
-                advice = f"It had the GPU to itself, with {size(booking)} free."
+        if error.fault and error.fault.kind == "gpu_memory" and error.fault.certain:
+            kind, what, advice = TrialOutOfMemory, "ran out of GPU memory:", self._cap_advice()
+        elif error.fault and error.fault.kind == "gpu_memory":
+            if cap := self._slot.share.cap:
+                advice = f"Likely cause (a guess): its cap of {size(cap)} left too little GPU memory."
         elif error.fault and error.fault.kind == "host_memory":
             advice = "It was the host's memory (RAM) that ran out, not the GPU's."
         elif error.stage == "returning":
@@ -132,6 +166,20 @@ class Evidence:
         cause = f"{what} {error.summary}".lstrip()
         failure = Failure(kind, cause, advice, error.traceback, exception=error.exception, code=error.code)
         return failure._replace(raised_by_function=error.stage == "running")
+
+    def _cap_advice(self) -> str:
+        slot, (booking, cap) = self._slot, self._slot.share
+        if cap is None:
+            taken = booking - slot.least_free
+            others = f" Another process then took {size(taken)}." if taken * 20 > booking else ""
+            return f"It had the GPU to itself, with {size(booking)} free.{others}" if slot.gpus else ""
+        if slot.failed_below_cap(self.outcome("gpu_memory", 0)):
+            return (
+                f"Its cap of {size(cap)} was not the cause: the GPU itself had no room. Look for other "
+                "processes on it, and for memory that no cap covers (context_overhead= books that)."
+            )
+        given = slot.request.memory is not None
+        return f"Its cap was {size(cap)}, set by memory=. isolate never raises a cap that you give." * given
 
 
 def crashed(end: Exited) -> Failure:

@@ -13,16 +13,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from .. import _context
-from .._errors import TrialCancelled, TrialCrashed
+from .._errors import TrialCancelled, TrialCrashed, TrialFailed
 from .._host.stopwatch import Stopwatch
 from .._node import protocol as node
 from .._options import Options, Request
 from .._scheduler.scheduler import Scheduler
-from .._scheduler.slots import Abandon, Evict, Retire, Start
+from .._scheduler.slots import Abandon, Evict, GiveUp, Retire, Start
 from .._wire import messages
 from .._wire.pieces import Parcel
 from . import events
-from .attempt import ENDED, STARTING, Attempt, Cue, Do, Ended, Holding, Interrupt, Released, State
+from .attempt import ENDED, STARTING, Attempt, Cue, Do, Ended, Holding, Interrupt, Overdrawn, Released, State
 from .deadlines import Deadlines, Moment
 from .events import Failure, Task
 from .mailbox import Mailbox
@@ -44,7 +44,9 @@ class Supervisor:
         self._stopwatch = Stopwatch()
         self._inbox: deque[Callable[[], None]] = deque()
         self._attempts: dict[int, Attempt] = {}  # the latest on each slot that has processes
-        self._submitted, self._offered = 0, -1
+        self._submitted = 0
+        self._offered: events.Vacancy | None = None
+        self._surveys: list[node.Survey] = []  # replaced whole, so that other threads can read it
         self._closing = self._stopping = False
         self._review_at = 0.0  # any news brings it forward; output and reports are no news
         self._hopeful_at = self._stopwatch.read()
@@ -67,6 +69,10 @@ class Supervisor:
 
     def expect(self, request: Request) -> None:
         """Announce a request other than the sweep's own. Raises DeviceError if it can never fit."""
+        self._node.expect(request.width)
+        # A cluster's nodes have just answered for their GPUs, of which we may not hold all yet.
+        self._scheduler.check(self._surveys, Request(request.memory) if self._options.cluster else request)
+        self._post(lambda: self._scheduler.expect(request))
 
     def answer(self, asked: events.Asked, data: Parcel) -> None:
         self._post(lambda: self._answer(asked, data))
@@ -95,6 +101,7 @@ class Supervisor:
                 try:
                     while not self._stopping and (not self._closing or self._trials.tasks or self._attempts):
                         self._turn()
+                    self.mailbox.events.extend(() if self._stopping else self._scheduler.parting())
                 finally:
                     self._wind_up()
         except BaseException as error:
@@ -131,7 +138,7 @@ class Supervisor:
 
     def _review(self, now: Moment) -> None:
         scheduler, self._review_at = self._scheduler, now.watched + _TICK
-        for decision in scheduler.decide():
+        for decision in scheduler.decide(now.watched, more=self._on_demand and not self._closing):
             match decision:
                 case Start():
                     self._start(decision)
@@ -141,6 +148,8 @@ class Supervisor:
                     self._tell(
                         self._attempts[slot], Interrupt("blameless", Failure(TrialCrashed, "lost its GPU"))
                     )
+                case GiveUp(trial):
+                    self._trials.give_up(trial, "found no room")
                 case Abandon(trials):
                     self._trials.abort(trials, "its workers fail to start", self._trials.failed_to_start)
                 case _:
@@ -151,12 +160,14 @@ class Supervisor:
         if not scheduler.hopeless():
             self._hopeful_at = now.watched
         elif now.watched - self._hopeful_at >= self._node.patience:
-            self._trials.abort(scheduler.drain(), "no usable device is left", None)
+            self._drain()
         if scheduler.blocked != self.status.waiting:
             self._node.set_waiting(scheduler.blocked)
-        if self._on_demand and self._offered != self._submitted and scheduler.has_vacancy():
-            self._offered = self._submitted
-            self.mailbox.events.append(events.Vacancy(self._submitted))
+        if self._on_demand and (taken := scheduler.vacancy()) is not None and len(taken) < events.LOOK_AHEAD:
+            if (vacancy := events.Vacancy(self._submitted, taken)) != self._offered:
+                self._offered = vacancy
+                self.mailbox.events.append(vacancy)
+        self._surveys = scheduler.surveys()
         running = tuple(
             events.Running(
                 a.trial, a.slot.node, a.slot.gpus, a.began, a.evidence.metrics, a.state in STARTING
@@ -167,13 +178,19 @@ class Supervisor:
         self._trials.tick(running)
         self.status = events.Status(running, scheduler.readings(), scheduler.capacity(), scheduler.blocked)
 
+    def _drain(self) -> None:
+        if self._scheduler.is_spent():
+            return self._trials.abort(self._scheduler.drain(), "no usable device is left", None)
+        for trial in self._scheduler.drain():
+            self._trials.give_up(trial, "could not start: no device that it fits on is left", TrialFailed)
+
     # Orders
 
     def _add(self, tasks: Sequence[Task]) -> None:
         self._submitted += len(tasks)
         for task in tasks:
             if self._trials.admit(task):
-                self._scheduler.add(task.trial)
+                self._scheduler.add(task.trial, task.request)
 
     def _answer(self, asked: events.Asked, data: Parcel) -> None:
         if (attempt := self._attempts.get(asked.slot)) and attempt.trial == asked.trial:
@@ -188,7 +205,7 @@ class Supervisor:
 
     def _start(self, start: Start) -> None:
         slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
-        attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now())
+        attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now(), task.timeout)
         place = (slot.node, slot.gpus, attempt.evidence.where, tuple(gpu.index for gpu in slot.readings))
         self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
         run = messages.Run(
@@ -199,7 +216,8 @@ class Supervisor:
         booking, cap = slot.share
         solo, cap = cap is None or o.devices == "free", None if o.backend is None else cap
         share = (slot.number, slot.node, slot.gpus, booking, cap, solo)
-        self._node.start(node.Placement(*share, o.ranks, slot.threads, start.measure, task.imports, run))
+        hints = (start.measure, slot.measuring, start.open_next and not o.reuse)
+        self._node.start(node.Placement(*share, slot.request.ranks, slot.threads, *hints, task.imports, run))
 
     # Events
 
@@ -207,11 +225,12 @@ class Supervisor:
         for event in arrived:
             if isinstance(event, node.Survey):
                 self._review_at = 0.0
-                self._scheduler.surveyed(event)
+                self._scheduler.surveyed(event, self._stopwatch.read())
             elif isinstance(event, node.Notice):
                 self.mailbox.events.append(event)
             elif isinstance(event, node.NodeLost):
-                self.mailbox.events.append(node.Notice(f"Node {event.node} is lost ({event.reason})."))
+                if event.reason:
+                    self.mailbox.events.append(node.Notice(f"Node {event.node} is lost ({event.reason})."))
                 self._scheduler.node_lost(event.node)
                 failure = Failure(TrialCrashed, f"lost its node ({event.reason})")
                 for lost in [each for each in self._attempts.values() if each.slot.node == event.node]:
@@ -236,12 +255,14 @@ class Supervisor:
                 case Do.KILL:
                     self._node.kill(slot)
                 case Do.DISMISS:
-                    for rank in range(self._options.ranks or self._options.reuse):  # no others wait for it
+                    for rank in range(attempt.slot.request.ranks or self._options.reuse):  # no others wait
                         self._node.send(slot, rank, messages.Leave())
                 case Do.COUNT_READY:
                     self._scheduler.ready(slot)
                 case Do.REQUEUE:
                     self._scheduler.refused(slot)
+                case Overdrawn(text):
+                    self._trials.warn(text, topic=Overdrawn)
                 case Holding(used):
                     self._scheduler.holding(slot, used)
                 case Ended(outcome):

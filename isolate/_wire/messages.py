@@ -74,6 +74,12 @@ class StaticImports(NamedTuple):
     commands: Commands | None = None  # if the function is a command, or holds one
 
 
+class OpenContext(NamedTuple):
+    """Comes before `Setup`, to a worker that has no trial yet."""
+
+    pinned: dict[str, str | None]
+
+
 class Setup(NamedTuple):
     job: Job
     variables: dict[str, str | None]
@@ -138,7 +144,7 @@ class Imported(NamedTuple):
 class Stale(NamedTuple):
     """The trial changed a variable and then imported a package that had been preloaded without it."""
 
-    package: str
+    package: str | None  # None: it was the context that had been opened too early
 
 
 class Raised(NamedTuple):
@@ -157,6 +163,7 @@ class Returned(NamedTuple):
     peak: int | None
     overhead: int | None
     concluded: bool = False
+    suits_early_context: bool = False
 
 
 class Conclude(BaseException):

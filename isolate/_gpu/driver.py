@@ -1,0 +1,58 @@
+"""Asking CUDA's driver about this process. Only `open_context` loads the driver or starts it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import uuid
+
+_LIBRARY = "libcuda.so.1"
+_NOT_INITIALIZED = 3
+
+
+def _started() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED:
+            return driver
+    return None
+
+
+def has_started_cuda() -> bool:
+    return _started() is not None
+
+
+def open_context() -> None:
+    """Open the first GPU's primary context, which every framework shares. A failure is left for them to meet."""
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL(_LIBRARY)
+        if not driver.cuInit(0):
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
+def has_context(number: int = 0) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    if driver := _started():
+        driver.cuDevicePrimaryCtxGetState(number, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
+
+
+def is_context_current() -> bool:
+    """Tell whether this thread has used a context. Opening one does not count."""
+    context = ctypes.c_void_p()
+    if driver := _started():
+        driver.cuCtxGetCurrent(ctypes.byref(context))
+    return bool(context.value)
+
+
+def has_context_on(gpu: str) -> bool:
+    """`gpu` is a UUID, as NVML writes it."""
+    count, found = ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver := _started():
+        driver.cuDeviceGetCount(ctypes.byref(count))
+        for number in filter(has_context, range(count.value)):
+            driver.cuDeviceGetUuid_v2(found, number)
+            if gpu.endswith(str(uuid.UUID(bytes=found.raw))):
+                return True
+    return False
