@@ -1,7 +1,7 @@
 """per_device="auto" beside fixed counts, for trials of mixed sizes on two SIMULATED cards of 16 GB.
 
 Each trial takes its memory through PyTorch and then sleeps, so this measures admission and retries.
-It says nothing about how fast a real card runs trials that share it: packing_real.py does.
+It says nothing about how fast a real card runs trials that share it: hardware.py does.
 """
 
 import argparse

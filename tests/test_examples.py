@@ -14,7 +14,12 @@ pytestmark = pytest.mark.frameworks
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-RUN_ELSEWHERE = {"ddp_sweep.py": "test_ranks.py", "cluster_sweep.py": "test_cluster.py"}
+RUN_ELSEWHERE = {
+    "ddp_sweep.py": "test_ranks.py",
+    "cluster_sweep.py": "test_cluster.py",
+    "train_script.py": "test_command_frameworks.py",
+    "train_hydra.py": "test_hydra.py",
+}
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 # Makes every warning of isolate's an error, and every trial check that it did not import its framework itself.
 THROUGH_THE_TEMPLATE = """

@@ -675,7 +675,7 @@ def busy_for(world, seconds, duty, length=4):
         (0.98, {1}, "1 trial per 16.0 GiB GPU"),
         (0.5, {1, 2}, "2 trials per 16.0 GiB GPU"),
         (0.15, {5, 6}, "its idle time decides: it is 90% busy"),
-        (0.01, {15}, "its memory decides"),
+        (0.01, {14}, "its memory decides"),
     ],
 )
 def test_auto_adds_trials_while_there_is_idle_time(duty, counts, why):

@@ -20,6 +20,7 @@ from .._errors import SerializationError, TrialCancelled, TrialError
 from .._options import Options, PoolOptions, Request, SizeOptions, parse, takes
 from .._results.results import Trial
 from .._sweep.interrupts import interrupt_deferred
+from .._sweep.points import point_of
 from .._sweep.sweep import Call, Sweep, Vacancy
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class _Dispatcher:
         self._check_open()
         future: Future[Any] = Future()
         try:
-            call = self.sweep.prepare(fn, _shown(args, kwargs), args, kwargs, sized)
+            call = self.sweep.prepare(fn, point_of(args, kwargs), args, kwargs, sized)
         except SerializationError as error:
             future.set_exception(error)
             return future
@@ -193,6 +194,8 @@ class _Dispatcher:
                     self._running[call.number] = future
                     sweep.start(call)
                     vacancy = None
+                else:
+                    sweep.withdraw(call)
 
     def _take(self, vacancy: Vacancy | None) -> tuple[Call, Future[Any]] | None:
         """Remove the oldest call that need not wait any longer."""
@@ -221,13 +224,6 @@ class _Dispatcher:
         # SystemExit from a trial must not end the caller.
         own = error.raised_by_function and isinstance(error.__cause__, Exception)
         future.set_exception(error.__cause__ if own else error)
-
-
-def _shown(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return a call as the point that `map` would have made it from."""
-    if args and not kwargs:
-        return args[0] if len(args) == 1 else args
-    return {**{f"#{position}": value for position, value in enumerate(args)}, **kwargs}
 
 
 _dispatchers: weakref.WeakSet[_Dispatcher] = weakref.WeakSet()
