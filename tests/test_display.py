@@ -425,3 +425,9 @@ def test_parameters_that_cannot_be_compared_count_as_varying():
         "arrays",
         "value",
     ]
+
+
+def test_tables_mark_pruned_trials():
+    results = Results([Trial(0, {}, 1.0), Trial(1, {}, pruned=True)])
+    assert results.to_pandas()["pruned"].tolist() == [False, True]
+    assert results._repr_html_().count(">pruned</td>") == 1

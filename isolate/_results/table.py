@@ -30,6 +30,8 @@ def frame(trials: Sequence[Trial]) -> Any:
         name: [None if cell is _MISSING else cell for cell in cells]
         for name, cells in (params | outcomes | shared).items()
     }
+    if any(trial.pruned for trial in trials):
+        columns.setdefault("pruned", [trial.pruned for trial in trials])
     for trial in trials:
         error = trial.error and f"{type(trial.error).__name__}: {trial.error.summary}"
         facts = trial.ok, error, trial.duration, trial.attempts, _gpu(trial), trial.peak_memory, trial.node
