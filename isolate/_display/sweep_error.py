@@ -60,7 +60,10 @@ def debug_advice(results: Results[Any], fn: Any, holder: str) -> list[str]:
     ran = [
         (isinstance(error, TrialCrashed), not error.raised_by_function, position)
         for position, trial in enumerate(results.trials)
-        if trial.replay and (error := trial.error) and not isinstance(error, TrialCancelled)
+        if trial.replay
+        and trial.duration
+        and (error := trial.error)
+        and not isinstance(error, TrialCancelled)
         if error.raised_by_function or not isinstance(error, TrialFailed)
     ]
     if not ran or isinstance(fn, Command):
