@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 
 import pytest
-from hypothesis import given, reject, settings
+from hypothesis import Phase, given, reject, settings
 from hypothesis import strategies as st
 
 from isolate import DeviceError
@@ -18,7 +18,8 @@ from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, GiveUp, Ret
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+# No shrinking: the examples hang on random seeds, and it would take minutes.
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 
 
 class World:

@@ -131,9 +131,10 @@ class Placer:
         That is nothing if it is not this sweep's trials that are in its way.
         """
         width, choices = queued.request.width, []
-        for node in (node for node in self.surveys if node not in reserved):
-            offers = [offer for uuid, offer in self._offers(node, queued).items() if uuid not in reserved]
-            gpus = [gpu for gpu, share, _ in offers if 0.97 * share.booking <= free(gpu) - gpu.promised]
+        for node in (node for node in self.surveys if node not in reserved and self.slots_on(node)):
+            offers = self._offers(node, queued).items()
+            open_to_it = [offer for uuid, offer in offers if uuid not in reserved and not self._stuck[uuid]]
+            gpus = [gpu for gpu, share, _ in open_to_it if 0.97 * share.booking <= free(gpu) - gpu.promised]
             gpus = sorted(gpus, key=self._room, reverse=True)[:width]
             if len(gpus) == width or not self.surveys[node].gpus:
                 names = {gpu.uuid for gpu in gpus} | (
