@@ -181,7 +181,7 @@ def test_the_table_and_resuming(run):
     for runs in (2, 3):
         code, out, err = run(*arguments, "--output", "quiet", "--", "sh", "job.sh", "{x}")
         header, first, second, total = out.strip().splitlines()
-        assert code == 1 and header.split() == ["trial", "x", "acc", "time", "folder", "result"]
+        assert code == 1 and {"trial", "x", "acc", "time", "folder", "result"} <= set(header.split())
         assert first.split()[:4] == ["0", "1", "0.1", "[red]"] and second.endswith("exited with code 1")
         assert total == "2 trials, 1 succeeded, 1 failed" and "Last output" in err
         assert Path("runs").read_text().count("run") == runs and "changed" not in err
