@@ -41,7 +41,8 @@ if __name__ == "__main__":
 """
 THREADS = """
 import os
-os.environ.setdefault("OMP_NUM_THREADS", "2")
+os.environ.setdefault("OMP_NUM_THREADS", "3")
+os.environ["MKL_DYNAMIC"] = "FALSE"  # or it is held to the number of cores
 import torch
 print("threads", torch.get_num_threads())
 """
@@ -80,7 +81,7 @@ def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
 
         os.environ.pop("OMP_NUM_THREADS", None)
         threads = isolate.command("python threads.py", metrics={"n": r"threads (\\d)"})
-        assert isolate.map(threads, [{}], devices="cpu", n_jobs=64) == [threads()]
+        assert isolate.map(threads, [{}], devices="cpu", n_jobs=64) == [{"n": 3}]
     """
     box = machine([10240, 10240])
     running = script(code, on=box, env=ON_PATH)
