@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from ._public import public
+
+DIRECTORY_VARIABLE = "ISOLATE_TRIAL_DIRECTORY"  # for the processes that a trial starts
 
 
 @public
@@ -35,7 +38,9 @@ class Context:
 
     def within(self, directory: str | None) -> Context:
         """Return a copy whose `directory` is this absolute path. The folder is made at its first use."""
-        vars(context := replace(self))["_directory"] = directory
+        context = replace(self)
+        if directory:
+            vars(context)["_directory"] = directory
         return context
 
 
@@ -57,7 +62,7 @@ worker: RunningWorker | None = None  # set in workers only
 @public
 def current() -> Context:
     """Return the running trial's number, attempt, GPUs, memory cap, seed, rank and folder."""
-    return worker.context if worker else Context()
+    return worker.context if worker else Context().within(os.environ.get(DIRECTORY_VARIABLE))
 
 
 @public

@@ -180,6 +180,22 @@ def test_without_directory_a_folder_is_made_at_first_use(script, tmp_path):
     assert all(sorted(os.listdir(folder)) == ["1", "2", "params.json"] for folder in folders)
 
 
+def test_a_process_that_a_trial_starts_has_its_folder(script):
+    script("""
+        import multiprocessing
+
+        def where():
+            return isolate.current().directory
+
+        def train(_):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.apply(where)
+
+        results = isolate.map(train, [0, 1], directory="runs", reuse=True, n_jobs=1)
+        assert results == [trial.directory for trial in results.trials]
+    """).finish()
+
+
 AWKWARD = ["../../up", "/etc/x", "a/b", "a_b", "..", ".", "", " ", "-rf", "A", "a", "x" * 999, "x" * 998]
 AWKWARD += [
     "é",
@@ -309,7 +325,11 @@ def test_optuna_records_parameters_and_tells_pruned_from_done(script, tmp_path):
     expected = list(map(list, zip(chosen, values, [0, 1, 0, 0], [1, 1, 0, 1], strict=True)))
     assert [[t.params, t.value, t.pruned, t.ok] for t in trials] == last == expected
     assert "nan is not acceptable" in str(trials[2].error)
-    assert [report["found"] for t in (trials[3], new) for report in t.reports if "found" in report] == [False, True, False]
+    assert [report["found"] for t in (trials[3], new) for report in t.reports if "found" in report] == [
+        False,
+        True,
+        False,
+    ]
     assert [json.loads((t.directory / "params.json").read_text()) for t in trials] == chosen and folders == 5
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -27,11 +28,11 @@ class Snapshot(NamedTuple):
 def look(directory: str | os.PathLike[str], query: Callable[[Snapshot, sqlite3.Connection], _T]) -> _T:
     """Run `query`, which may read more from the same moment."""
     folder = Path(os.path.abspath(os.path.expanduser(directory)))
-    was_in_use = database.is_in_use(folder)
+    was_in_use, now = database.is_in_use(folder), time.time()
 
     def read(db: sqlite3.Connection) -> _T:
         latest = db.execute("SELECT * FROM sweeps ORDER BY number DESC LIMIT 1").fetchone()
-        sweep = SweepRow(*latest) if latest else SweepRow(0, '""', "", "", 0, None, 0.0, 0.0, "running")
+        sweep = SweepRow(*latest) if latest else SweepRow(0, '""', "", "", 0, None, now, now, "running")
         # Asked before and after, since a sweep may begin or end in between.
         if sweep.state == "running" and not (was_in_use or database.is_in_use(folder)):
             sweep = sweep._replace(state="interrupted")
