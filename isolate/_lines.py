@@ -68,8 +68,7 @@ class Lines:
 
     def bars(self) -> list[str]:
         """Return the bars that are being drawn, outermost first."""
-        rows = self._rows if self._hidden else self._rows[self._y :]
-        texts = (_text(row.data[:1000]).strip() for row in rows if row.is_bar or self._returned)
+        texts = (_text(row.data[:1000]).strip() for row in self._rows if row.is_bar or self._returned)
         return [text for text in texts if text]
 
     def _write(self, data: bytes) -> None:

@@ -118,6 +118,12 @@ def test_a_bar_is_held_back_only_until_other_output_or_silence(monkeypatch):
     assert streams.bars(0) == streams.end(0) == []
 
 
+def test_the_outer_bar_stays_in_view_while_the_inner_is_drawn():
+    lines = Lines()
+    lines.feed(b"\router\n\rinner")
+    assert lines.bars() == ["outer", "inner"]
+
+
 def test_twenty_trials_with_nested_bars_print_twenty_lines(script):
     run = script("""
         from tqdm.auto import trange

@@ -122,8 +122,8 @@ def test_a_terminal_shows_each_gpu_with_its_trials_and_is_left_clean(terminal, m
     )
     assert re.fullmatch(r"as of \d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+", lines.pop())
     assert len(lines) == 9  # no row has wrapped
-    assert re.fullmatch(r"GPU 0 .* 0.\d of 16.0 GiB(, 0% busy)?", lines[3])
-    assert re.fullmatch(r"GPU 1 .* 0.\d of 8.0 GiB(, 0% busy)?", lines[6])
+    assert re.fullmatch(r"GPU 0 .* 0.\d of 16.0 GiB, 0% busy", lines[3])
+    assert re.fullmatch(r"GPU 1 .* 0.\d of 8.0 GiB, 0% busy", lines[6])
     for line in lines[4:6] + lines[7:]:
         assert re.match(r"  trial (\d) .* s  loss=0.\1, note='\[red\]<b>\\x1b\[2J'", line)
     (tmp_path / "go").touch()
