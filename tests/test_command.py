@@ -301,7 +301,7 @@ def test_what_may_come_before_a_preloaded_import(installed, write, before, is_ea
     assert found.imports_late or is_early
 
 
-def test_only_our_own_interpreter_runs_a_script_as_a_trial(write):
+def test_only_our_own_interpreter_runs_a_script_as_a_trial(write, recwarn):
     write("a.py", "")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     write("shims/python", f'#!/bin/sh\nexec {sys.executable} "$@"')
@@ -315,6 +315,11 @@ def test_only_our_own_interpreter_runs_a_script_as_a_trial(write):
     assert not any(
         map(is_ours, ["other/bin/python a.py", "python -c pass", "python -i a.py", "env python a.py"])
     )
+
+    for line in ("other/bin/python a.py", "python a.py"):
+        isolate.map(isolate.command(line), [{}], env={"PATH": os.path.abspath("other/bin")})
+    [warning] = recwarn
+    assert str(warning.message).startswith(f"python is {os.path.abspath('other/bin/python')}, not the Python")
 
 
 def test_a_timeout_shows_the_scripts_stack_lets_it_save_and_ends_its_children(write):

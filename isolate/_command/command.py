@@ -78,14 +78,18 @@ class Command:
         written = template.in_braces([*head.words, *dict(head.variables).values()])
         return None if set(written) & set(template.in_braces(self.words)) else head
 
+    def first_program(self, params: Mapping[str, Any]) -> Head | None:
+        """Return the head, or what it starts if that is a shell of ours."""
+        return self.head(params)
+
     def heads(self) -> list[Head]:
         """Return what it runs, as far as the points that were checked show."""
-        return list(_heads.get(self) or filter(None, [self.head({})]))
+        return list(_heads.get(self) or filter(None, [self.head({}) if self.words else None]))
 
     def check(self, params: Mapping[str, Any]) -> None:
         """Refuse a point that it cannot take, and note what the point runs."""
         self._check_names(params)
-        if head := self.head(params):
+        if head := self.first_program(params):
             _heads.setdefault(self, {})[head] = None
 
     def forget_points(self) -> None:

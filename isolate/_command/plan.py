@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -60,9 +61,24 @@ class CommandPlan:
         return hashlib.sha256(b"".join(sorted(hashlib.sha256(text).digest() for text in texts))).hexdigest()
 
     def remarks(self, heads: Iterable[Head]) -> Iterator[str]:
-        """Point out where another program would undo its pinning. A Python script of ours cannot."""
-        others = [head for head in heads if not self._read(head)] if self._options.devices != "cpu" else []
-        for file, text in (each for head in others for each in _files_of(head)):
+        """Point out a Python that is not ours by accident, and another program that would undo its pinning."""
+        others = [head for head in heads if not self._read(head)]
+        environment = environment_of(self._options)
+        for name in dict.fromkeys(head.words[0] for head in others if head.words[1:]):
+            found = shutil.which(name, path=environment.get("PATH"))
+            if (
+                found
+                and found != name
+                and program.is_python(name)
+                and not program.as_ours(found, (), environment)
+            ):
+                yield (
+                    f"{name} is {found}, not the Python that runs isolate, so its script runs as any other "
+                    f"program would. Fix: write {sys.executable}; or the other's full path, if you mean it."
+                )
+        for file, text in (
+            each for head in others if self._options.devices != "cpu" for each in _files_of(head)
+        ):
             if match := _CHOOSES_GPU.search(text):
                 line = text.count(b"\n", 0, match.start()) + 1
                 yield (

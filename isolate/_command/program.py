@@ -74,14 +74,11 @@ def locate(head: Head, environment: Mapping[str, str]) -> PythonScript | None:
         _require_script(line.target)
     elif os.path.basename(program) in _SHELLS and len(words) == 2:
         _require_script(words[1])
-    if not line or not line.target or not _may_be_ours(program):
+    if not line or not line.target:
         return None
     if not line.is_module and (os.path.isdir(line.target) or line.target.endswith((".pyc", ".pyz", ".zip"))):
         return None
-    variables = frozenset(item for item in environment.items() if item[0].startswith(("PY", "HOME", "PATH")))
-    installed = tuple(os.stat(each).st_mtime_ns for each in site.getsitepackages() if os.path.isdir(each))
-    found = _ask(program, line.flags, os.getcwd(), variables, installed)
-    if found is None or os.path.realpath(found.prefix) != os.path.realpath(sys.prefix):
+    if (found := as_ours(program, line.flags, environment)) is None:
         return None
     home = os.getcwd() if line.is_module else os.path.dirname(os.path.realpath(line.target))
     path = tuple(entry or home for entry in found.path)
@@ -120,17 +117,25 @@ def _require_script(path: str) -> None:
         )
 
 
-def _may_be_ours(program: str) -> bool:
-    """A virtual environment's Python is a link to the same file as any other's, so it must still be asked."""
-    is_shim = os.path.basename(os.path.dirname(program)) == "shims"  # of pyenv and its like
-    beside = os.path.samefile(os.path.dirname(program) or ".", os.path.dirname(sys.executable))
-    return is_shim or beside or os.path.samefile(program, sys.executable)
-
-
 class _Interpreter(NamedTuple):
     prefix: str
     path: list[str]  # an empty entry stands for the script's folder
     modules: list[str]
+
+
+def as_ours(program: str, flags: tuple[str, ...], environment: Mapping[str, str]) -> _Interpreter | None:
+    """Return what this Python starts with, if it is the one that runs isolate.
+
+    A virtual environment's Python is a link to the same file as any other's, so it must be asked.
+    """
+    is_shim = os.path.basename(os.path.dirname(program)) == "shims"  # of pyenv and its like
+    beside = os.path.samefile(os.path.dirname(program) or ".", os.path.dirname(sys.executable))
+    if not (is_shim or beside or os.path.samefile(program, sys.executable)):
+        return None
+    variables = frozenset(item for item in environment.items() if item[0].startswith(("PY", "HOME", "PATH")))
+    installed = tuple(os.stat(each).st_mtime_ns for each in site.getsitepackages() if os.path.isdir(each))
+    found = _ask(program, flags, os.getcwd(), variables, installed)
+    return found if found and os.path.realpath(found.prefix) == os.path.realpath(sys.prefix) else None
 
 
 @functools.lru_cache(maxsize=64)

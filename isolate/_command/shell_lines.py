@@ -33,8 +33,7 @@ class ShellLines(Command):
             return Command(tuple(shlex.split(line)), {}).arguments({}, of_the_trial)
         return {}, [_shell(), "-c", "".join(_fill(piece, of_the_trial) for piece in _PIECE.findall(line))]
 
-    def head(self, params: Mapping[str, Any]) -> Head | None:
-        """Of a line for the shell, this is its first program."""
+    def first_program(self, params: Mapping[str, Any]) -> Head | None:
         rest = _PLAIN.sub("", line := params["command"], count=1)
         plain = line.removesuffix(rest)
         words = shlex.split(plain)

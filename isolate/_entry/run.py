@@ -23,7 +23,6 @@ from .._options import Options, parse
 from .._record.status import status_of_results
 from .._results.results import Results, SweepError, Trial
 from .._text import brief, count, duration, one_line, printable, shorten
-from .._wire.scripts import Head
 from . import flags, written_points
 from .grid import MOST_POINTS, expand
 from .map import last_results
@@ -146,17 +145,7 @@ def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check(command: Command, points: Points, options: Options) -> None:
     """Do as `map` will, but say where the point is written."""
-
-    @functools.cache
-    def find(head: Head) -> None:
-        if not program.locate(head, environment_of(options)) and program.is_python(head.words[0]):
-            if program.python_line(head.words).target:
-                say(
-                    f"isolate: {shutil.which(head.words[0])} is not the Python that runs isolate "
-                    f"({sys.executable}), so it runs as any other program: nothing is preloaded."
-                )
-
-    say = functools.cache(functools.partial(print, file=sys.stderr))
+    find = functools.cache(functools.partial(program.locate, environment=environment_of(options)))
     for where, point in points:
         try:
             if both := point.keys() & options.fixed.keys():
@@ -164,7 +153,7 @@ def _check(command: Command, points: Points, options: Options) -> None:
             if isinstance(command, shell_lines.ShellLines):
                 shell_lines.check(point["command"])
             command.check(params := {**options.fixed, **point})
-            if (head := command.head(params)) and not options.cluster:
+            if (head := command.first_program(params)) and not options.cluster:
                 find(head)
         except (ValueError, OSError) as error:
             is_the_commands = isinstance(error, OSError) and command.words and command.head({})
