@@ -156,6 +156,7 @@ def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
         def trial(i):
             here = os.environ["NODE"]
             Path(f"on-{here}").touch()
+            (isolate.current().directory / f"on-{here}").touch()
             if here == "doomed" and Path("first").exists():
                 Path("stuck").touch()
                 threading.Event().wait()
@@ -175,11 +176,12 @@ def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
             ray_sandbox.add_node(cluster, **node("steady", num_cpus=1))
 
             with ThreadPoolExecutor() as background:  # Ray adds nodes only on the main thread
-                sweep = background.submit(isolate.map, trial, range(6), cluster="ray")
+                sweep = background.submit(isolate.map, trial, range(6), cluster="ray", directory="runs")
                 wait_for(lambda: Path("stuck").exists() and Path("on-steady").exists())
                 cluster.remove_node(doomed, allow_graceful=False)
                 ray_sandbox.add_node(cluster, **node("late", num_cpus=1))
             tell([[t.value, t.attempts] for t in sweep.result().trials])
+            assert all(len(list(t.directory.glob("on-*"))) == t.attempts for t in isolate.load("runs").trials)
             wait_for(lambda: not ours(), 60)
     """)
     refusal, trials = run.finish()

@@ -14,6 +14,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from os import putenv  # as it is before a worker guards it
 from typing import Any, NoReturn
 
 from .. import _context
@@ -122,6 +123,7 @@ class Worker:
         self.context = _context.Context(
             run.number, run.attempt, s.gpus, s.memory_limit, run.seed, s.rank, s.world_size
         ).within(run.directory)
+        putenv(_context.DIRECTORY_VARIABLE, run.directory or "")  # for its children; `os.environ` stays the caller's
         self._running = True
         set_title(f"isolate trial {run.number}" + f" rank {s.rank}" * (s.world_size > 1))
 
