@@ -431,3 +431,8 @@ def test_tables_mark_pruned_trials():
     results = Results([Trial(0, {}, 1.0), Trial(1, {}, pruned=True)])
     assert results.to_pandas()["pruned"].tolist() == [False, True]
     assert results._repr_html_().count(">pruned</td>") == 1
+
+
+def test_the_table_leaves_out_a_metric_that_only_repeats_the_value():
+    table = Results([Trial(0, {}, {"acc": 0.5, "loss": 1}, metrics={"acc": 0.5, "loss": 2})])._repr_html_()
+    assert re.findall("<th>(.*?)</th>", table) == ["trial", "acc", "loss", "metric_loss", "0"]

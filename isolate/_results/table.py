@@ -54,6 +54,7 @@ def html(trials: Sequence[Trial], caption: str) -> str:
     positions = _rows_to_show(trials)
     shown = [trials[position] for position in positions]
     params, outcomes, shared = _columns(shown, _shared(trials))
+    outcomes = {name: cells for name, cells in outcomes.items() if not _repeats_value(name, outcomes)}
     columns = _fitted(params, _MOST_COLUMNS - min(len(outcomes), _MOST_COLUMNS // 2))
     columns += _fitted(outcomes, max(_MOST_COLUMNS - len(params), _MOST_COLUMNS // 2))
     facts = {
@@ -83,6 +84,13 @@ def html(trials: Sequence[Trial], caption: str) -> str:
         settings = keywords({name: cells[0] for name, cells in shared.items()}, 2000)
         caption += f". The same in each: {settings}"
     return f'<div class="{NO_MATH}">{table}<p>{escape(caption)}</p></div>'
+
+
+def _repeats_value(name: str, columns: _Columns) -> bool:
+    """Tell whether a metric adds nothing to the value's column of the same name, as with a command."""
+    values = columns.get(name.removeprefix("metric_")) if name.startswith("metric_") else None
+    pairs = zip(columns[name], values or (), strict=False)
+    return bool(values) and all(metric is _MISSING or is_same(metric, value) for metric, value in pairs)
 
 
 def _fitted(columns: _Columns, most: int) -> list[tuple[str, list[str]]]:
