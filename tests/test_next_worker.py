@@ -68,7 +68,7 @@ def test_no_context_is_opened_where_it_could_change_a_result_or_take_needed_memo
 
 
 @pytest.mark.parametrize("late", ["variable", "fork", "memory"])
-def test_a_later_trial_that_cannot_bear_it_gets_a_fresh_process(script, machine, late):
+def test_a_later_trial_that_cannot_bear_it_runs_again(script, machine, late):
     code = f"""
         def train(i, late={late!r}):
             early = is_open()
@@ -80,7 +80,7 @@ def test_a_later_trial_that_cannot_bear_it_gets_a_fresh_process(script, machine,
                     os._exit(0)
                 assert os.wait()[1] == 0
             client.hold()
-            if i == 1 or (i == 2 and early):
+            if i == 1 or (i == 2 and early and isolate.current().attempt == 1):
                 await_next()
             if i == 2 and late == "memory":
                 client.hold(15500 * MIB)
@@ -88,7 +88,9 @@ def test_a_later_trial_that_cannot_bear_it_gets_a_fresh_process(script, machine,
         results = isolate.map(train, range(5))
         tell([results[2], results.trials[2].attempts])
     """
-    assert script(TRIAL + code, on=machine([16384]), env=ENV).finish() == [[False, 1 + (late == "memory")]]
+    assert script(TRIAL + code, on=machine([16384]), env=ENV).finish() == [
+        [True, 2] if late == "memory" else [False, 1]
+    ]
 
 
 def test_an_idle_pool_gives_the_context_back(script, machine):

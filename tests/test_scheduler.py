@@ -14,7 +14,7 @@ from isolate import DeviceError
 from isolate._node.protocol import GpuReading, Notice, Survey
 from isolate._options import Request, parse
 from isolate._scheduler.scheduler import Scheduler
-from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, GiveUp, Retire, Start
+from isolate._scheduler.slots import Abandon, AttemptOutcome, Evict, GiveUp, OpenNext, Retire, Start
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
@@ -78,7 +78,7 @@ class World:
             elif type(decision) is Notice:
                 self.notices.append(decision.text)
             else:
-                assert type(decision) is Evict and decision.slot in self.running
+                assert type(decision) in (Evict, OpenNext) and decision.slot in self.running
         if self.scheduler.hopeless():
             self.ends.update(self.scheduler.drain())
         self.starts += started

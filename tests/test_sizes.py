@@ -90,7 +90,8 @@ def test_a_pools_small_calls_pass_a_large_one_that_waits(script, machine, reuse)
         import gc
         from client import hold
         def work(until=None):
-            hold(isolate.current().memory_limit - MIB)
+            if not hasattr(hold, "called"):  # a reused process keeps what it took
+                hold.called = hold(isolate.current().memory_limit - MIB)
             wait_for(lambda: not until or Path(until).exists())
             return [isolate.current().memory_limit // GIB, len(isolate.current().gpus)]
         large = isolate.Pool(memory="1GB", reuse={reuse}).options(memory="12GB")  # it keeps its pool alive

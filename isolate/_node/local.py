@@ -156,6 +156,9 @@ class LocalNode:
         if slot in self._slots:
             self._slots[slot][rank].send(message)
 
+    def open_next(self, slot: int) -> None:
+        self._next.allow(slot)
+
     def inspect(self, slot: int) -> None:
         for worker in self._slots.get(slot, ()):
             worker.request_stacks()

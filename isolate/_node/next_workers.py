@@ -36,7 +36,7 @@ class _Known:
 class _Running:
     placement: Placement
     since: float | None = None  # it is ready
-    is_followed: bool = False  # a next worker has been tried for it
+    may_be_followed: bool = False  # a trial is coming, and no next worker has been tried for it
 
 
 @dataclass
@@ -83,6 +83,10 @@ class NextWorkers:
         if self._on(placement.gpus):  # one that is still on its way out
             self._emit(Squeezed(placement.slot))
 
+    def allow(self, slot: int) -> None:
+        if running := self._running.get(slot):
+            running.may_be_followed = True
+
     def saw(self, event: Event, now: float) -> None:
         match event:
             case Survey(gpus=gpus):
@@ -107,8 +111,8 @@ class NextWorkers:
             ):
                 each.worker.ask_to_end({}, now)
         for running in self._running.values():
-            if running.since is not None and not running.is_followed and self._is_worth_it(running.placement):
-                running.is_followed = True
+            if running.since is not None and running.may_be_followed and self._is_worth_it(running.placement):
+                running.may_be_followed = False
                 self._start(running.placement, now)
 
     def close(self, now: float) -> None:
@@ -138,9 +142,7 @@ class NextWorkers:
 
     def _is_worth_it(self, placement: Placement) -> bool:
         known = self._known[placement.imports.key]
-        if not (placement.open_next and known.suits and known.seconds <= _LONGEST) or self._on(
-            placement.gpus
-        ):
+        if not (known.suits and known.seconds <= _LONGEST) or self._on(placement.gpus):
             return False
         return not any(
             self._readings[uuid].exclusive or self._readings[uuid].wanted for uuid in placement.gpus

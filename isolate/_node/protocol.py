@@ -21,7 +21,6 @@ class Placement(NamedTuple):
     threads: int
     measure: bool  # the context's overhead
     measuring: bool  # what the trial needs
-    open_next: bool  # the next worker may open its context while this trial runs
     imports: StaticImports
     run: Run
 
@@ -132,6 +131,9 @@ class Node(Protocol):
     def start(self, placement: Placement) -> None: ...
 
     def send(self, slot: int, rank: int, message: Any) -> None: ...
+
+    def open_next(self, slot: int) -> None:
+        """Let the worker that follows this slot's open its context, if that is safe and worth it."""
 
     def inspect(self, slot: int) -> None:
         """Ask for a `Stacks` event."""

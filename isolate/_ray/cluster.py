@@ -78,6 +78,9 @@ class RayCluster:
     def send(self, slot: int, rank: int, message: Any) -> None:
         self._post("send", slot, rank, message)
 
+    def open_next(self, slot: int) -> None:
+        self._post("open_next", slot)
+
     def inspect(self, slot: int) -> None:
         self._post("inspect", slot)
 

@@ -17,7 +17,18 @@ from .memory_policy import MemoryPolicy
 from .notices import Notices
 from .pacing import Idleness
 from .placing import Placer
-from .slots import Abandon, AttemptOutcome, Decision, Evict, GiveUp, QueuedTrial, Retire, Slot, Start
+from .slots import (
+    Abandon,
+    AttemptOutcome,
+    Decision,
+    Evict,
+    GiveUp,
+    OpenNext,
+    QueuedTrial,
+    Retire,
+    Slot,
+    Start,
+)
 
 _START_FAILURES = 3  # in a row, if no worker has ever been ready
 _LATE_START_FAILURES = 10
@@ -146,9 +157,10 @@ class Scheduler:
         self._end_waits(now)
         if self._again or self._fresh:
             if self._start_failures < (_LATE_START_FAILURES if self._ever_ready else _START_FAILURES):
-                self._fill(more)
+                self._fill()
             elif all(slot.ready for slot in self._slots.values()):  # nobody is still trying
                 self._decisions.append(Abandon(self.drain()))
+        self._look_ahead(more)
         waiting = bool(self._again or self._fresh)  # then idle slots suit none of them, and hold their room
         self._had_to_wait |= waiting or (more and self.vacancy() is None)
         for slot in [slot for slot in self._idle.values() if waiting or self._placer.must_yield(slot)]:
@@ -227,7 +239,7 @@ class Scheduler:
                     self.cancel(queued.trial)
                     self._decisions.append(GiveUp(queued.trial))
 
-    def _fill(self, more: bool) -> None:
+    def _fill(self) -> None:
         """Start what fits, oldest first. Room is kept for those that do not, or smaller ones would starve them."""
         reserved: set[str] = set()
         placed = []
@@ -256,8 +268,17 @@ class Scheduler:
         for start in placed:
             if start.trial in self._fresh:
                 self._take_fresh(start.trial)
-        open_next = bool(more or self._fresh) and not self._ran_out
-        self._decisions += [start._replace(open_next=open_next) for start in placed]
+        self._decisions += placed
+
+    def _look_ahead(self, more: bool) -> None:
+        """Let as many next workers start as there are trials for them."""
+        if self._ran_out or self._policy.options.reuse:
+            return
+        running = [slot for slot in self._slots.values() if slot.queued and slot.gpus]
+        unclaimed = len(running) if more else len(self._fresh) - sum(slot.followed for slot in running)
+        for slot in [slot for slot in running if not slot.followed][: max(0, unclaimed)]:
+            slot.followed = True
+            self._decisions.append(OpenNext(slot.number))
 
     def _place(self, queued: QueuedTrial, reserved: set[str]) -> Start | None:
         placer = self._placer

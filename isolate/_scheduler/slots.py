@@ -61,6 +61,7 @@ class Slot:
     request: Request
     queued: QueuedTrial | None = None
     ready: bool = False
+    followed: bool = False  # `OpenNext` has been decided for it
     measuring: bool = False  # its trial's memory must grow on demand, so that it can be seen
     least_free: int = 0  # outside any booking, during this attempt
     crowded: bool = False  # during this attempt a GPU of its had less room than was booked
@@ -84,7 +85,12 @@ class Start(NamedTuple):
     failures: int
     new: bool  # false: the slot's process is there already
     measure: bool = False  # the context's overhead is still to be learned
-    open_next: bool = False  # the next worker may open its context while this trial runs
+
+
+class OpenNext(NamedTuple):
+    """A trial will follow this slot's, so the next worker may open its context already."""
+
+    slot: int
 
 
 class Retire(NamedTuple):
@@ -109,4 +115,4 @@ class GiveUp(NamedTuple):
     trial: int
 
 
-Decision = Start | Retire | Evict | GiveUp | Abandon | Notice
+Decision = Start | OpenNext | Retire | Evict | GiveUp | Abandon | Notice

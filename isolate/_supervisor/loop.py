@@ -18,7 +18,7 @@ from .._host.stopwatch import Stopwatch
 from .._node import protocol as node
 from .._options import Options, Request
 from .._scheduler.scheduler import Scheduler
-from .._scheduler.slots import Abandon, Evict, GiveUp, Retire, Start
+from .._scheduler.slots import Abandon, Evict, GiveUp, OpenNext, Retire, Start
 from .._wire import messages
 from .._wire.pieces import Parcel
 from . import events
@@ -142,6 +142,8 @@ class Supervisor:
             match decision:
                 case Start():
                     self._start(decision)
+                case OpenNext(slot):
+                    self._node.open_next(slot)
                 case Retire(slot):
                     self._tell(self._attempts[slot], Cue.RETIRE)
                 case Evict(slot):
@@ -216,7 +218,7 @@ class Supervisor:
         booking, cap = slot.share
         solo, cap = cap is None or o.devices == "free", None if o.backend is None else cap
         share = (slot.number, slot.node, slot.gpus, booking, cap, solo)
-        hints = (start.measure, slot.measuring, start.open_next and not o.reuse)
+        hints = (start.measure, slot.measuring)
         self._node.start(node.Placement(*share, slot.request.ranks, slot.threads, *hints, task.imports, run))
 
     # Events
