@@ -25,6 +25,7 @@ def sweep_error(
     if aborted:
         lines = [f"The sweep was given up, because {aborted.reason}."]
         first = [error for error in failures if error.index == aborted.trial] or failures[-1:]
+        failures = [error for error in failures if error.summary != first[0].summary]  # one error says it
     else:
         lines, first = [f"{len(failures)} of {count(len(results), 'trial')} failed."], failures[:1]
     if len(errors) < len(results):
