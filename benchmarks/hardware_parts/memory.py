@@ -101,18 +101,15 @@ def train_jax(_):
 
 def errors(framework):
     """The net is sound, so a failure that isolate does not put down to memory is a text that it lacks."""
-    train, caps = train_torch if framework == "torch" else train_jax, sized(CAPS, ["no cap"])
-    with isolate.Pool(progress=False, **sized({"memory": CAPS[0]}, {})) as pool:
-        futures = [pool.options(**sized({"memory": cap}, {})).submit(train, cap) for cap in caps]
-        for cap, future in zip(caps, futures, strict=True):
-            if (error := future.exception()) is None:
-                record(cap, "fits")
-            else:
-                known = isinstance(error, isolate.TrialOutOfMemory)
-                note = (
-                    f"{type(error.__cause__).__name__}: {error.__cause__}" if error.__cause__ else str(error)
-                )
-                record(cap, "out of memory" if known else "NOT recognised", note=note[:2000], ok=known)
+    train = train_torch if framework == "torch" else train_jax
+    options = {"memory": sized(lambda cap: cap, None), "on_error": "keep", "progress": False}
+    for trial in isolate.imap(train, sized(CAPS, ["no cap"]), **options):
+        if trial.ok:
+            record(trial.params, "fits")
+            continue
+        known, cause = isinstance(trial.error, isolate.TrialOutOfMemory), trial.error.__cause__
+        text = f"{type(cause).__name__}: {cause}" if cause else str(trial.error)
+        record(trial.params, "out of memory" if known else "other error", note=text[:2000], ok=known)
 
 
 def fill(take, before):
