@@ -27,7 +27,7 @@ def ours():
     for process in psutil.process_iter(["cmdline"]):
         line = " ".join(process.info["cmdline"] or ())
         try:
-            if "isolate._child" in line or line.startswith("ray::Actor"):
+            if "isolate._child" in line or line.startswith(("ray::Actor", "isolate ")):
                 if os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
                     found.append(process.pid)
         except OSError:
@@ -226,10 +226,21 @@ def test_gpus_are_held_through_ray_pinned_and_capped(confined, tmp_path):
                 isolate.map(trial, grid, cluster="ray", gpus_per_trial=3)
             except isolate.DeviceError as error:
                 tell(str(error))
+            sizes = lambda _=0: [len(isolate.current().gpus), isolate.current().memory_limit]
+            wait_for(lambda: ray.available_resources().get("GPU") == 3)
+            with isolate.Pool(cluster="ray", n_jobs=1) as pool:  # it holds one GPU, until a call wants two
+                tell([view.submit(sizes).result() for view in (pool, pool.options(gpus_per_trial=2, memory="1GB"))])
+            for most in (2, 3):
+                try:
+                    tell(isolate.map(sizes, [1, most], cluster="ray", gpus_per_trial=int, memory="{{}}GB".format))
+                except isolate.DeviceError as error:
+                    tell(str(error))
             ray.kill(other)
             wait_until_all_is_given_back()
     """)
-    taken, values, ranks, refusal = run.finish()
+    taken, values, ranks, refusal, pooled, mapped, too_wide = run.finish()
+    assert pooled == [[1, None], [2, 1 << 30]] and mapped == [[1, 1 << 30], [2, 2 << 30]]
+    assert too_wide.startswith("Point 1 (3): A trial needs 3 GPUs")
     assert {limit for _, _, limit in values} == {2 << 30}
     for name, cards in (("a", [0, 0, 1, 1]), ("b", [1 - taken] * 2)):
         ledger = machines[name].ledger()

@@ -148,7 +148,7 @@ def test_the_error_names_the_gpu_the_attempts_and_the_log(script, machine):
     assert attempts == 2
     assert "Trial 0 (lr=0.1) died of SIGSEGV\nThe last of 2 attempts ran for " in text
     assert f" on GPU 1 ({uuid}).\n" in text
-    assert text.endswith("/logs/trial-0.log")
+    assert "/logs/trial-0.log\n" in text
     assert "/isolate/_child/" not in text
 
 

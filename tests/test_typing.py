@@ -53,7 +53,9 @@ results.best("max").value.upper()  # wrong
 )
 def test_a_type_checker_finds_each_mistake_and_nothing_else(tmp_path, checker):
     (tmp_path / "sweep.py").write_text(SCRIPT)
-    (tmp_path / "pyrightconfig.json").write_text(f'{{"typeCheckingMode": "standard", "extraPaths": ["{ROOT}"]}}')
+    (tmp_path / "pyrightconfig.json").write_text(
+        f'{{"typeCheckingMode": "standard", "extraPaths": ["{ROOT}"]}}'
+    )
     command, env = [sys.executable, "-m", *checker, "sweep.py"], os.environ | {"MYPYPATH": str(ROOT)}
     said = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     found = {int(line) for line in re.findall(r"sweep.py:(\d+)[:\d -]*error", said)}
