@@ -49,8 +49,8 @@ def accuracy(text):
 def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
     source = (EXAMPLES / name).read_text()
     (call,) = re.findall(r"isolate\.map\(.*(?=\))", source)
-    check = f"\nassert {call}, n_jobs=1) == {call}, n_jobs=2) == results\n"
-    (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + source + check)
+    check = f"\nassert {call}, n_jobs=1) == results\n"
+    (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + source.replace(call, f"{call}, n_jobs=2") + check)
     assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.9
 
 
