@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import weakref
 from collections import deque
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .._display.interrupt import KEPT, PlainInterrupt
 from .._display.sweep_error import sweep_error
 from .._errors import DeviceError, SerializationError, TrialCancelled, TrialFailed
+from .._host.collector import collector_paused
 from .._options import MapOptions, parse, takes
 from .._results import latest
 from .._results.results import Results, Trial
@@ -142,14 +142,9 @@ class _Gathered:
     def results(self) -> Results:
         if self._results is None:
             self._collect()  # a second Ctrl-C may have left trials with the sweep
-            collecting = gc.isenabled()
-            gc.disable()  # it would search millions of new objects again and again
-            try:
+            with collector_paused():
                 indices = range(len(self._points))
                 self._results = Results(self.trials.get(i) or self._unstarted(i) for i in indices)
-            finally:
-                if collecting:
-                    gc.enable()
         return self._results
 
     def _unstarted(self, index: int) -> Trial:

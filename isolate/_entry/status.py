@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._errors import IsolateError
+from .._host.collector import collector_paused
 from .._record import known
 from .._record.logs import LOG
 from .._record.status import status_of_folder
@@ -55,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+@collector_paused()
 def _show(args: argparse.Namespace) -> bool:
     """Returns whether anything is running."""
 
@@ -68,7 +70,8 @@ def _show(args: argparse.Namespace) -> bool:
             except IsolateError as error:
                 print(f"isolate status: {one_line(str(error))}", file=sys.stderr)
     if args.json:
-        print(json.dumps(sweeps[0] if args.directory is not None else {"sweeps": sweeps}), flush=True)
+        whole = sweeps[0] if args.directory is not None else {"sweeps": sweeps}
+        print(json.dumps(whole, check_circular=False), flush=True)
     else:
         _print(list(_whole(sweeps[0]) if args.directory is not None else _listing(sweeps)), args.watch)
     return any(sweep["state"] == "running" for sweep in sweeps)

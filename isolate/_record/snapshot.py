@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -25,8 +26,13 @@ class Snapshot(NamedTuple):
         return row.state == "ok" and self.sweep.function not in ("", row.function)
 
 
-def look(directory: str | os.PathLike[str], query: Callable[[Snapshot, sqlite3.Connection], _T]) -> _T:
-    """Run `query`, which may read more from the same moment."""
+def look(
+    directory: str | os.PathLike[str],
+    query: Callable[[Snapshot, sqlite3.Connection], _T],
+    unread: Collection[str] = (),
+) -> _T:
+    """Run `query`, which may read more from the same moment. The columns in `unread` are left empty."""
+    columns = ", ".join("''" if name in unread else name for name in TrialRow._fields)
     folder = Path(os.path.abspath(os.path.expanduser(directory)))
     was_in_use, now = database.is_in_use(folder), time.time()
 
@@ -36,7 +42,8 @@ def look(directory: str | os.PathLike[str], query: Callable[[Snapshot, sqlite3.C
         # Asked before and after, since a sweep may begin or end in between.
         if sweep.state == "running" and not (was_in_use or database.is_in_use(folder)):
             sweep = sweep._replace(state="interrupted")
-        rows = list(map(TrialRow._make, db.execute("SELECT * FROM trials ORDER BY sweep DESC, position")))
+        rows = list(map(TrialRow._make, db.execute(f"SELECT {columns} FROM trials")))
+        rows.sort(key=attrgetter("sweep"), reverse=True)
         if sweep.state != "running":
             rows = [abandoned(row, sweep.written) if row.state in UNFINISHED else row for row in rows]
         return query(Snapshot(folder, sweep, _numbered(rows, sweep)), db)
@@ -48,6 +55,7 @@ def _numbered(rows: list[TrialRow], sweep: SweepRow) -> list[TrialRow]:
     """Keep each trial's number. One that a later sweep has given to another trial goes to the end."""
     by_position: dict[int, TrialRow] = {}
     displaced = [row for row in rows if by_position.setdefault(row.position, row) is not row]
+    displaced.sort(key=lambda row: (-row.sweep, row.position))
     end = max(max(by_position, default=-1) + 1, sweep.total or 0)
     kept = [by_position[position] for position in sorted(by_position)]
     return kept + [row._replace(position=position) for position, row in enumerate(displaced, end)]

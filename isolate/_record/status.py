@@ -17,12 +17,13 @@ from .rows import TrialRow
 from .snapshot import Snapshot, look
 
 STATES = ("waiting", "running", "ok", "failed", "cancelled")
+_NO_ATTEMPT: dict[str, Any] = {"node": None, "indices": (), "began": None, "seconds": None}
 _ERRORS = {"failed": TrialFailed(), "cancelled": TrialCancelled()}
 _decode = json.JSONDecoder(parse_constant=lambda text: repr(float(text))).decode  # strict JSON has no NaN
 
 
 def status_of_folder(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    return look(directory, lambda snapshot, _: _status(snapshot))
+    return look(directory, lambda snapshot, _: _status(snapshot), unread=("point", "exact", "facts"))
 
 
 def status_of_results(
@@ -43,7 +44,12 @@ def status_of_results(
 def _status(snapshot: Snapshot) -> dict[str, Any]:
     sweep, now = snapshot.sweep, time.time()
     present = set(os.listdir(snapshot.folder))
-    trials = [_from_row(row, snapshot, now, row.folder in present) for row in snapshot.trials]
+    # As one text, which is much quicker.
+    texts = (f"[{r.params},{r.value},{r.metrics},{r.error},{r.attempts}]" for r in snapshot.trials)
+    trials = [
+        _from_row(row, columns, snapshot, now, row.folder in present)
+        for row, columns in zip(snapshot.trials, _decode(f"[{','.join(texts)}]"), strict=True)
+    ]
     alive = sweep.state == "running"
     return {
         "state": sweep.state,
@@ -60,17 +66,19 @@ def _status(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _from_row(row: TrialRow, snapshot: Snapshot, now: float, has_folder: bool) -> dict[str, Any]:
-    attempts, error = _decode(row.attempts), _decode(row.error)
+def _from_row(
+    row: TrialRow, columns: list[Any], snapshot: Snapshot, now: float, has_folder: bool
+) -> dict[str, Any]:
+    params, value, metrics, error, attempts = columns
     if row.state == "running":
         attempts[-1]["seconds"] = max(now - attempts[-1]["began"], 0.0)
     return {
         "index": row.position,
-        "params": _decode(row.params),
+        "params": params,
         "state": row.state,
         "pruned": bool(row.pruned) and row.state == "ok",
-        "value": _decode(row.value) if row.state == "ok" else None,
-        "metrics": _decode(row.metrics),
+        "value": value if row.state == "ok" else None,
+        "metrics": metrics,
         "error": error and f"{error['type']}: {error['summary']}",
         "place": error and error["place"],
         "directory": f"{snapshot.folder}/{row.folder}" if has_folder else None,
@@ -97,9 +105,14 @@ def _from_trial(trial: Trial) -> dict[str, Any]:
 
 
 def _last_attempt(attempts: list[dict[str, Any]]) -> dict[str, Any]:
-    last = attempts[-1] if attempts else {}
-    where = {"node": last.get("node"), "gpus": list(last.get("indices", ()))}
-    return {"attempts": len(attempts), **where, "began": last.get("began"), "seconds": last.get("seconds")}
+    last = attempts[-1] if attempts else _NO_ATTEMPT
+    return {
+        "attempts": len(attempts),
+        "node": last["node"],
+        "gpus": list(last["indices"]),
+        "began": last["began"],
+        "seconds": last["seconds"],
+    }
 
 
 def _counts(trials: list[dict[str, Any]]) -> dict[str, int]:
