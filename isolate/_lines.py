@@ -10,6 +10,8 @@ a redraw here replaces its whole line.
 from __future__ import annotations
 
 import re
+from collections import defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ._text import printable
@@ -162,6 +164,29 @@ class Lines:
     def _take(self) -> str | None:
         final, self._final = self._final, []
         return _text(b"\n".join(final)) if final else None
+
+
+class Tail:
+    """The last bytes that a trial wrote, by stream: a print must not be taken for part of a bar."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._held = size, 0
+        self._pieces: deque[tuple[Hashable, bytes]] = deque()
+
+    def add(self, stream: Hashable, data: bytes) -> None:
+        self._pieces.append((stream, data := data[-self._size :]))
+        self._held += len(data)
+        while self._held - len(self._pieces[0][1]) >= self._size:
+            self._held -= len(self._pieces.popleft()[1])
+
+    def lines(self) -> list[str]:
+        streams: defaultdict[Hashable, Lines] = defaultdict(Lines)
+        texts = []
+        for stream, data in self._pieces:
+            if (text := streams[stream].feed(data)) is not None:
+                texts += [*(lines.completed() for key, lines in streams.items() if key != stream), text]
+        texts += [lines.end() for lines in streams.values()]
+        return "\n".join(text for text in texts if text is not None).splitlines()
 
 
 def final_lines(data: bytes) -> list[str]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from isolate._display.streams import Streams
-from isolate._lines import Lines, final_lines
+from isolate._lines import Lines, Tail
 
 EAGER = {"mininterval": 0, "miniters": 1, "bar_format": "{desc} {percentage:.0f}% {n}/{total}"}
 
@@ -97,7 +97,7 @@ def test_each_bar_leaves_one_line_wherever_the_pipe_cuts_its_output(name):
     st.lists(st.sampled_from(["a", "é", "\n", "\r", "\b", "\x1b", "[", "A", "\x1b[A", "\x1b[2B", "\x1b[J"]))
 )
 def test_any_output_becomes_harmless_text(parts):
-    assert not re.search("[\x00-\x09\x0b-\x1f]", "".join(final_lines("".join(parts).encode())))
+    assert not re.search("[\x00-\x09\x0b-\x1f]", "".join(fed(part.encode() for part in parts)))
 
 
 def test_a_bar_is_held_back_only_until_other_output_or_silence(monkeypatch):
@@ -122,6 +122,13 @@ def test_the_outer_bar_stays_in_view_while_the_inner_is_drawn():
     lines = Lines()
     lines.feed(b"\router\n\rinner")
     assert lines.bars() == ["outer", "inner"]
+
+
+def test_the_last_output_keeps_prints_out_of_bars():
+    tail = Tail(30)
+    for piece in [(1, b"old\n" * 99), (1, b"\n" * 30), (2, b"\r 10%"), (1, b"val 1\n"), (2, b"\r 40%")]:
+        tail.add(*piece)
+    assert [line for line in tail.lines() if line] == ["val 1", " 40%"]
 
 
 def test_twenty_trials_with_nested_bars_print_twenty_lines(script):

@@ -77,6 +77,8 @@ def test_errors_and_every_kind_of_call(script):
                 random.random()
                 error = pool.submit(crashes, *args, **kwargs).exception()
                 pairs.append([again(crashes, error), json.loads(Path("seen").read_text())])
+            error = (future := pool.submit(fails, 1)).exception()
+            pairs.append([again(fails, future), error.args[0]])
 
         def objective(trial):
             local = [trial.number, trial.suggest_float("x", 0, 1), trial.suggest_categorical("c", "ab")]
@@ -88,7 +90,7 @@ def test_errors_and_every_kind_of_call(script):
         except KeyError as error: pairs.append([again(objective, isolate.last_results().trials[2]), error.args[0]])
         tell(pairs)
     """).finish()
-    assert len(told) == 10
+    assert len(told) == 11
     assert [here for here, _ in told] == [there for _, there in told]
 
 
@@ -119,6 +121,40 @@ def test_what_cannot_be_the_same_is_said():
         assert isolate.debug(f, isolate.Trial(0, {"x": 1, "epochs": 3})) == 3
     with pytest.raises(TypeError, match=r"needs a Trial or a TrialError.*got 3"):
         isolate.debug(f, 3)
+
+
+def test_a_mended_objective_goes_on_and_can_have_its_study():
+    import optuna
+
+    def mended(trial):
+        return trial.suggest_float("x", 0, 1), trial.suggest_int("late", 3, 5), len(trial.study.trials)
+
+    study = optuna.create_study()
+    isolate.optimize(study, lambda trial: trial.suggest_float("x", 0, 1) / 0, 1, catch=ZeroDivisionError)
+    [trial] = isolate.last_results().trials
+    with pytest.warns(isolate.IsolateWarning, match="ended before it suggested 'late'"):
+        x, late, trials = isolate.debug(mended, trial, study=study)
+        with pytest.raises(isolate.IsolateError, match="pass study="):
+            isolate.debug(mended, trial)
+    assert (study.trials[0].params, trials) == ({"x": x}, 1) and 3 <= late <= 5
+
+
+@pytest.mark.parametrize("hash_seed", ["random", "5"])
+def test_hash_order_and_files_left_behind_are_pointed_out(script, hash_seed):
+    code = """
+        def f(x):
+            (isolate.current().directory / "last.pt").touch()
+            return list(set("cat dog bird fish cow".split()))
+        [trial] = isolate.map(f, [0]).trials
+        tell(isolate.debug(f, trial) == trial.value)
+    """
+    run = script(code, env={"PYTHONHASHSEED": hash_seed})
+    [same] = run.finish()
+    assert "The trial left ['last.pt'] in" in run.stderr
+    if hash_seed == "random":
+        assert "start Python with PYTHONHASHSEED=1" in run.stderr
+    else:
+        assert same and "PYTHONHASHSEED" not in run.stderr
 
 
 @pytest.mark.frameworks

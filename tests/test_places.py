@@ -10,8 +10,10 @@ import pytest
 
 import isolate
 from isolate import TrialFailed
+from isolate._display.error_text import summary
 from isolate._display.sweep_error import other_failures
 from isolate._shipping import pickling
+from isolate._supervisor.events import Failure
 from support import PRELUDE, wait_for
 
 FIRST = PRELUDE.count("\n") + 1
@@ -30,24 +32,30 @@ def test_every_distinct_failure_has_its_place(script):
             if x == 4:
                 threading.Thread(target=lambda: time.sleep(600)).start()
                 threading.Event().wait()
-            if x == 5: breakpoint()
+            with contextlib.suppress(Exception): x == 5 and breakpoint()
             if x == 6: os._exit(3)
-        try: isolate.map(f, range(8), trial_timeout=lambda x: 3 if x == 4 else None)
+            if x == 7: ThreadPoolExecutor().submit(load).result()
+        def load(): time.sleep(600)
+        import contextlib
+        from concurrent.futures import ThreadPoolExecutor
+        try: isolate.map(f, range(8), trial_timeout=lambda x: 3 if x in (4, 7) else None)
         except isolate.SweepError as error:
-            tell([str(error), [e.place for e in error.results[:7]], error.results[5].summary])
+            tell([str(error), [e.place for e in error.results], error.results[5].summary, str(error.results[4])])
     """)
-    [(text, places, refusal)] = run.finish()
+    [(text, places, refusal, hang)] = run.finish()
     assert places == [
         f'script_0.py, line {FIRST + 5}, in f: if x == 0: raise ValueError("bad")',
         f'script_0.py, line {FIRST + 6}, in f: if x == 1: raise ValueError("bad")',
         f"script_0.py, line {FIRST + 3}, in parse: return json.loads(text)",
         f"script_0.py, line {FIRST + 8}, in f: if x == 3: ctypes.string_at(0)",
         f"script_0.py, line {FIRST + 11}, in f: threading.Event().wait()",
-        f"script_0.py, line {FIRST + 12}, in f: if x == 5: breakpoint()",
+        f"script_0.py, line {FIRST + 12}, in f: with contextlib.suppress(Exception): x == 5 and breakpoint()",
         "",
+        f"script_0.py, line {FIRST + 15}, in load: def load(): time.sleep(600)",
     ]
     assert all(f"\n    at {place}\n" in run.stderr for place in places[:6])
     assert all(f"\n    at {place}\n" in text for place in places[1:6])
+    assert hang.index(" in f\n") < hang.index(" in <lambda>\n")  # the main thread comes first
     assert "cannot stop at a breakpoint. isolate.debug(fn, trial)" in refusal
     assert text.endswith("isolate.debug(f, isolate.last_results().trials[0])")
 
@@ -57,12 +65,24 @@ def test_a_breakpoint_that_is_switched_off_does_nothing(script):
     assert script(code, env={"PYTHONBREAKPOINT": "0"}).finish() == [[1]]
 
 
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("In loading Net:\n\tMissing key", "In loading Net: Missing key"),
+        ("\nAll fits failed.\nBelow are details", "All fits failed. ..."),
+        ("one line\n", "one line"),
+    ],
+)
+def test_a_summary_reaches_the_reason(message, expected):
+    assert summary(Failure(TrialFailed, f"raised ValueError: {message}")) == f"raised ValueError: {expected}"
+
+
 def test_many_texts_from_one_place_do_not_crowd_out_another():
     errors = [TrialFailed(f"raised KeyError: {n}", n) for n in range(50)]
     for error in errors:
         error.place = "a.py, line 1" if error.index < 49 else "a.py, line 2"
-    *_, summary, place, rest = other_failures(errors)
-    assert (summary, place) == ("  Trial 49: raised KeyError: 49", "    at a.py, line 2")
+    *_, cause, place, rest = other_failures(errors)
+    assert (cause, place) == ("  Trial 49: raised KeyError: 49", "    at a.py, line 2")
     assert rest == "  and 40 other causes"
 
 

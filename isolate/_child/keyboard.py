@@ -15,13 +15,16 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .._errors import IsolateError
 from .._shipping import surroundings
 from .._wire import messages
 from . import patches
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # it would name an object that the kernel does not have
 _WIDGET_METHODS = ("status_printer", "display", "colour", "__iter__", "update", "close", "clear", "reset")
+
+
+class BreakpointInTrial(BaseException):
+    """Not an Exception, which the function might catch and turn into a score."""
 
 
 def install(
@@ -40,7 +43,7 @@ def install(
 
 
 def _no_debugger(*args: Any, **kwargs: Any) -> NoReturn:
-    raise IsolateError(
+    raise BreakpointInTrial(
         "a trial has no keyboard, so it cannot stop at a breakpoint. isolate.debug(fn, trial) runs it "
         "again in your own process, where it can."
     )

@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import PACKAGE_FOLDER, TrialCancelled, TrialCrashed, TrialError
 from .._supervisor.events import Failure, Hung, Outcome
 from .._text import count, duration, indent, keywords, printable, shorten
-from .places import place_of, with_cells
+from .places import THREAD, place_of, with_cells
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _GUESSES = (
@@ -69,7 +69,10 @@ def title(trial: int, params: Any) -> str:
 
 
 def summary(failure: Failure) -> str:
-    return shorten(printable(failure.cause.partition("\n")[0]), 300)
+    """Return the cause's first line, and the next ones for as long as a colon leads on to them."""
+    lines = [line for line in map(str.strip, printable(failure.cause).split("\n")) if line]
+    taken = next((number for number, line in enumerate(lines, 1) if not line.endswith(":")), len(lines))
+    return shorten(" ".join(lines[:taken]) + (" ..." if lines[taken:] else ""), 300)
 
 
 def details(failure: Failure) -> list[str]:
@@ -95,7 +98,7 @@ def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
     ranks: list[list[list[str]]] = [[] for _ in by_rank]  # the innermost frames of each rank's threads
     for rank, (stacks, threads) in enumerate(zip(by_rank, ranks, strict=True)):
         shown += [f"Rank {rank}:"] if len(by_rank) > 1 and any(by_rank) else []
-        for line in printable(stacks).splitlines():
+        for line in _main_thread_first(printable(stacks)).splitlines():
             if not (frame := _FRAME.fullmatch(line)):
                 if line.startswith(("Thread ", "Current thread ", "Stack (")):
                     threads.append([])
@@ -114,11 +117,16 @@ def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
     return [*lines, "Stack of every thread:", indent(with_cells("\n".join(shown)))]
 
 
+def _main_thread_first(stacks: str) -> str:
+    heading, *threads = THREAD.split(stacks)
+    return heading + "\n\n".join(thread.partition("\n\n")[0].rstrip() for thread in reversed(threads))
+
+
 def _guess(threads: list[list[str]]) -> str | None:
-    """Go by the main thread, which is listed last: libraries keep helpers that wait all the time."""
+    """Go by the main thread, which comes first: libraries keep helpers that wait all the time."""
     texts = ["\n".join(thread) for thread in threads]
-    waiting = bool(texts and _WAITING.search(texts[-1]))
-    for evidence in reversed(texts if waiting else texts[-1:]):
+    waiting = bool(texts and _WAITING.search(texts[0]))
+    for evidence in texts if waiting else texts[:1]:
         for pattern, cause in _GUESSES:
             if re.search(pattern, evidence):
                 return cause

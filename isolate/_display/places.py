@@ -14,7 +14,8 @@ from .._text import one_line, shorten
 
 # Only a traceback has the second comma, and only one of an exception group has the bar.
 _FRAME = re.compile(r'^([ |]+)File "(.*)", line (\d+)(?:,? in (.*))?$', re.MULTILINE)
-_THREAD = re.compile(r"^(?=Thread |Current thread |Stack \()", re.MULTILINE)
+_AWAITING_THREAD = re.compile(r'concurrent/futures/|threading\.py", line \d+ in join')
+THREAD = re.compile(r"^(?=Thread |Current thread |Stack \()", re.MULTILINE)
 
 
 def place_of(failure: Failure) -> str:
@@ -63,9 +64,11 @@ def _frames(failure: Failure) -> Iterator[re.Match[str]]:
     """Yield the frames, the most telling first."""
     yield from reversed(list(_FRAME.finditer(_traceback(failure))))
     for stacks in failure.stacks:
-        threads = _THREAD.split(stacks)[::-1]  # the main thread is listed last
+        threads = THREAD.split(stacks)[::-1]  # the main thread is listed last
         if failure.code is not None:  # only in a crash is the current thread the one at fault
             threads.sort(key=lambda thread: not thread.startswith("Current"))
+        elif _AWAITING_THREAD.search(threads[0]):  # that one is where it hangs
+            threads.append(threads.pop(0))
         for thread in threads:
             yield from _FRAME.finditer(thread)
 

@@ -8,8 +8,12 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
+
+import psutil
 
 from .. import _context
 from .._backend import Settings, known_backends, known_libraries
@@ -19,8 +23,11 @@ from .._command.command import Command
 from .._errors import IsolateError, TrialError, require, warn
 from .._gpu.visibility import devices
 from .._record import names
+from .._record.logs import LOG
 from .._results.replay import Replay, facts_of
 from .._results.results import Trial
+from .._shipping import code
+from .._shipping.reach import called_from
 from .._text import brief
 from .._wire.messages import Sources
 from .._wire.pieces import Pieces
@@ -34,25 +41,35 @@ _SET_UP = {
 
 
 def debug(
-    fn: Callable[..., _T], trial: Trial[Any] | TrialError, *, fixed: Mapping[str, Any] | None = None
+    fn: Callable[..., _T],
+    trial: Trial[Any] | TrialError | Future[Any],
+    *,
+    fixed: Mapping[str, Any] | None = None,
+    study: Any = None,
 ) -> _T:
     """Run a trial again in this process, so that `breakpoint()`, `pdb` and `%debug` work.
 
     It has the same parameters, `current()` and random streams as in its last attempt, but no memory cap and
-    no timeout. Pass the sweep's `fixed` again. Returns the function's value, or raises what it raises.
+    no timeout. Pass the sweep's `fixed` again, and its `study` if an objective uses `trial.study`. A Pool's
+    future that failed stands for its trial. Returns the function's value, or raises what it raises.
     """
     __tracebackhide__ = True
+    if isinstance(trial, Future):
+        trial = getattr(trial, "trial_error", trial)
     if not isinstance(trial, (Trial, TrialError)):
         raise TypeError(
-            f"debug() needs a Trial or a TrialError, such as isolate.last_results().trials[3]; got {brief(trial)}"
+            "debug() needs a Trial or a TrialError, such as isolate.last_results().trials[3] after map or "
+            f"optimize, or a Pool's future that failed; got {brief(trial)}"
         )
     fixed = dict(fixed or {})
     binder = CallBinder(fn, fixed, None)
     stored, gpus, directory = facts_of(trial)
     replay = Replay(*stored) if stored else _guessed(trial, binder)
     _check(fn, replay, fixed)
+    _check_hashing(fn, replay)
+    _check_folder(directory)
     index = trial.index if replay.number is None else replay.number
-    args, kwargs = _call(replay, _copied(trial.params), index)
+    args, kwargs = _call(replay, _copied(trial.params), index, study)
     gpus = gpus if gpus and devices() else ()  # on a machine with none, `device()` must say so
     context = _context.Context(
         index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
@@ -90,6 +107,30 @@ def _check(fn: Any, replay: Replay, fixed: Mapping[str, Any]) -> None:
         )
 
 
+def _check_hashing(fn: Any, replay: Replay) -> None:
+    """The order of a set of strings is settled when Python starts."""
+    if replay.hash_seed in (None, psutil.Process().environ().get("PYTHONHASHSEED")):
+        return
+    for each in called_from([fn]):
+        if code.global_names(each.__code__) & {"set", "frozenset", "hash"} or code.has(
+            each.__code__, "BUILD_SET"
+        ):
+            warn(
+                f"{each.__name__}() uses a set or hash(), and strings hash differently here than in the trial. If "
+                f"their order matters, start Python with PYTHONHASHSEED={replay.hash_seed}, or use sorted()."
+            )
+            return
+
+
+def _check_folder(directory: Path | None) -> None:
+    found = set(os.listdir(directory)) if directory and os.path.isdir(directory) else set()
+    if left := sorted(found - {names.PARAMETERS, LOG}):
+        warn(
+            f"The trial left {brief(left)} in {directory}. The function finds that there, so it may go on "
+            "from a checkpoint where the trial began afresh. Move it away to start from nothing."
+        )
+
+
 def _copied(params: Any) -> Any:
     """A trial changes only its own copy, so a second `debug` must find the parameters as they were."""
     unique = [
@@ -101,9 +142,12 @@ def _copied(params: Any) -> Any:
         return copy.copy(params)
 
 
-def _call(replay: Replay, params: Any, number: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _call(replay: Replay, params: Any, number: int, study: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if replay.call == "objective":
-        return (require("optuna", "debug()").trial.FixedTrial(params, number),), {}
+        require("optuna", "debug()")
+        from .._optuna.replayed import ReplayedTrial
+
+        return (ReplayedTrial(params, number, study),), {}
     if replay.call == "keywords":  # a Pool numbers the positional arguments among them
         args = tuple(value for name, value in params.items() if name.startswith("#"))
         return args, {name: value for name, value in params.items() if not name.startswith("#")}

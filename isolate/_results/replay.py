@@ -6,11 +6,13 @@ fields go at the end, with defaults.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._options import Options
 
+DEFAULT_HASH_SEED = "1"  # what trials get as PYTHONHASHSEED
 Stored = Sequence[Any]
 Call = Literal["keywords", "argument", "arguments", "objective"]
 
@@ -27,6 +29,7 @@ class Replay(NamedTuple):
     rank: int = 0  # the one that failed
     world_size: int = 1
     number: int | None = None  # the one it ran under; a resumed trial has its place in the latest grid
+    hash_seed: str | None = None
 
 
 class Replays:
@@ -34,6 +37,8 @@ class Replays:
 
     def __init__(self, options: Options, random: Mapping[str, int], objective: bool) -> None:
         self._random, self._objective = random, objective
+        hash_seed = options.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED")) or ""
+        self._hash_seed = hash_seed if hash_seed.isdigit() else DEFAULT_HASH_SEED
         self._fixed = tuple(options.fixed)
         self._set_up = tuple(name for name in ("initializer", "env") if getattr(options, name))
 
@@ -49,7 +54,7 @@ class Replays:
         else:
             call = "keywords" if isinstance(params, Mapping) else "arguments"
         random = {} if seed is not None else self._random if random is None else random
-        return Replay(call, seed, random, self._fixed, self._set_up)
+        return Replay(call, seed, random, self._fixed, self._set_up, hash_seed=self._hash_seed)
 
 
 def completed(
@@ -62,7 +67,11 @@ def completed(
     number: int,
 ) -> Stored | None:
     """Add what the trial's last attempt was given."""
-    return (*replay[:5], attempt, failures, memory_limit, rank, world_size, number) if replay else None
+    return (
+        (*replay[:5], attempt, failures, memory_limit, rank, world_size, number, replay.hash_seed)
+        if replay
+        else None
+    )
 
 
 def attach(trial: Any) -> None:
