@@ -1,7 +1,7 @@
-"""An ordinary training script, which knows nothing of isolate. To sweep it:
+r"""An ordinary training script, which knows nothing of isolate. To sweep it:
 
-isolate run --grid lr=1e-3,1e-2 --grid hidden=32,128 --per-device 4 --directory runs/digits \\
-    --metric 'acc=accuracy: ([0-9.]+)' -- python train_script.py --lr {lr} --hidden {hidden} --out {directory}
+isolate run --grid lr=1e-3,1e-2 --grid hidden=32,128 --per-device 4 --directory runs/digits \
+    --metric 'acc=accuracy: (\S+)' -- python train_script.py --lr {lr} --hidden {hidden} --out {directory}
 """
 
 import argparse

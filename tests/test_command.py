@@ -64,7 +64,27 @@ def test_a_value_reaches_the_program_as_one_unchanged_argument(write):
     ]
     isolate.map(isolate.command(["sh", "show.sh", "{x}", "{index}"]), {"x": AWKWARD})
     assert [Path(f"arg.{index}").read_text() for index in range(len(AWKWARD))] == AWKWARD
+    line = """cd . && printf %s {x} "<{x}>" '<{x}>' > line.{index}"""
+    isolate.map(isolate.command(["sh", "-ec", line]), {"x": AWKWARD})
+    assert [Path(f"line.{index}").read_text() for index in range(len(AWKWARD))] == [
+        f"{x}<{x}><{x}>" for x in AWKWARD
+    ]
     assert not Path("pwned").exists()
+
+
+def test_what_only_a_shell_or_a_format_would_expand_is_pointed_out(write, recwarn):
+    write("a.csv", "")
+    isolate.command("echo '$PATH' \"*.csv\" ${oc.env:x} *.none {a:1} {a} price$")
+    assert not recwarn
+    isolate.command("echo $PATH/x *.csv {lr} {lr:.0e}")
+    assert [str(each.message).split()[0] for each in recwarn] == ["$PATH/x", "*.csv", "{lr:.0e}"]
+
+
+def test_a_wrapper_that_does_not_wait_is_pointed_out(write, recwarn):
+    isolate.map(isolate.command(["sh", "-c", "true & wait"]), [{}])
+    assert not recwarn
+    isolate.map(isolate.command(["sh", "-c", "sleep 600 > log 2>&1 &"]), [{}])
+    assert "with `wait`" in str(recwarn.pop().message)
 
 
 def test_the_trials_placeholders(write):
@@ -86,6 +106,7 @@ def test_the_trials_placeholders(write):
         ("python ok.py {lr:.2f}", {"lr": [1]}, ValueError, "the command has no {lr}"),
         ("python ok.py {lr}", [1], TypeError, "maps its placeholders to values"),
         ("python ok.py {lr}", {"lr": ["a", "\0"]}, ValueError, "NUL"),
+        (["sh", "-c", 'echo "$(cat {x})"'], {"x": ["a b"]}, ValueError, "cannot be quoted"),
         ("python okk.py", [{}], FileNotFoundError, "Did you mean 'ok.py'"),
         ("python {name}.py", {"name": ["ok", "gone"]}, FileNotFoundError, "'gone.py' does not exist"),
         ("python -m no.such", [{}], FileNotFoundError, "no module 'no.such'"),
@@ -114,12 +135,12 @@ def test_metrics_do_not_depend_on_where_the_output_is_cut(step):
         "n": r"n=(\d+)",
     }
     output = (
-        "\r10% loss=0.5\r20% loss=\x1b[1m1e-3\x1b[0m \r\nprécision: 0.93.\nbest model\r\nn=1 n=12".encode()
+        "\r10% loss=0.5\r20% loss=\x1b[1m1e-3\x1b[0m \r\nprécision: 0.93.\nbest model\r\nn=1 n=12e-1".encode()
     )
     matcher = Matcher(checked(patterns))
     pieces = [*(output[at : at + step] for at in range(0, len(output), step)), b""]
     found = [metrics for piece in pieces for metrics in matcher.feed(piece)]
-    assert found == [{"loss": 0.5}, {"loss": 0.001}, {"acc": 0.93}, {"best": "model"}, {"n": 12}]
+    assert found == [{"loss": 0.5}, {"loss": 0.001}, {"acc": 0.93}, {"best": "model"}, {"n": 1.2}]
 
 
 def test_a_line_without_end_takes_bounded_memory_and_cuts_no_number():
@@ -343,16 +364,16 @@ def test_edits_do_not_reach_a_running_sweep_and_are_noticed_on_resume(write):
     write("own.py", "VALUE = 1")
     write("train.py", "import own\nprint('value', own.VALUE)\nopen('own.py', 'w').write('VALUE = 22')")
 
-    def sweep(template="python train.py {n}", pattern=r"value (\d+)"):
+    def sweep(template="python train.py {n}", pattern=r"value (\d+)", env=None):
         return isolate.map(
-            isolate.command(template, {"v": pattern}), {"n": [0, 1]}, n_jobs=1, resume="done.db"
+            isolate.command(template, {"v": pattern}), {"n": [0, 1]}, n_jobs=1, resume="done.db", env=env
         )
 
     assert sweep() == [{"v": 1}] * 2
     with pytest.warns(isolate.IsolateWarning, match="changed"):
         sweep()
     write("own.py", "VALUE = 1")
-    for change in ({"template": "python train.py {n} --more"}, {"pattern": r"value (\d)"}):
+    for change in ({"template": "python train.py {n} --more"}, {"pattern": r"value (\d)"}, {"env": {"A": 1}}):
         with pytest.warns(isolate.IsolateWarning, match="changed"):
             sweep(**change)
 

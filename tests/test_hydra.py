@@ -32,6 +32,8 @@ def main(config):
     Path("seen.json").write_text(json.dumps(seen))
     if config.fail == "raise" and config.x == 1:
         raise KeyError("wrong x")
+    if config.x == 2 and config.fail:
+        raise SystemExit(0)
     if config.fail == "crash" and config.x == 1:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -101,6 +103,7 @@ def test_jobs_see_what_they_do_under_hydras_own_launcher(multirun, tmp_path):
 @pytest.mark.parametrize(("how", "words"), [("raise", "KeyError: 'wrong x'"), ("crash", "died of SIGKILL")])
 def test_a_failed_job_fails_the_multirun_after_the_others(multirun, how, words):
     jobs, errors = multirun("out", "x=1,2", f"fail={how}", "hydra/launcher=isolate", code=1)
+    assert "SystemExit" not in errors
     assert len(jobs) == 2 and words in errors.partition("Error executing job with overrides: ['x=1'")[2]
 
 

@@ -113,6 +113,7 @@ def test_axes_are_as_typed_and_multiply_the_points(run):
         ("--per-device many -- echo", "--per-device"),
         ("--devices 7 -- echo", "GPU"),
         ("--points gone.csv -- echo", "No such file"),
+        ("--grid a=1 2 --dry-run -- echo {a}", "separated by commas"),
         ("--grid a=1", "give the command"),
         ("--commands file -- echo", "whole commands"),
         ("-- python gone.py", "'gone.py' does not exist"),
@@ -185,6 +186,11 @@ def test_the_table_and_resuming(run):
         assert first.split()[:4] == ["0", "1", "0.1", "[red]"] and second.endswith("exited with code 1")
         assert total == "2 trials, 1 succeeded, 1 failed" and "Last output" in err
         assert Path("runs").read_text().count("run") == runs and "changed" not in err
+
+
+def test_a_metric_may_share_a_parameters_name(run):
+    out = run("--grid", "m=a", "--metric", r"m=(\d\S*)", "--", "echo", "{m}", "0.7")[1]
+    assert out.splitlines()[-2].split()[:3] == ["0", "a", "0.7"]
 
 
 def test_commands_from_standard_input_and_ctrl_c(tmp_path):

@@ -9,7 +9,7 @@ import shlex
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from .._public import public
 from .._wire.scripts import Head
@@ -50,9 +50,14 @@ class Command:
         check_assignments(made.words)
         return made
 
-    def __call__(self, /, **params: Any) -> dict[str, Any]:
+    def __call__(self, /, *refused: NoReturn, **params: Any) -> dict[str, Any]:
         from .running import Run, of_the_trial  # a sweep's caller needs none of it
 
+        if refused:
+            raise TypeError(
+                "a command takes its values as keywords. With Optuna, write "
+                "`lambda trial: train(lr=trial.suggest_float(...))[metric]`."
+            )
         self._check_names(params)
         return Run(*self.arguments(params, of_the_trial), self.metrics).value()
 
@@ -70,6 +75,9 @@ class Command:
     ) -> tuple[dict[str, str], list[str]]:
         """Return the variables that are assigned in front of the program, and the rest."""
         filled = [template.fill(word, params, of_the_trial) for word in self.words]
+        at = program.shell_line_at(self.words)
+        if at and self.words[at][1:-1] not in params:  # or the value is the whole line
+            filled[at] = template.fill_for_shell(self.words[at], params, of_the_trial)
         return split_assignments(filled, count_assignments(self.words))
 
     def head(self, params: Mapping[str, Any]) -> Head | None:

@@ -11,6 +11,7 @@ from .._text import printable
 
 _LONGEST_LINE = 1 << 16  # characters; more are read as several lines, cut at a space
 _LINE_END = re.compile(r"[\n\r\x08]+")  # a progress bar goes back with one of the last two
+_EXPONENT = re.compile(r"[eE][-+]\d+")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
 
@@ -59,7 +60,12 @@ class Matcher:
 
 
 def _value(match: re.Match[str]) -> int | float | str:
-    text = next((group for group in match.groups() if group is not None), match[0]).strip()
+    group = next((at for at, text in enumerate(match.groups(), 1) if text is not None), 0)
+    text = match[group].strip()
+    if (exponent := _EXPONENT.match(match.string, match.end(group))) and _NUMBER.fullmatch(
+        text + exponent[0]
+    ):
+        text += exponent[0]  # `[0-9.]+` would make 1 of 1e-05
     for number in (text, text.removesuffix(".")):  # `[0-9.]+` also takes the end of a sentence
         if _NUMBER.fullmatch(number):
             return int(number) if number.lstrip("+-").isdigit() and len(number) < 100 else float(number)

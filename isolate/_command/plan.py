@@ -53,8 +53,8 @@ class CommandPlan:
         )
 
     def version(self, heads: Iterable[Head]) -> str:
-        """Digest the files that the commands run."""
-        texts: set[bytes] = set()
+        """Digest the files that the commands run, and the variables that they are given."""
+        texts = {ascii(sorted(self._options.env.items())).encode()}
         for head in heads:
             found = self._read(head)
             texts.update(dict(found[0].sources if found else _files_of(head)).values())

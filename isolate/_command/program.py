@@ -55,6 +55,14 @@ def is_python(program: str) -> bool:
     return program == sys.executable or bool(_PYTHON.fullmatch(os.path.basename(program)))
 
 
+def shell_line_at(words: Sequence[str]) -> int | None:
+    """Return which word a shell will run, as in `bash -c LINE`."""
+    for at in range(2, len(words)):
+        if os.path.basename(words[at - 2]) in _SHELLS and re.fullmatch("-[a-z]*c", words[at - 1]):
+            return at
+    return None
+
+
 def head_of(variables: Mapping[str, str], words: Sequence[str]) -> Head:
     if is_python(words[0]):
         length = python_line(words).length

@@ -7,6 +7,7 @@ import os
 import random
 import re
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._backend import Backend, Settings, known_backends, known_libraries
 from .._child import command_host
 from .._child.frameworks import derived_seed
 from .._errors import TrialError, warn
-from .._host import origins
+from .._host import origins, tree
 from .._shipping.parcel import pack, unpack
 from .._wire import messages
 from .._wire.blob import Descriptor
@@ -62,6 +63,7 @@ class Run:
 
     def value(self) -> dict[str, Any]:
         """Run it to its end."""
+        children = tree.own_children()
         with contextlib.ExitStack() as owner:
             process = Process(owner)
             self._start(process, owner)
@@ -70,6 +72,17 @@ class Run:
             code = process.follow(self._on_output, self._on_message)
         if code:
             raise self._failure(code)
+        if (
+            self._host
+            and self._host.commands.is_alone
+            and not self._script
+            and children is not None
+            and _has_left_some(children)
+        ):
+            self._warn(
+                "A command ended while processes that it started were still running. They end with its trial. "
+                "Fix: have it wait for them; in a shell script, with `wait`."
+            )
         for name in self._patterns.keys() - self._value.keys() if _context.current().rank == 0 else ():
             self._warn(
                 f"The metric {name!r} matched no line of a command's output, so it is missing from that "
@@ -200,6 +213,16 @@ def of_the_trial(name: str) -> str:
     # The trial's own stream, as every rank and attempt of it sees it.
     sweep = host.setup.job.state.random if host else {"random": random.getrandbits(31)}
     return str(derived_seed(sweep, "random", here.index or 0, 0, 0))
+
+
+def _has_left_some(earlier: set[int]) -> bool:
+    """A worker adopts what its command leaves behind. Helpers get a moment to follow their program."""
+    deadline = time.monotonic() + 1
+    while left := any(map(tree.is_alive, (tree.own_children() or earlier) - earlier)):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return left
 
 
 def _changed(environment: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:

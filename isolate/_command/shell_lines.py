@@ -15,9 +15,7 @@ from .command import Command, check_assignments, count_assignments, split_assign
 
 # As long as a line has only these, a shell would do nothing but split it.
 _PLAIN = re.compile(r"""(?:[\w \t./=:,+@%-]|'[^']*'|"[^"$`\\]*"|\{(?:directory|index|seed)\})*""")
-_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
-_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
-_PIECE = re.compile(rf"""{_QUOTED}|[^'"\\]+|.""")
+_COMMENT = re.compile(rf"({template.QUOTED})|(?<!\S)#.*")
 _ABOUT_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|wait|module|\w+ activate)( [^;&|]*)?")
 _PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
 
@@ -31,7 +29,7 @@ class ShellLines(Command):
         line = params["command"]
         if _PLAIN.fullmatch(line) and not _is_shell_word(shlex.split(line)[0]):
             return Command(tuple(shlex.split(line)), {}).arguments({}, of_the_trial)
-        return {}, [_shell(), "-c", "".join(_fill(piece, of_the_trial) for piece in _PIECE.findall(line))]
+        return {}, [_shell(), "-c", template.fill_for_shell(line, {}, of_the_trial)]
 
     def first_program(self, params: Mapping[str, Any]) -> Head | None:
         rest = _PLAIN.sub("", line := params["command"], count=1)
@@ -55,7 +53,7 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate([*text.split("\n"), ""], 1):
         first = first if begun else number
         command = _COMMENT.sub(lambda match: match[1] or "", begun + line).strip(" \t")
-        goes_on = _PIECE.findall(command)[-1:] == ["\\"]
+        goes_on = template.PIECE.findall(command)[-1:] == ["\\"]
         begun = command[:-1] if goes_on else ""
         if command and not goes_on:
             yield first, command
@@ -64,7 +62,7 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
 def check(line: str) -> None:
     """Refuse a line that would not do what it does in a shell script."""
     template.as_text("the command", line)
-    unquoted = "".join("_" if piece[0] in "'\"\\" else piece for piece in _PIECE.findall(line))
+    unquoted = "".join("_" if piece[0] in "'\"\\" else piece for piece in template.PIECE.findall(line))
     if pasted := _PASTED.search(unquoted):
         raise ValueError(f"{pasted[0][0]!r} is a word processor's dash, quote or space: type a plain one")
     if not _PLAIN.fullmatch(line) or _is_shell_word(line.split()[0]):
@@ -95,9 +93,3 @@ def _is_shell_word(word: str) -> bool:
         "local pushd read set source then time trap type ulimit umask unset until wait while"
     )
     return word in words.split()
-
-
-def _fill(piece: str, of_the_trial: Callable[[str], str]) -> str:
-    """Fill in the trial's placeholders, quoted for the place where they stand."""
-    quote = piece[0] if piece[0] in "'\"" else ""
-    return template.fill(piece, {}, lambda name: quote + shlex.quote(of_the_trial(name)) + quote)

@@ -23,14 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_parser(subparsers)
     status.add_parser(subparsers)
     _add_doctor(subparsers)
-    args = parser.parse_args(argv)
+    args, code = parser.parse_args(argv), 1
     try:
-        return int(args.run(args))
+        code = int(args.run(args))
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # as after `| head`; Python would meet it again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    return code
 
 
 def _add_doctor(subparsers: Any) -> None:

@@ -161,7 +161,7 @@ class CallBinder:
         if keys not in self._checked:
             if keys is None and self._unpack:
                 raise TypeError(f"unpack=True needs each point to be a mapping; got {type(point).__name__}")
-            as_keywords = keys is not None and self._guess(keys)
+            as_keywords = keys is not None and bool(self._command or self._guess(keys))
             self._check(keys if as_keywords else None)
             self._checked[keys] = as_keywords
         if self._command:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -108,6 +109,21 @@ def _without_hydra(config: Any) -> Any:
     return OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
 
 
+def _leaving_quietly(task: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Let `sys.exit(0)` end only its own job, and with success."""
+
+    @functools.wraps(task)
+    def call(config: Any) -> Any:
+        try:
+            return task(config)
+        except SystemExit as leaving:
+            if leaving.code not in (None, 0):
+                raise
+            return None
+
+    return call
+
+
 @dataclass
 class _Runner:
     task: Callable[[Any], Any]
@@ -121,7 +137,7 @@ class _Runner:
         HydraConfig.instance().set_config(config)
         returned = run_job(
             hydra_context=self.jobs.context,
-            task_function=self.task,
+            task_function=_leaving_quietly(self.task),
             config=config,
             job_dir_key="hydra.sweep.dir",
             job_subdir_key="hydra.sweep.subdir",

@@ -31,7 +31,7 @@ from .written_points import Points
 
 _EXAMPLES = """examples:
   isolate run --grid lr=1e-3,1e-2 --per-device 4 -- python train.py --lr {lr} --out {directory}
-  isolate run --points points.csv --metric 'acc=accuracy: ([0-9.]+)' -- python train.py --lr {lr}
+  isolate run --points points.csv --metric 'acc=accuracy: (\\S+)' -- python train.py --lr {lr}
   isolate run --commands jobs.txt --memory 6GB
 
 Exit code: 0 if every trial succeeded, 1 if one failed, 2 for wrong usage, 130 after Ctrl-C."""
@@ -92,10 +92,11 @@ def _run(args: argparse.Namespace) -> int:
         results, interrupted = last_results() or Results(), True
     except (IsolateError, OSError) as error:
         return _refuse(error)
-    if args.json:
-        print(json.dumps(status_of_results(results, options.directory, interrupted), indent=2))
-    else:
-        _show(results.trials)
+    with contextlib.suppress(BrokenPipeError):
+        if args.json:
+            print(json.dumps(status_of_results(results, options.directory, interrupted), indent=2))
+        else:
+            _show(results.trials)
     return 130 if interrupted else int(not all(trial.ok for trial in results.trials))
 
 
@@ -111,6 +112,11 @@ def _refuse(error: Exception) -> int:
 
 def _sweep_of(args: argparse.Namespace) -> tuple[Command, Points]:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if words is args.words and "--" in words:
+        raise ValueError(
+            f"{words[0]!r} belongs to no option. The command comes after --, and values are separated by "
+            "commas: --grid lr=1,2"
+        )
     metrics, axes = _distinct("--metric", args.metric), _distinct("--grid", args.grid)
     if args.commands:
         if words or axes or args.points or "fixed" in args:
