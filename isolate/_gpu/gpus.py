@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable
 from .._errors import DeviceError
 from . import visibility
 from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, Entry
+from .listing import lineage
 from .queue import Queue
-from .readings import NOISE, GpuReading, Reader, lineage
+from .readings import NOISE, GpuReading, Reader
 
 
 class Gpus:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-import psutil
 
 from .._text import GIB, MIB
 from . import driver, nvml
 from .bookings import Booking, Entry
+from .listing import Listing
 
 NOISE = 32 * MIB  # readings move a little between a survey and the start it leads to
 _IDLE_USE = 512 * MIB  # a desktop, say; more than this with no process listed means a hidden user
 _USUAL_CONTEXT = 640 * MIB
-_PROOF = 3  # new pids in a row that are this machine's; one of another namespace can match by chance
 
 
 class GpuReading(NamedTuple):
@@ -50,24 +46,17 @@ class Reader:
         self.usage: dict[int, int] = {}  # bytes by slot, where the driver tells
         self._index, self._outer = index, outer
         self._generation = nvml.generation(gpu) if gpu.handle else None
-        self._servers: dict[int, bool] = {}  # whether each listed pid is an MPS server
-        # In a container NVML may list the host's pids, or no sizes.
-        self._recognised: deque[bool] = deque([False], maxlen=_PROOF)
+        self._listing = Listing()
 
     def read(self, bookings: Mapping[int, Booking], others: Sequence[Entry]) -> GpuReading:
         gpu, uuid, index, self.usage = self.gpu, self.gpu.uuid, self._index, {}
-        memory, held = _look(gpu)
+        memory, listed = _look(gpu)
         if memory is None:
             return GpuReading(uuid, index, self.total, lost=True)
         self.total = total = memory.total
-        used, lineages = memory.used, {pid: lineage(pid) for pid in held}
-        for pid in sorted(held.keys() - self._servers.keys()):
-            self._servers[pid] = nvml.is_mps_server(pid)
-            if not self._servers[pid]:
-                self._recognised.append(bool(held[pid] and lineages[pid]))
-        self._servers = {pid: self._servers[pid] for pid in held}
-        held = {pid: size for pid, size in held.items() if not self._servers[pid]}
-        exclusive = gpu.exclusive and not any(self._servers.values())  # under MPS that binds the server only
+        (listing := self._listing).update(listed)
+        used, held, lineages = memory.used, listing.held, listing.lineages
+        exclusive = gpu.exclusive and not listing.has_mps  # under MPS that binds the server only
         if self._outer and not self._outer.whole:
             held = {pid: size for pid, size in held.items() if lineages[pid].intersection(self._outer.pids)}
             total, used = min(total, self._outer.size), sum(held.values())
@@ -84,8 +73,7 @@ class Reader:
         def limit(booking: Booking) -> int:
             return total if booking.whole else booking.size
 
-        all_known = bool(held) and all(held[pid] and lineages[pid] for pid in held)
-        traceable = all(self._recognised) or all_known or (bool(everyone) and all(map(usage, everyone)))
+        traceable = listing.is_reliable or (bool(everyone) and all(map(usage, everyone)))
         if traceable or not everyone:
             foreign = used - sum(min(usage(booking), limit(booking)) for booking in everyone)
             self.usage = {slot: usage(booking) for slot, booking in ours.items()}
@@ -139,14 +127,3 @@ def _look(gpu: nvml.Gpu) -> tuple[nvml.Memory | None, dict[int, int]]:
             break
     # The lesser of two looks, so that memory freed meanwhile is not credited twice.
     return memory, {pid: min(size, before.get(pid, 0)) for pid, size in after.items()}
-
-
-def lineage(pid: int) -> set[int]:
-    """Return the process and its ancestors; nothing for a pid of another namespace."""
-    found: set[int] = set()
-    with contextlib.suppress(psutil.Error, OverflowError):
-        while pid > 1 and pid not in found:
-            parent = psutil.Process(pid).ppid()
-            found.add(pid)
-            pid = parent
-    return found

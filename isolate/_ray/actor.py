@@ -37,7 +37,7 @@ class Delivery(NamedTuple):
     @classmethod
     def of(cls, events: list[Event]) -> Delivery:
         data, files = blob.encode(events)
-        return cls(data, [blob.load(file, [os.fstat(file.fd).st_size])[0].tobytes() for file in files])
+        return cls(data, [blob.mapped(file).tobytes() for file in files])
 
     def open(self) -> list[Event]:
         return list(blob.decode(self.data, [blob.store([memoryview(file)]) for file in self.files]))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from .._node.protocol import GpuReading, Notice, Survey
 from .._text import count, size
+from .idleness import Idleness
 from .memory_policy import describe
-from .pacing import Idleness
 from .placing import Placer
 from .slots import Slot
 

@@ -10,9 +10,6 @@ _WINDOW = 0.9
 _STRIDE = 4  # a trial that is still loading its data looks idle, so one reading must not fill the GPU
 _TRUSTED_FOR = 30.0  # then one trial fewer is tried, since trials change
 
-_LONG_ENOUGH = 6  # readings
-_IDLE = 0.4
-
 
 class Pace:
     """Seeks the fewest trials that keep one GPU busy."""
@@ -49,23 +46,3 @@ class Pace:
             self._too_few, self._too_few_at = trials, now
             self.limit = max(trials + 1, int(trials / max(self.busy, 1 / _STRIDE)))
         self.settled = self.saturated and self.limit == trials
-
-
-class Idleness:
-    """How much of its GPUs a sweep that does not pack has left unused."""
-
-    def __init__(self) -> None:
-        self.fullest = 0.0  # the largest share of a GPU's memory that a trial took
-        self._total, self._readings = 0.0, 0
-
-    def observe(self, utilization: float) -> None:
-        self._total += utilization
-        self._readings += 1
-
-    @property
-    def busy(self) -> float:
-        return self._total / self._readings
-
-    @property
-    def is_wasteful(self) -> bool:
-        return self._readings >= _LONG_ENOUGH and self.busy < _IDLE and 0 < self.fullest < _IDLE

@@ -69,6 +69,10 @@ class Placer:
                 begun = any(s.ready for s in slots) and (gpu.used > gpu.foreign or not self.policy.guessing)
                 self.paces[gpu.uuid].observe(len(slots) if begun else 0, gpu.utilization, now)
 
+    def forget(self, node: str) -> None:
+        self.surveys.pop(node, None)
+        self._first_surveys.pop(node, None)
+
     def usable(self, node: str, request: Request) -> list[GpuReading]:
         return self.policy.eligible(self._working(self.surveys[node]), request)
 

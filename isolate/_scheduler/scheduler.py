@@ -1,4 +1,4 @@
-"""The queue of trials: events in, decisions out. There is no I/O here and no clock.
+"""The scheduler: events in, decisions out. There is no I/O here and no clock.
 
 Every trial that is added ends exactly once: `ended` returns False for it, `cancel` returns True,
 or it is named by an `Abandon`, a `GiveUp` or by `drain`.
@@ -6,16 +6,15 @@ or it is named by an `Abandon`, a `GiveUp` or by `drain`.
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
-
 from .._errors import DeviceError
 from .._node.protocol import GpuReading, Notice, Survey
 from .._options import Options, Request
 from . import retrying
 from .health import Health
+from .idleness import Idleness
+from .line import Line
 from .memory_policy import MemoryPolicy
 from .notices import Notices
-from .pacing import Idleness
 from .placing import Placer
 from .slots import (
     Abandon,
@@ -44,19 +43,15 @@ class Scheduler:
         self._notices = Notices(self._placer)
         self._slots = self._placer.slots
         self.blocked = False  # trials are waiting for memory that someone else has
-        self._fresh: OrderedDict[int, QueuedTrial] = OrderedDict()
-        self._again: OrderedDict[int, QueuedTrial] = OrderedDict()
+        self._line = Line()
         self._idle: dict[int, Slot] = {}
         self._decisions: list[Decision] = []
         self._start_failures = 0
         self._ever_ready = False
-        self._waiting: Counter[Request] = Counter()  # in `_fresh`
         self._usual = self._smallest = options.request
         self._mixed = False
         self._ran_out = False  # some trial has, of GPU memory
-        packs = options.per_device or options.memory or "memory" in options.by_point or confined
-        self._idleness = None if packs else Idleness()
-        self._had_to_wait = False
+        self._idleness = Idleness(options)
 
     # Events
 
@@ -71,13 +66,11 @@ class Scheduler:
         self._smallest = max(self._smallest, request, key=self._placer.capacity)
 
     def add(self, trial: int, request: Request) -> None:
-        self._fresh[trial] = QueuedTrial(trial, request)
-        self._waiting[request] += 1
+        self._line.add(QueuedTrial(trial, request), is_retry=False)
 
     def cancel(self, trial: int) -> bool:
         """Drop a trial if it is waiting."""
-        queued = self._take_fresh(trial) if trial in self._fresh else self._again.pop(trial, None)
-        if queued:
+        if queued := self._line.remove(trial):
             self._settle(queued, succeeded_on=None)
         return queued is not None
 
@@ -88,13 +81,13 @@ class Scheduler:
             self._notices.set_aside(uuid, "the driver reports it lost")
         for gpu in survey.gpus:
             running = [slot for slot in self._placer.slots_on_gpu(gpu.uuid) if slot.ready and slot.queued]
-            if running and self._idleness and gpu.utilization is not None:
-                self._idleness.observe(gpu.utilization)
+            if running:
+                self._idleness.observe(gpu, is_capped=running[0].share.cap is not None)
             if running and self._placer.paces[gpu.uuid].settled:
                 self._explain(running[-1])
 
     def node_lost(self, node: str) -> None:
-        self._placer.surveys.pop(node, None)
+        self._placer.forget(node)
 
     def ready(self, number: int) -> None:
         self._slots[number].ready = self._ever_ready = True
@@ -114,10 +107,7 @@ class Scheduler:
         queued = self._slots[number].queued
         assert queued
         queued.attempts -= 1
-        queue = self._again if queued.attempts else self._fresh
-        queue[queued.trial] = queued
-        self._waiting.update([] if queued.attempts else [queued.request])
-        queue.move_to_end(queued.trial, last=False)
+        self._line.add(queued, is_retry=queued.attempts > 0, first=True)
         self.released(number)
 
     def ended(self, number: int, outcome: AttemptOutcome, keep_slot: bool = False) -> bool:
@@ -128,13 +118,13 @@ class Scheduler:
         if outcome.overhead and slot.gpus:
             self._policy.measured(slot.readings[0], outcome.overhead)
         if outcome.kind == "gpu_memory":
-            self._ran_out, self._idleness = True, None
+            self._ran_out = True
         if keep_slot:
             self._idle[number] = slot
         if outcome.kind == "ok":
             self._learn(slot, queued, outcome)
         elif outcome.kind != "cancelled" and self._earns_retry(slot, queued, outcome):
-            self._again[queued.trial] = queued
+            self._line.add(queued, is_retry=True)
             return True
         self._settle(queued, slot.gpus if outcome.kind == "ok" else None)
         return False
@@ -155,14 +145,14 @@ class Scheduler:
         lost = {gpu.uuid for _, gpu in self.readings() if gpu.lost}
         self._decisions = [Evict(n) for n, s in self._slots.items() if s.queued and lost.intersection(s.gpus)]
         self._end_waits(now)
-        if self._again or self._fresh:
+        if self._line:
             if self._start_failures < (_LATE_START_FAILURES if self._ever_ready else _START_FAILURES):
-                self._fill()
+                self._decisions += self._line.advance(self._place, self._placer.reserve)
             elif all(slot.ready for slot in self._slots.values()):  # nobody is still trying
                 self._decisions.append(Abandon(self.drain()))
         self._look_ahead(more)
-        waiting = bool(self._again or self._fresh)  # then idle slots suit none of them, and hold their room
-        self._had_to_wait |= waiting or (more and self.vacancy() is None)
+        waiting = bool(self._line)  # then idle slots suit none of them, and hold their room
+        self._idleness.had_to_wait |= waiting or (more and self.vacancy() is None)
         for slot in [slot for slot in self._idle.values() if waiting or self._placer.must_yield(slot)]:
             self._decisions.append(Retire(self._idle.pop(slot.number).number))
         self.blocked = waiting and not self._slots and not self.hopeless()
@@ -171,7 +161,7 @@ class Scheduler:
         return [*self._notices.take(), *self._decisions]
 
     def drain(self) -> list[int]:
-        trials = [*self._again, *self._fresh]
+        trials = [*self._line.again, *self._line.fresh]
         for trial in trials:
             self.cancel(trial)
         return trials
@@ -182,8 +172,8 @@ class Scheduler:
         Among trials of different sizes one of each waits here, since only then is room kept for it.
         """
         if self._mixed:
-            return frozenset(self._waiting).union(queued.request for queued in self._again.values())
-        if self._again or self._fresh:
+            return self._line.requests()
+        if self._line:
             return None
         vacant = not self._slots or self._idle or self._placer.find(QueuedTrial(-1, self._usual), set())
         return frozenset() if vacant else None
@@ -199,10 +189,9 @@ class Scheduler:
 
     def hopeless(self) -> bool:
         """Tell whether trials are waiting although nothing is left that could ever run one of them."""
-        if self._slots:
-            return False
-        requests = {*self._waiting, *(queued.request for queued in self._again.values())}
-        return bool(requests) and all(map(self._placer.exhausted, requests))
+        return (
+            not self._slots and bool(self._line) and all(map(self._placer.exhausted, self._line.requests()))
+        )
 
     def is_spent(self) -> bool:
         """Tell whether no later trial could run either."""
@@ -210,21 +199,15 @@ class Scheduler:
 
     def parting(self) -> list[Notice]:
         """Return what is left to say once every trial has ended."""
-        if self._idleness and self._idleness.is_wasteful and self._had_to_wait:
-            if not self._policy.options.n_jobs and not any(gpu.exclusive for _, gpu in self.readings()):
-                self._notices.left_idle(self._idleness)
+        if self._idleness.is_wasteful and not self._ran_out:
+            self._notices.left_idle(self._idleness)
         return self._notices.take()
 
-    # The queue
-
-    def _take_fresh(self, trial: int) -> QueuedTrial:
-        queued = self._fresh.pop(trial)
-        self._waiting -= Counter([queued.request])
-        return queued
+    # Decisions
 
     def _end_waits(self, now: float) -> None:
         """Time the retries that wait for a stranger's memory."""
-        for queued in list(self._again.values()):
+        for queued in list(self._line.again.values()):
             if not queued.wants or self._placer.largest(queued.request) >= queued.wants:
                 queued.wanting_since = None
                 continue
@@ -239,43 +222,12 @@ class Scheduler:
                     self.cancel(queued.trial)
                     self._decisions.append(GiveUp(queued.trial))
 
-    def _fill(self) -> None:
-        """Start what fits, oldest first. Room is kept for those that do not, or smaller ones would starve them."""
-        reserved: set[str] = set()
-        placed = []
-        for queued in list(self._again.values()):
-            if start := self._place(queued, reserved):
-                placed.append(start)
-                del self._again[queued.trial]
-            else:
-                reserved |= self._placer.reserve(queued, reserved)
-        passed_over: set[Request] = set()
-        is_room_kept = False
-        for queued in self._fresh.values():
-            if queued.request in passed_over:
-                continue
-            if start := self._place(queued, reserved):
-                placed.append(start)
-                continue
-            passed_over.add(queued.request)
-            if len(passed_over) == len(self._waiting):
-                break
-            if not is_room_kept and (room := self._placer.reserve(queued, reserved)):
-                reserved, is_room_kept = (
-                    reserved | room,
-                    True,
-                )  # for the oldest only, so that the rest is used
-        for start in placed:
-            if start.trial in self._fresh:
-                self._take_fresh(start.trial)
-        self._decisions += placed
-
     def _look_ahead(self, more: bool) -> None:
         """Let as many next workers start as there are trials for them."""
         if self._ran_out or self._policy.options.reuse:
             return
         running = [slot for slot in self._slots.values() if slot.queued and slot.gpus]
-        unclaimed = len(running) if more else len(self._fresh) - sum(slot.followed for slot in running)
+        unclaimed = len(running) if more else len(self._line.fresh) - sum(slot.followed for slot in running)
         for slot in [slot for slot in running if not slot.followed][: max(0, unclaimed)]:
             slot.followed = True
             self._decisions.append(OpenNext(slot.number))
@@ -311,9 +263,10 @@ class Scheduler:
         if self._policy.chooses(slot.request) and slot.gpus:
             self._policy.sizing.observe(queued.trial, outcome.peak or 0)
             self._policy.sizing.time(outcome.seconds, finished=True)
-        if self._idleness and outcome.peak and slot.share.booking:
-            taken = (outcome.peak + self._policy.overhead(slot.readings[0])) / slot.readings[0].total
-            self._idleness.fullest = max(self._idleness.fullest, taken)
+        if outcome.peak and slot.gpus:
+            self._idleness.took(
+                (outcome.peak + self._policy.overhead(slot.readings[0])) / slot.readings[0].total
+            )
 
     def _earns_retry(self, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
         if outcome.kind == "limit":

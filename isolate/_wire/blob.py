@@ -98,11 +98,6 @@ def mapped(file: Descriptor) -> memoryview:
     return memoryview(mmap.mmap(file.fd, 0, access=mmap.ACCESS_COPY))
 
 
-def load(file: Descriptor, sizes: Sequence[int]) -> list[memoryview]:
-    whole = mapped(file)
-    return [whole[offset : offset + size] for offset, size in zip(offsets(sizes), sizes, strict=False)]
-
-
 def same_bytes(one: memoryview | bytearray, other: memoryview | bytearray) -> bool:
     # In chunks of bytes: memoryviews compare item by item, which is many times slower.
     return len(one) == len(other) and all(
