@@ -221,6 +221,7 @@ class _Dispatcher:
             self._last_failure = error
         elif self.sweep.aborted:
             error.__cause__ = self._last_failure
+        vars(future)["trial_error"] = error  # for `debug`
         # SystemExit from a trial must not end the caller.
         own = error.raised_by_function and isinstance(error.__cause__, Exception)
         future.set_exception(error.__cause__ if own else error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._results.replay import DEFAULT_HASH_SEED
 from .._wire.messages import SCRIPT_VARIABLE, Job
 
 THREADS = (
@@ -34,7 +35,7 @@ def for_sweep(job: Job, default_threads: int) -> tuple[dict[str, str], int | Non
     }
     env = {k: v for k, v in {**job.import_variables, **inherited, **job.env}.items() if v is not None}
     if not env.get("PYTHONHASHSEED", "").isdigit():  # or a set's order would depend on the template
-        env["PYTHONHASHSEED"] = "1"
+        env["PYTHONHASHSEED"] = DEFAULT_HASH_SEED
     if job.threads:
         return env | dict.fromkeys(THREADS, str(job.threads)), job.threads
     if omp := env.get("OMP_NUM_THREADS"):  # the other libraries follow it unless their own is set

@@ -121,7 +121,7 @@ class Attempt:
                 yield from self._hear(rank, message, now)
             case node.Output():
                 progress.heard = now.watched
-                evidence.printed(event.data)
+                evidence.printed(event)
             case node.Sample(_, cpu, gpu):
                 if cpu is not None:
                     progress.sampled(cpu, now.watched)

@@ -8,8 +8,8 @@ from typing import Any
 from .._backend import Fault
 from .._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory
 from .._gpu import faults
-from .._lines import final_lines
-from .._node.protocol import Exited
+from .._lines import Tail
+from .._node.protocol import Exited, Output
 from .._options import Options
 from .._scheduler.slots import AttemptOutcome, Kind, Slot
 from .._text import MIB, size
@@ -50,7 +50,7 @@ class Evidence:
         place = f"GPU {','.join(str(gpu.index) for gpu in slot.readings)}" if slot.gpus else "the CPU"
         self.where = f"{place} of {slot.node}" if options.cluster else place
         self._options, self._slot = options, slot
-        self._tail = b""
+        self._tail = Tail(_TAIL_BYTES)
         self._held = self._repeats = self._most_held = 0
 
     @property
@@ -61,8 +61,8 @@ class Evidence:
     def failed(self) -> bool:
         return bool(self._crashes() or self._errors())
 
-    def printed(self, data: bytes) -> None:
-        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+    def printed(self, output: Output) -> None:
+        self._tail.add((output.rank, output.stream), output.data)
 
     def holds_steady(self, held: int) -> bool:
         """Take a sample of its GPU memory. Tell whether that has just stopped growing."""
@@ -139,7 +139,7 @@ class Evidence:
         return failure._replace(output=self._output(), at_start=kind in ("start_failed", "limit"))
 
     def _output(self) -> str:
-        return "\n".join(final_lines(self._tail)[-_TAIL_LINES:])
+        return "\n".join(self._tail.lines()[-_TAIL_LINES:])
 
     def _crashes(self) -> list[Exited]:
         return [end for rank, end in self.exits.items() if rank not in self.returned and not end.killed]
