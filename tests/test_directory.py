@@ -66,6 +66,8 @@ tell([trial.value[0], [[r["epoch"], r["attempt"]] for r in trial.reports], [a.ou
     run = script(code)
     assert run.finish() == [[2, [[0, 1], [1, 1], [2, 2], [3, 2]], ["TrialCancelled", "ok"]]]
     assert "Skipped 1 of 3" in run.stderr and "Warning" not in run.stderr
+    [log] = tmp_path.glob("runs/lr=2-*/trial.log")
+    assert re.findall(r"attempt \d (started|ended)", log.read_text()) == ["started", "ended"] * 2
 
 
 def test_retries_find_the_folder_and_the_log_marks_each_attempt(script, tmp_path):
@@ -112,12 +114,42 @@ def test_a_changed_function_is_said_wherever_the_old_one_shows(script, tmp_path)
         run = script(code % (2, [point]))
         assert run.finish() == [value]
         assert said in run.stderr and run.stderr.count("have changed") == 1 if said else not run.stderr
-    with pytest.warns(isolate.IsolateWarning, match="1 result in .* came from another function"):
-        assert isolate.load(tmp_path / "runs") == [1, 2, 2]
+    with pytest.warns(isolate.IsolateWarning, match="wholly or partly from other code .*: 0, 1.$"):
+        assert [t.params for t in isolate.load(tmp_path / "runs").trials] == ["ends", "saves", "fails"]
+
+
+def test_changed_inputs_are_said_too(script):
+    [said] = script("""
+        import warnings
+        import numpy as np
+
+        data = {"x": np.zeros(5000)}
+
+        def train(_):
+            return len(data["x"])
+
+        def evaluate(_):
+            pass
+
+        def said(fn=train, **options):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                assert isolate.map(fn, [0], directory="runs", **options) == [5000]
+            return [str(warning.message)[:44] for warning in caught]
+
+        told = [said(), said(), said(env={"A": "1"}), said(seed=1), said(evaluate), said()]
+        data["x"][4000] = 1
+        tell([*told, said()])
+    """).finish()
+    inputs, other = (
+        ["The function or its inputs (global data, fix"],
+        ["The last call ran train(), not evaluate(). T"],
+    )
+    assert said == [[], [], inputs, inputs, other, [], inputs]
 
 
 def test_deleting_a_trials_folder_or_the_record_starts_afresh(script, tmp_path):
-    [(again, anew, folders)] = script("""
+    run = script("""
         import shutil
 
         def train(_):
@@ -136,7 +168,9 @@ def test_deleting_a_trials_folder_or_the_record_starts_afresh(script, tmp_path):
         os.remove("runs/isolate.sqlite")
         second, anew = sweep()
         tell([again, anew, [first.directory.name, second.directory.name]])
-    """).finish()
+    """)
+    [(again, anew, folders)] = run.finish()
+    assert run.stderr.count("IsolateWarning") == 1 and f"{folders[0]} is not in the record" in run.stderr
     assert again == anew == [[1, False]] and folders[1] == folders[0] + "_2"
 
 
@@ -333,8 +367,15 @@ def test_optuna_records_parameters_and_tells_pruned_from_done(script, tmp_path):
     assert [json.loads((t.directory / "params.json").read_text()) for t in trials] == chosen and folders == 5
 
 
-def test_optunas_own_retry_finds_the_folder_after_a_kill(script, tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("callback", "sampler"),
+    [
+        ("optuna.storages.RetryFailedTrialCallback()", None),
+        (None, "optuna.samplers.GridSampler({'x': [0.2, 0.4]})"),
+    ],
+)
+def test_a_point_that_optuna_runs_again_after_a_kill_finds_its_folder(script, tmp_path, callback, sampler):
+    code = f"""
         import optuna, warnings
         warnings.simplefilter("ignore")
 
@@ -346,9 +387,8 @@ def test_optunas_own_retry_finds_the_folder_after_a_kill(script, tmp_path):
                 time.sleep(600)
             return float(last.read_text()) - x
 
-        retry = optuna.storages.RetryFailedTrialCallback()
-        storage = optuna.storages.RDBStorage("sqlite:///study.db", failed_trial_callback=retry)
-        study = optuna.create_study(storage=storage, study_name="s", load_if_exists=True)
+        storage = optuna.storages.RDBStorage("sqlite:///study.db", failed_trial_callback={callback})
+        study = optuna.create_study(storage=storage, sampler={sampler}, study_name="s", load_if_exists=True)
         isolate.optimize(study, objective, 1, directory="runs", trial_timeout=30)
         tell([trial.value for trial in study.trials])
     """

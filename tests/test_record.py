@@ -36,7 +36,8 @@ HELD = """
         if x == "hangs":
             isolate.report(step=1)
             wait_for(Path("go").exists)
-        return {"acc": 0.1 + 0.2, "config": Config(3)} if x == "own" else np.arange(3)
+        own = {"acc": [0.1 + 0.2] * 5000, "w": np.eye(2), "all": (1, Config(3), Config)}
+        return own if x == "own" else np.arange(3)
 
     shared = dict(lr=0.1 + 0.2, shape=(1, 2), half=np.float32(0.1), config=Config(8), top=float("inf"))
     grid = [dict(x=x, **shared) for x in ("array", "own", "raises", "hangs", *"abcdef")]
@@ -74,14 +75,19 @@ def states(status):
 
 
 def check_loaded(folder):
-    array, own, raises, hangs, *waiting = isolate.load(folder).trials
+    with pytest.warns(isolate.IsolateWarning, match="given as its text.*Config"):
+        array, own, raises, hangs, *waiting = isolate.load(folder).trials
     params = array.params
     assert params == {"x": "array", "lr": 0.1 + 0.2, "shape": (1, 2), "half": np.float32(0.1)} | {
         "config": "Config(width=8)",
         "top": math.inf,
     }
     assert type(params["half"]) is np.float32 and array.value.tolist() == [0, 1, 2]
-    assert own.value == {"acc": 0.1 + 0.2, "config": "Config(width=3)"}
+    assert own.value.pop("w").tolist() == [[1, 0], [0, 1]]
+    assert own.value == {
+        "acc": [0.1 + 0.2] * 5000,
+        "all": (1, "Config(width=3)", "<class '__main__.Config'>"),
+    }
     assert type(raises.error) is isolate.TrialFailed and type(raises.error.__cause__) is ValueError
     assert "in train" in str(raises.error) and str(raises.directory / "trial.log") in str(raises.error)
     assert {type(trial.error) for trial in (hangs, *waiting)} == {isolate.TrialCancelled} and len(
@@ -205,6 +211,14 @@ def test_a_full_disk_delays_the_record_and_stops_nothing(script, tmp_path):
     """)
     assert run.finish() == [[1, None, 2, 3], [1, 4 << 20, 2, 3]]
     assert run.stderr.count("could not be written") == 2 and run.stderr.count("1 trial is missing") == 1
+
+
+def test_a_record_that_is_deleted_during_the_sweep_is_missed(script):
+    run = script("""
+        import shutil
+        tell(isolate.map(lambda x: shutil.rmtree("runs") if x == 1 else x, range(3), directory="runs", n_jobs=1))
+    """)
+    assert run.finish() == [[0, None, 2]] and run.stderr.count("has been deleted or moved") == 1
 
 
 def test_a_forked_child_does_not_keep_a_dead_sweep_alive(script, tmp_path):

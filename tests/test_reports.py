@@ -148,13 +148,13 @@ def test_the_plot_has_one_whole_curve_for_each_trial(monkeypatch):
     )
     first, second = "0: name='$\\\\bad{$'", "1: name='b' (pruned)"
     assert lines(results, "loss", x="epoch") == {first: [[0, 5], [1, 5], [2, 4], [3, 4]], second: [[0, 1]]}
-    assert lines(results, "loss")[second] == [[0, 9], [1, 1]]
+    assert lines(results, "loss") == {first: [[0, 5], [1, 5], [2, 4], [3, 4]], second: [[0, 9], [1, 1]]}
     assert lines(results, "loss", x="time")[second] == [[0, 9], [2, 1]]
     monkeypatch.setattr(reports, "MOST_REPORTS", 10)
     [thinned] = lines(isolate.Results([trial(0, {}, [{"n": n} for n in range(100)])]), "n").values()
     assert len(thinned) <= 10 and all(x == n for x, n in thinned)
     for args, kind, text in [
-        (["los"], ValueError, "no trial has reported 'los'. Did you mean 'loss'"),
+        (["los"], ValueError, "no trial has reported 'los'. Reports have 'epoch', 'loss'"),
         (["acc", "epoch"], ValueError, "together with one for 'epoch'"),
         (["acc"], TypeError, r"trial 1 reported acc=\[1\], which is not a number"),
     ]:

@@ -33,10 +33,13 @@ def test_entry_points_talk_to_the_sweep_alone():
         "_sweep.keys",
         "_sweep.points",
     )
+    shared = ("_display.interrupt.", "_display.sweep_error.", "_sweep.points.point_of")  # they hold no state
+    readers = ("cli", "doctor", "debug", "run", "status")  # they make no Sweep
     for path in [*(PACKAGE / "_entry").glob("*.py"), *(PACKAGE / "_optuna").glob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)) and path.stem not in ("cli", "doctor"):
+            if isinstance(node, (ast.Import, ast.ImportFrom)) and path.stem not in readers:
                 names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+                names = [name for name in names if not name.startswith(shared)]
                 assert not [name for name in names if any(part in name for part in hidden)], path
             elif isinstance(node, ast.Attribute):
                 assert node.attr not in behind, (path, node.lineno)
@@ -92,7 +95,7 @@ def test_a_second_ctrl_c_loses_no_trial_and_the_next_call_works(script):
             isolate.map(trial, range(9), n_jobs=2, resume="sweep.db")
         except KeyboardInterrupt as error:
             tell(type(error.__context__).__name__)
-        held = sys.modules["isolate._entry.map"]._latest.results
+        held = sys.modules["isolate._results.latest"].results
         again = isolate.map(trial, [0], resume="sweep.db")
         tell([t.value or t.error.summary for t in held().trials])
         tell(again)

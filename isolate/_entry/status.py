@@ -15,6 +15,7 @@ from .._errors import IsolateError
 from .._host.collector import collector_paused
 from .._record import known
 from .._record.logs import LOG
+from .._record.snapshot import listed
 from .._record.status import status_of_folder
 from .._results.varying import Varying
 from .._text import count, duration, keywords, one_line, shorten
@@ -141,7 +142,7 @@ def _heading(sweep: _Status) -> Iterator[str]:
     if earlier:
         yield f"That includes {earlier} from earlier calls."
     if outdated:
-        yield f"{count(outdated, 'result')} came from another function, other fixed values or another seed."
+        yield f"{count(outdated, 'result')} came wholly or partly from other code or inputs than the latest call's."
 
 
 def _table(trials: Sequence[_Status], sweep: _Status) -> Iterator[str]:
@@ -149,7 +150,8 @@ def _table(trials: Sequence[_Status], sweep: _Status) -> Iterator[str]:
         return
     columns = {
         "trial": [str(trial["index"]) for trial in trials],
-        "state": [_state(trial) for trial in trials],
+        "state": ["pruned" if trial["pruned"] else trial["state"] for trial in trials],
+        "note": [_notes(trial) for trial in trials],
         "where": [_where(trial, sweep["host"]) for trial in trials],
         "time": [duration(trial["seconds"]) for trial in trials],
         "parameters": _parameters([trial["params"] for trial in trials]),
@@ -165,9 +167,9 @@ def _table(trials: Sequence[_Status], sweep: _Status) -> Iterator[str]:
         yield "  ".join(shorten(cell, width).ljust(width) for cell, width in zip(row, widths, strict=True))
 
 
-def _state(trial: _Status) -> str:
-    again = f" #{trial['attempts']}" if trial["attempts"] > 1 else ""
-    return f"{'pruned' if trial['pruned'] else trial['state']}{again}"
+def _notes(trial: _Status) -> str:
+    again = [f"attempt {trial['attempts']}"] if trial["attempts"] > 1 else []
+    return ", ".join([*again, *(name for name in ("earlier", "outdated") if trial[name])])
 
 
 def _where(trial: _Status, host: str) -> str:
@@ -186,9 +188,8 @@ def _failures(sweep: _Status) -> Iterator[str]:
     for trial in _in_state(sweep, "failed"):
         causes.setdefault((trial["error"].partition(": ")[2], trial["place"]), []).append(trial)
     for (cause, place), trials in list(causes.items())[:_MOST_CAUSES]:
-        listed = ", ".join(str(trial["index"]) for trial in trials[:8]) + (", ..." if trials[8:] else "")
         yield ""
-        yield f"{'Trials' if trials[1:] else 'Trial'} {listed} {cause}"
+        yield f"{'Trials' if trials[1:] else 'Trial'} {listed([trial['index'] for trial in trials])} {cause}"
         yield from [f"    at {place}"] if place else []
         if trials[0]["directory"]:
             yield f"    see {os.path.join(trials[0]['directory'], LOG)}"

@@ -34,6 +34,7 @@ MODULE_NAMES = (
     ("optuna.progress_bar", "_ProgressBar"),
 )
 # System attributes that describe one run of the objective, not the point that it ran on.
+_GIVEN_BACK = "isolate:grid_id"
 _OF_ONE_RUN = ("completed_rung_", "constraints", "artifacts:", "isolate:")
 
 
@@ -194,20 +195,30 @@ def successor(study: Any, trial: Any, user_attrs: dict[str, Any], **marks: Any) 
 
 def first_of_its_retries(study: Any, trial: Any) -> Any:
     """Return the stored trial that this one runs again, or else itself."""
-    frozen, storage = stored(study, trial), study._storage
-    if (number := frozen.system_attrs.get("failed_trial")) is not None:
-        with contextlib.suppress(KeyError):  # it was copied from another study
-            first = storage.get_trial(
-                storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
-            )
-            if first.state == TrialState.FAIL and first.params.items() <= frozen.params.items():
-                return first
+    frozen = stored(study, trial)
+    attrs = frozen.system_attrs
+    if "failed_trial" not in attrs and "grid_id" not in attrs:
+        return frozen
+    for earlier in study.get_trials(deepcopy=False, states=(TrialState.FAIL,)):
+        theirs = earlier.system_attrs
+        retried = (
+            earlier.number == attrs.get("failed_trial") and earlier.params.items() <= frozen.params.items()
+        )
+        point = attrs.get(_GIVEN_BACK, attrs.get("grid_id"))
+        given_back = (
+            _GIVEN_BACK in theirs
+            and theirs[_GIVEN_BACK] == point
+            and theirs["search_space"] == attrs.get("search_space")
+        )
+        if earlier.number < frozen.number and (retried or given_back):
+            return first_of_its_retries(study, earlier)
     return frozen
 
 
 def give_back_grid_point(study: Any, trial: Any) -> None:
     """Leave the trial's point for a later call. A GridSampler counts even a failed trial's as visited."""
-    if "grid_id" in stored(study, trial).system_attrs:
+    if (point := stored(study, trial).system_attrs.get("grid_id", -1)) != -1:
+        set_system_attr(study, trial, _GIVEN_BACK, point)
         set_system_attr(study, trial, "grid_id", -1)
 
 

@@ -56,7 +56,8 @@ _locks: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
 def damaged(folder: Path, error: BaseException) -> IsolateError:
-    return IsolateError(f"The record {folder / NAME} is damaged, and was left as it is: {error}.")
+    advice = "Restore it from a copy, or run the sweep in another folder."
+    return IsolateError(f"The record {folder / NAME} is damaged, and was left as it is: {error}. {advice}")
 
 
 def unusable(folder: Path, error: BaseException) -> IsolateError:

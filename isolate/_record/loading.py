@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 import sqlite3
 import time
 from collections.abc import Callable
@@ -13,11 +12,11 @@ from typing import Any, NamedTuple
 from .._errors import warn
 from .._results.results import Results, Trial
 from .._supervisor.events import Outcome
-from .._text import count
 from .logs import LOG
-from .rows import UNFINISHED, cut_short, outcome_of
-from .snapshot import Snapshot, look
-from .trials import Form, trial_of, value_of
+from .rebuilding import Rebuilder
+from .rows import UNFINISHED, Form, cut_short, outcome_of
+from .snapshot import Snapshot, listed, look
+from .trials import trial_of
 
 
 class _Stored(NamedTuple):
@@ -37,18 +36,24 @@ def load(directory: str | os.PathLike[str]) -> Results:
     snapshot, stored, pickles = look(directory, _read)
     if outdated := [row.position for row in snapshot.trials if snapshot.is_outdated(row)]:
         warn(
-            f"{count(len(outdated), 'result')} in {snapshot.folder} came from another function, other fixed values "
-            f"or another seed than the latest sweep there had. The first is trial {outdated[0]}."
+            f"In {snapshot.folder}, the results of these trials came wholly or partly from other code or inputs "
+            f"than the latest call's: {listed(outdated)}."
         )
+    rebuilder = Rebuilder()
     known: dict[str, Any] = {}  # trials share a value, as their points did
 
-    def rebuild(digest: str, shown: Any) -> Any:
+    def parameter(digest: str, shown: Any) -> Any:
         if digest not in known:
-            known[digest] = _rebuilt(lambda: pickle.loads(pickles[digest]), shown)
+            known[digest] = rebuilder.load(pickles.get(digest, b""), shown)
         return known[digest]
 
     stored.reverse()  # so that each pickle is let go once it is loaded
-    return Results(_trial(stored.pop(), rebuild) for _ in range(len(stored)))
+    results = Results(_trial(stored.pop(), rebuilder, parameter) for _ in range(len(stored)))
+    if rebuilder.problem:
+        warn(
+            f"What cannot be rebuilt in this process is given as its text. The first cause: {rebuilder.problem}"
+        )
+    return results
 
 
 def _read(snapshot: Snapshot, db: sqlite3.Connection) -> tuple[Snapshot, list[_Stored], dict[str, bytes]]:
@@ -62,20 +67,20 @@ def _read(snapshot: Snapshot, db: sqlite3.Connection) -> tuple[Snapshot, list[_S
     return snapshot, stored, dict(db.execute("SELECT digest, data FROM parameters"))
 
 
-def _trial(stored: _Stored, rebuild: Callable[[str, Any], Any]) -> Trial:
-    outcome = stored.outcome
-    value = None if outcome.failure else _rebuilt(lambda: value_of(outcome, stored.form), stored.value)
-    log = os.path.join(outcome.directory or "", LOG)
-    params, exact = stored.params, stored.exact
+def _trial(stored: _Stored, rebuilder: Rebuilder, parameter: Callable[[str, Any], Any]) -> Trial:
+    outcome, params, exact = stored.outcome, stored.params, stored.exact
     if isinstance(exact, dict):
-        params |= {name: rebuild(digest, params[name]) for name, digest in exact.items()}
+        params |= {name: parameter(digest, params[name]) for name, digest in exact.items()}
     elif exact:
-        params = rebuild(exact, params)
+        params = parameter(exact, params)
+    log = os.path.join(outcome.directory or "", LOG)
+    value = None if outcome.failure else _value(outcome.values, stored.form, stored.value, rebuilder)
     return trial_of(outcome, params, value, log if os.path.exists(log) else None)
 
 
-def _rebuilt(unpickle: Callable[[], Any], shown: Any) -> Any:
-    try:
-        return unpickle()
-    except (Exception, SystemExit):  # it may import a module of the user's that reads the command line
-        return shown
+def _value(pickles: list[bytes], form: Form, shown: Any, rebuilder: Rebuilder) -> Any:
+    if form == "ranks":
+        return list(
+            map(rebuilder.load, pickles, shown if isinstance(shown, list) else [shown] * len(pickles))
+        )
+    return rebuilder.load(pickles[0], [shown])[0] if form == "batch" else rebuilder.load(pickles[0], shown)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 from .._display.error_text import details
+from .._results.results import AttemptRecord
 from .._supervisor.events import Outcome, Printed, Recorded, Retrying, Started
 from .._text import duration
 
@@ -45,7 +47,9 @@ class Logs:
         if self._marks:
             last = outcome.history[-1]
             how = "it returned" if last.outcome == "ok" else last.outcome
-            data += _mark(len(outcome.history), f"ended after {duration(last.seconds)}: {how}")
+            data += _mark(
+                len(outcome.history), f"ended after {duration(last.seconds)} in the function: {how}"
+            )
             if outcome.trial not in self._files and not isinstance(event, Retrying):
                 return None  # it was stopped while it waited for a retry, and this attempt has its mark
         return self._write(outcome.trial, data, own_line=self._marks, last=True)
@@ -78,5 +82,16 @@ class Logs:
                 self._files.popitem()[1].close()
 
 
-def _mark(attempt: int, what: str) -> bytes:
-    return f"=== {time.strftime('%Y-%m-%d %H:%M:%S')} attempt {attempt} {what} ===\n".encode(errors="replace")
+def mark_killed(log: Path, history: Sequence[AttemptRecord]) -> None:
+    """End the attempt that was running when its caller was killed."""
+    with contextlib.suppress(OSError), open(log, "ab") as file:
+        at = history[-1].began + history[-1].seconds
+        file.write(b"\n" + _mark(len(history), "ended about now: its caller was killed", at))
+
+
+def _mark(attempt: int, what: str, at: float | None = None) -> bytes:
+    return (
+        f"=== {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))} attempt {attempt} {what} ===\n".encode(
+            errors="replace"
+        )
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .. import _errors
 from .._display import error_text
@@ -14,9 +14,10 @@ from .._errors import TrialCancelled
 from .._results.reports import pack
 from .._results.results import AttemptRecord
 from .._supervisor.events import Failure, Outcome
-from .trials import Form
 
 EXCEPTION = -1  # the part of a trial's pickles that holds it; the others are the ranks' values
+MIXED = "mixed"  # the version of a trial that went on from files which another version left
+Form = Literal["value", "ranks", "batch"]  # rank 0's value; a list of every rank's; the one in joblib's list
 UNFINISHED = ("waiting", "running")
 _FAILURE = ("cause", "advice", "traceback", "stacks", "output", "code", "raised_by_function", "rank")
 

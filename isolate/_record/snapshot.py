@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from . import database
-from .rows import UNFINISHED, SweepRow, TrialRow, abandoned
+from .rows import MIXED, UNFINISHED, SweepRow, TrialRow, abandoned
 
 _T = TypeVar("_T")
 
@@ -23,7 +23,11 @@ class Snapshot(NamedTuple):
 
     def is_outdated(self, row: TrialRow) -> bool:
         """Tell whether its result is from other code than the latest sweep's. A Pool has no code of its own."""
-        return row.state == "ok" and self.sweep.function not in ("", row.function)
+        return row.state == "ok" and (row.function == MIXED or self.sweep.function not in ("", row.function))
+
+
+def listed(indices: Sequence[int]) -> str:
+    return ", ".join(map(str, indices[:8])) + (", ..." if indices[8:] else "")
 
 
 def look(

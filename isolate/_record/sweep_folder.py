@@ -21,12 +21,11 @@ from .._results.reports import numbered
 from .._results.results import AttemptRecord
 from .._supervisor.events import Outcome, Past, Printed, Progress, Recorded, Retrying, Started
 from . import known, rows
-from .logs import LOG, Logs
+from .logs import LOG, Logs, mark_killed
 from .names import PARAMETERS, write_parameters
 from .plain import Parameters, plain
 from .resume_file import Entry
-from .rows import TrialRow
-from .trials import Form
+from .rows import Form, TrialRow
 from .writer import Writer
 
 
@@ -50,11 +49,19 @@ class SweepFolder:
         self._logs = Logs(self.log, path, marks=True)
         self._users = {"supervisor", "caller"}
         self._finished = False
+        self.passed_over: str | None = None  # a folder that had a new trial's name, and is not in the record
+        for row in self._writer.killed:
+            mark_killed(self.path / row.folder / LOG, row.history)
         known.remember(self.path)
 
     @property
     def sweep(self) -> int:
         return self._writer.sweep.number
+
+    @property
+    def earlier_name(self) -> str:
+        """That of the function of the call before this one."""
+        return self._writer.earlier_name
 
     def directory(self, index: int) -> str:
         return os.path.join(self.path, self._rows[index].folder)
@@ -69,6 +76,8 @@ class SweepFolder:
         if (found := self._writer.find(point.entry)) is None:
             name, params = point.describe()
             number, folder = self._writer.claim(name)
+            if folder != name and not self._writer.has_folder(name):
+                self.passed_over = name
             row = TrialRow(number, *point.entry, folder, *params[:2], self.sweep, index, point.function)
             self._writer.put(row, params.pickles)
             return row
@@ -96,21 +105,24 @@ class SweepFolder:
     def past(self, index: int) -> Past:
         """Return what a trial that is about to run goes on from. Deleting its folder starts it afresh."""
         with self._lock:
-            row = self._rows[index]
+            row, point = self._rows[index], self._points[index]
             if row.state == "ok":  # its value no longer loads
                 self._put(index, row := row._replace(state="waiting", was="ok"))
-        return self._writer.past(row) if row.attempts != "[]" and self.has_folder(row) else Past()
+        changed = row.function != point.function
+        if not self.has_files(row):
+            # With no checkpoint, it goes on only as a retry does: unfinished, and with the same code.
+            same_try = row.was != "ok" and not changed and os.path.isdir(self.directory(index))
+            return self._writer.past(row) if same_try else Past()
+        if changed:
+            self._points[index] = point._replace(function=rows.MIXED)
+        return self._writer.past(row)
 
-    def has_folder(self, row: TrialRow) -> bool:
-        return os.path.isdir(self.path / row.folder)
-
-    def has_traces(self, row: TrialRow) -> bool:
-        """Tell whether earlier attempts have left anything that the next one would go on from."""
-        if row.attempts == "[]" or not self.has_folder(row):
+    def has_files(self, row: TrialRow) -> bool:
+        """Tell whether earlier attempts have left anything that the next one could go on from."""
+        try:
+            return bool(set(os.listdir(self.path / row.folder)) - {LOG, PARAMETERS})
+        except OSError:
             return False
-        return bool(
-            set(os.listdir(self.path / row.folder)) - {LOG, PARAMETERS} or self._writer.past(row).reports
-        )
 
     def set_params(self, index: int, params: Parameters) -> None:
         with self._lock:

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import os
-import pickle
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from .._display import error_text
 from .._results.results import Trial
 from .._supervisor.events import Outcome
-
-Form = Literal["value", "ranks", "batch"]  # rank 0's value; a list of every rank's; the one in joblib's list
-
-
-def value_of(outcome: Outcome, form: Form) -> Any:
-    if form == "ranks":
-        return list(map(pickle.loads, outcome.values))
-    value = pickle.loads(outcome.values[0])
-    return value[0] if form == "batch" else value
 
 
 def trial_of(outcome: Outcome, params: Any, value: Any, log: str | None, shown: Any = None) -> Trial:

@@ -57,13 +57,17 @@ class Writer:
             except database.DAMAGE as error:
                 raise database.damaged(folder, error) from None
             self._db.execute("PRAGMA busy_timeout = 20")
+            self._file = (folder / database.NAME).stat()
             self._held = held.pop_all()
 
     def _begin(self, name: str, function: str, total: int | None) -> None:
         """Close what the last sweep left open, and forget the points that it never started."""
         db = self._db
-        latest = db.execute("SELECT number, written FROM sweeps ORDER BY number DESC LIMIT 1").fetchone()
-        number, written = latest or (0, 0.0)
+        latest = db.execute(
+            "SELECT number, written, name FROM sweeps ORDER BY number DESC LIMIT 1"
+        ).fetchone()
+        number, written, earlier_name = latest or (0, 0.0, '""')
+        self.earlier_name: str = json.loads(earlier_name)
         db.execute("UPDATE sweeps SET state='interrupted' WHERE state='running'")
         present = set(os.listdir(self._folder))
         unstarted = db.execute("SELECT id, folder FROM trials WHERE attempts='[]'").fetchall()
@@ -71,7 +75,9 @@ class Writer:
             "DELETE FROM trials WHERE id=?", ([each] for each, name in unstarted if name not in present)
         )
         left = db.execute("SELECT * FROM trials WHERE state IN (?, ?)", rows.UNFINISHED).fetchall()
-        db.executemany(_REPLACE, (rows.abandoned(TrialRow(*row), written) for row in left))
+        closed = [(row.state, rows.abandoned(row, written)) for row in map(TrialRow._make, left)]
+        db.executemany(_REPLACE, (row for _, row in closed))
+        self.killed = [row for state, row in closed if state == "running"]
         self._last_id: int = db.execute("SELECT coalesce(max(id), 0) FROM trials").fetchone()[0]
         host, now = socket.gethostname(), time.time()
         self.sweep = SweepRow(
@@ -115,13 +121,9 @@ class Writer:
 
     def claim(self, name: str) -> tuple[int, str]:
         """Return the id and the folder's name for a new row. What has that name already is someone else's."""
-        with self._reading() as db:
+        with self._lock:
             free, number = name, 1
-            while (
-                free.lower() in self._names
-                or os.path.lexists(self._folder / free)
-                or db.execute("SELECT 1 FROM trials WHERE folder=?", [free]).fetchone()
-            ):
+            while self.has_folder(free) or os.path.lexists(self._folder / free):
                 free = f"{name}_{(number := number + 1)}"
             self._names.add(free.lower())
             self._last_id += 1
@@ -141,6 +143,12 @@ class Writer:
             change.pickles = change.pickles if pickles is None else pickles
             change.reports = change.reports if reports is None else reports
 
+    def has_folder(self, name: str) -> bool:
+        with self._reading() as db:
+            return name.lower() in self._names or bool(
+                db.execute("SELECT 1 FROM trials WHERE folder=?", [name]).fetchone()
+            )
+
     def save(self) -> str | None:
         """Write what has changed. Returns a warning if that fails."""
         with self._lock:
@@ -153,8 +161,20 @@ class Writer:
             except sqlite3.Error as error:
                 if "locked" in str(error):  # a reader that met a commit halfway holds it for an instant
                     return None
-                return self._failed(error, began)
+                if self._is_in_place():
+                    return self._failed(error, began)
+        if not self._is_in_place():
+            return (
+                f"The record in {self._folder} has been deleted or moved. The sweep goes on, but the next "
+                "call will not find its results there."
+            )
         return None
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self._file, (self._folder / database.NAME).stat())
+        except OSError:
+            return False
 
     def _save(self) -> None:
         # Smallest first, so that a value too large to fit does not block the rest.

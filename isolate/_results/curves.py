@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import require
-from .._text import brief, keywords, one_line, suggestion
+from .._text import brief, keywords, one_line, shorten
 from .reports import Report, as_dicts, unpack
 from .table import spread
 from .varying import is_same
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 _MOST_NAMED = 20  # in the legend
 _MOST_MARKED = 30  # points on a curve
 _DASHES = ("-", "--", ":", "-.")
+
+
+class _Point(NamedTuple):
+    x: Any
+    y: Any
+    progress: float  # how far training had come; NaN if the reports do not say
 
 
 def curves(trials: Sequence[Trial]) -> Any:
@@ -86,23 +93,29 @@ def plot_curves(trials: Sequence[Trial], metric: str, x: str | None, ax: Any) ->
 def _points(
     trial: Trial, reports: list[Report], rows: list[dict[str, Any]], metric: str, x: str | None
 ) -> list[tuple[Any, Any]]:
-    points: list[tuple[Any, Any]] = []
+    points: list[_Point] = []
     turns: dict[frozenset[str], int] = {}
-    attempt = 0
+    attempt = redone = 0
     for report, row in zip(reports, rows, strict=True):
         if row.get(metric) is None or (x is not None and row.get(x) is None):
             continue
         turns[frozenset(report.metrics)] = report.turn + 1
-        at = sum(turns.values()) - 1 if x is None else row[x]
+        at = sum(turns.values()) - 1 - redone if x is None else row[x]
         if x == "time" and x not in report.metrics:
             at -= trial.history[0].began if trial.history else reports[0].time
         for name, number in ((x, at), (metric, row[metric])):
             if not isinstance(number, (int, float)):
                 raise TypeError(f"trial {trial.index} reported {name}={brief(number)}, which is not a number")
-        if report.attempt != attempt:  # it went back to its checkpoint, or to the start
-            attempt, points = report.attempt, [point for point in points if point[0] < at]
-        points.append((at, row[metric]))
-    return points
+        progress = row.get("step", row.get("epoch")) if x is None else at
+        progress = progress if isinstance(progress, (int, float)) else math.nan
+        if report.attempt != attempt:  # it may have gone back to its checkpoint, or to the start
+            attempt = report.attempt
+            back = next((i for i, point in enumerate(points) if point.progress >= progress), len(points))
+            if x is None and points[back:]:
+                redone, at = redone + at - points[back].x, points[back].x
+            del points[back:]
+        points.append(_Point(at, row[metric], progress))
+    return [point[:2] for point in points]
 
 
 def _why_nothing(names: list[str], metric: str, x: str | None) -> str:
@@ -110,7 +123,9 @@ def _why_nothing(names: list[str], metric: str, x: str | None) -> str:
         return "there is nothing to plot: no trial has called isolate.report()"
     for name in (metric, x):
         if name is not None and name not in names:
-            return f"no trial has reported {name!r}.{suggestion(str(name), names) or f' There are {brief(names)}.'}"
+            return (
+                f"no trial has reported {name!r}. Reports have {shorten(', '.join(map(repr, names)), 300)}."
+            )
     return f"no report has a value for {metric!r}" + (f" together with one for {x!r}" if x else "")
 
 

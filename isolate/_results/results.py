@@ -158,7 +158,7 @@ class Results(list[_T]):
     def plot_curves(self, metric: str, x: str | None = None, ax: Any = None) -> Any:
         """Draw a line for each trial: `metric` against the metric `x`, or against the report's number.
 
-        Where a retry went over the same `x` again, only the retry is drawn. Returns the matplotlib Axes.
+        Where a retry went over the same ground again, only the retry is drawn. Returns the matplotlib Axes.
         """
         from .curves import plot_curves
 

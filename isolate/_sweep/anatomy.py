@@ -9,7 +9,7 @@ import math
 import pathlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from .._shipping.code import global_names, nested
 SCALARS = frozenset({type(None), bool, int, float, complex, str})
 _HEAP_TYPE = 1 << 9
 _SMALL = 1000  # items in a container or an array that still counts as a setting
+_LARGE = 100_000_000  # elements; more take seconds to read
 _DEFINITIONS = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _SETTINGS = (*_DEFINITIONS, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
 
@@ -105,6 +106,26 @@ def used_globals(fn: FunctionType) -> dict[str, Any]:
             read = {word for code in nested(fn.__code__) for word in code.co_names} & vars(module).keys()
             used.update({f"{name}.{word}": vars(module)[word] for word in read if not word.startswith("__")})
     return {name: setting(value) for name, value in used.items()}
+
+
+def captured_data(functions: Iterable[Any]) -> list[Any]:
+    """Return what has a shape among their globals and closures, and one container down, unless it is huge."""
+    values = []
+    for fn in functions:
+        if isinstance(fn, FunctionType):
+            values += [*cells(fn), *map(fn.__globals__.get, global_names(fn.__code__))]
+    for value in list(values):
+        if isinstance(value, (dict, list, tuple)) and len(value) <= _SMALL:
+            values += value.values() if isinstance(value, dict) else value
+    shaped = {id(value): value for value in values if hasattr(type(value), "shape")}
+    return [value for value in shaped.values() if _size(value) <= _LARGE]
+
+
+def _size(value: Any) -> float:
+    try:
+        return int(math.prod(value.shape))
+    except Exception:  # a placeholder's shape has holes
+        return math.inf
 
 
 def members(cls: type) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -60,6 +61,16 @@ def version(functions: Iterable[Any], given: Mapping[str, Any], backends: Sequen
 
     code = sorted({as_far_as_known(setting(fn), "settings") for fn in functions})
     return fingerprint((code, {name: as_far_as_known(value, "whole") for name, value in given.items()}))
+
+
+def digest_of_data(functions: Iterable[Any]) -> list[str]:
+    """Digest the arrays and tables that the functions read from their globals and closures."""
+    digests = set()
+    for value in anatomy.captured_data(functions):
+        with contextlib.suppress(Exception):  # its state cannot be read
+            if (content := anatomy.data(value)) is not None:
+                digests.add(fingerprint(content))
+    return sorted(digests)
 
 
 class _Walk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections import Counter
@@ -15,9 +16,8 @@ from .._options import Options
 from .._record.names import folder_name
 from .._record.plain import Parameters
 from .._record.resume_file import Entry, Stored
-from .._record.rows import TrialRow
+from .._record.rows import Form, TrialRow
 from .._record.sweep_folder import Point, SweepFolder
-from .._record.trials import Form
 from .._results.results import Trial
 from .._supervisor.events import Failure, Outcome, Past, Recorder
 from .._text import count, one_line
@@ -25,7 +25,7 @@ from .fingerprint import Reading
 from .points import Points, point_of
 from .records import Origin, Records
 
-_CHANGED = "The function, its fixed values or the seed have changed since"
+_CHANGED = "The function or its inputs (global data, fixed=, env=, initargs=, seed=) have changed since"
 
 
 class Kind(NamedTuple):
@@ -34,7 +34,7 @@ class Kind(NamedTuple):
     name: str  # its function's
     total: int | None
     resumes: bool
-    form: Form
+    every_rank: bool
     concludes: bool
 
 
@@ -56,6 +56,11 @@ class InDirectory(Records):
         self._skipped = self._announced = 0
         self._said: set[str] = set()
         self._lock = threading.RLock()
+
+    def read_code(self, functions: Sequence[Any]) -> None:
+        """The resume file's version cannot cover more than it did, or every older file would seem changed."""
+        super().read_code(functions)
+        self._version = _digest(self._file_version + self._points.version_of_inputs(functions))
 
     def open(self, undo: contextlib.ExitStack) -> list[Recorder]:
         recorders, kind = super().open(undo), self._kind
@@ -101,7 +106,8 @@ class InDirectory(Records):
         self._compare(row, self._version)
         in_file = self._points.recorded(index, params)
         if row.state == "ok":
-            self._found[index] = Stored(row.function, self._folder.result(index)), in_file is None
+            function = self._file_version if row.function == self._version else row.function
+            self._found[index] = Stored(function, self._folder.result(index)), in_file is None
         elif in_file:
             self._found[index] = in_file, False
         return self._found[index][0].outcome if index in self._found else None
@@ -113,6 +119,8 @@ class InDirectory(Records):
         key = _digest(self._key(index, fn, "names", None) + self._key(index, params, "whole", {}))
         with self._lock:
             entry = _next(self._repeats, key)
+        if isinstance(fn, functools.partial) and type(params) is dict and not params:
+            params = point_of(fn.args, fn.keywords)
         point = self._point(entry, params, version)._replace(form="batch" if batched else "value")
         self._compare(self._folder.enter(index, point, resumes=False), version)
 
@@ -124,32 +132,45 @@ class InDirectory(Records):
             ending = "-".join(filter(None, (number, entry[0][:8], str(entry[1] + 1) if entry[1] else "")))
             return folder_name(params, ending, self._constants), self._packer.pack(params)
 
-        return Point(entry, version, self._kind.form, describe)
+        form: Form = "ranks" if self._kind.every_rank else "value"
+        return Point(entry, version, form, describe)
 
     def _compare(self, row: TrialRow, version: str) -> None:
-        topic, where = "kept" if row.state == "ok" else "unfinished", self._options.directory
-        if row.function == version or topic in self._said:
-            return
-        if topic == "kept":
-            text = (
-                f"results in {where} were recorded. They are kept; use another directory= to run them again."
+        """Say so if something that the trial gets, or does not get, is not what this call would have made."""
+        where, before, now = self._options.directory, self._folder.earlier_name, self._kind.name
+        if name := self._folder.passed_over:
+            self._say_once(
+                "unknown",
+                f"{where}/{name} is not in the record, so it is left as it is, and its trial starts afresh in a "
+                "new folder. Others may too.",
             )
-        elif self._folder.has_traces(row):
-            text = (
-                f"trial {row.position} last ran in {where}/{row.folder}. It finds its old files there, checkpoints "
-                "included, and other trials may too. Delete a trial's folder to start it afresh."
-            )
-        else:
+        if row.function == version:
             return
-        self._said.add(topic)
-        warn(f"{_CHANGED} {text}")
+        other = f"The last call ran {before}(), not {now}(). " if before and now and before != now else ""
+        changed = other + _CHANGED
+        if row.state == "ok":
+            advice = "They are kept; use another directory= to run them again."
+            self._say_once("kept", f"{changed} results in {where} were begun. {advice}")
+        elif "unfinished" not in self._said and self._folder.has_files(row):
+            self._say_once(
+                "unfinished",
+                f"{changed} trial {row.position} began in {where}/{row.folder}. It finds its old files there, "
+                "checkpoints included, so its result will be marked as outdated. Others may too. Delete a trial's "
+                "folder to start it afresh.",
+            )
+
+    def _say_once(self, subject: str, text: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            warn(text)
 
     def skipped(self, trial: Trial) -> None:
         stored, only_here = self._found.pop(trial.index)
         if only_here and self._file and (trouble := self._file.add(stored)):
             warn(trouble)
         if not self._folder.has_result(trial.index):
-            self._folder.adopt(stored.outcome, stored.function)
+            function = self._version if stored.function == self._file_version else stored.function
+            self._folder.adopt(stored.outcome, function)
             self._folder.show_value(trial.index, trial.value)
         self._skipped += 1
         self._folder.forget(trial.index)

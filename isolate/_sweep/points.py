@@ -15,7 +15,7 @@ from .._errors import warn
 from .._options import Options
 from .._shipping.reach import called_from
 from .._text import keywords
-from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value, version
+from .fingerprint import NoFingerprint, Reading, digest_of_data, fingerprint, fingerprint_by_value, version
 from .keys import digest, function_digest, sound_digest, trial_seed
 
 if TYPE_CHECKING:
@@ -45,6 +45,15 @@ class Points:
 
     def version(self, functions: Sequence[Any]) -> str:
         return version(functions, {**self._options.fixed, "#seed": self._options.seed}, self._backends())
+
+    def version_of_inputs(self, functions: Sequence[Any]) -> str:
+        """Cover what `version` leaves out."""
+        given = {
+            "env": self._options.env,
+            "initargs": self._options.initargs,
+            "data": digest_of_data(functions),
+        }
+        return version((), given, self._backends())
 
     def version_of_call(self, fn: Any) -> str:
         return version([fn, *called_from([fn])], {}, self._backends())

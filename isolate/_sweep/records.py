@@ -39,16 +39,16 @@ class Records:
         self._root = new_root()
         self._file: ResumeFile | None = None
         self._functions: Sequence[Any] = ()
-        self._version = ""
+        self._file_version = ""
 
     def read_code(self, functions: Sequence[Any]) -> None:
         """`functions` are all that a trial can reach."""
         if self._options.resume or self._options.directory:
-            self._functions, self._version = functions, self._points.version(functions)
+            self._functions, self._file_version = functions, self._points.version(functions)
 
     def open(self, undo: contextlib.ExitStack) -> list[Recorder]:
         if self._options.resume:
-            self._file = self._points.open_file(self._options.resume, self._functions, self._version)
+            self._file = self._points.open_file(self._options.resume, self._functions, self._file_version)
             undo.callback(self._file.close)
         return [recorder for recorder in (self._logs, self._file) if recorder]
 

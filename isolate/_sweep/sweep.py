@@ -25,7 +25,7 @@ from .._errors import IsolateError, TrialCancelled, TrialFailed, warn
 from .._node.local import LocalNode
 from .._node.protocol import Node, Notice
 from .._options import Options
-from .._record.trials import Form, trial_of, value_of
+from .._record.trials import trial_of
 from .._results.replay import Replays
 from .._results.results import Trial
 from .._shipping import pickling
@@ -114,7 +114,7 @@ class Sweep:
         self._display = Display(options, total)
         self._display.params = self._params
         self._display.show_failures, self._display.live_by_default = show_failures, live
-        self._form: Form = "ranks" if every_rank else "value"
+        self._every_rank = every_rank
         self._conclude = conclude
         self._to_run = total  # trials that have neither succeeded nor failed
         self._numbers = itertools.count()
@@ -131,7 +131,7 @@ class Sweep:
             from .in_directory import InDirectory, Kind
 
             name = name_of(entry or fn) if fn is not None else ""
-            kind = Kind(name, total, not on_demand and not every_rank, self._form, conclude is not None)
+            kind = Kind(name, total, not on_demand and not every_rank, every_rank, conclude is not None)
             self._records: Records = InDirectory(*shared, kind, self.notice)
         else:
             self._records = Records(*shared)
@@ -358,7 +358,11 @@ class Sweep:
         value = problem = None
         if not outcome.failure:
             try:
-                value = value_of(outcome, self._form)
+                value = (
+                    list(map(pickle.loads, outcome.values))
+                    if self._every_rank
+                    else pickle.loads(outcome.values[0])
+                )
             except Exception as caught:
                 problem = caught.with_traceback(None)  # its frames would keep the sweep's data alive
                 cause = f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}"
