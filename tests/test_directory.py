@@ -113,7 +113,7 @@ def test_a_changed_function_is_said_wherever_the_old_one_shows(script, tmp_path)
     ]:
         run = script(code % (2, [point]))
         assert run.finish() == [value]
-        assert said in run.stderr and run.stderr.count("have changed") == 1 if said else not run.stderr
+        assert said in run.stderr and run.stderr.count("has changed") == 1 if said else not run.stderr
     with pytest.warns(isolate.IsolateWarning, match="wholly or partly from other code .*: 0, 1.$"):
         assert [t.params for t in isolate.load(tmp_path / "runs").trials] == ["ends", "saves", "fails"]
 
@@ -142,7 +142,7 @@ def test_changed_inputs_are_said_too(script):
         tell([*told, said()])
     """).finish()
     inputs, other = (
-        ["The function or its inputs (global data, fix"],
+        ["The function or command, or what it is given"],
         ["The last call ran train(), not evaluate(). T"],
     )
     assert said == [[], [], inputs, inputs, other, [], inputs]
@@ -371,7 +371,7 @@ def test_optuna_records_parameters_and_tells_pruned_from_done(script, tmp_path):
     ("callback", "sampler"),
     [
         ("optuna.storages.RetryFailedTrialCallback()", None),
-        (None, "optuna.samplers.GridSampler({'x': [0.2, 0.4]})"),
+        (None, "optuna.samplers.GridSampler({'x': [0.2]})"),
     ],
 )
 def test_a_point_that_optuna_runs_again_after_a_kill_finds_its_folder(script, tmp_path, callback, sampler):

@@ -32,7 +32,12 @@ _MOST_LISTED = 100_000  # points that imap reads ahead for the record, if the gr
 def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -> Results[_T]:
     """Run `fn` once for each point of the grid, each in its own process on its own device.
 
-    Returns the values in grid order.
+        results = isolate.map(train, {"lr": [1e-3, 1e-2], "hidden": [64, 256]})
+        results.best("max").params
+
+    A dict of lists gives every combination, as keywords; any other iterable gives a point for each item.
+    Returns `Results`: the values in grid order, with `.trials` for the rest. If trials fail, the others
+    finish and `SweepError` is raised; `isolate.debug` runs a failed one again in this process.
     """
     __tracebackhide__ = True
     settings = parse("map", options)

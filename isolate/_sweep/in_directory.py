@@ -25,7 +25,9 @@ from .fingerprint import Reading
 from .points import Points, point_of
 from .records import Origin, Records
 
-_CHANGED = "The function or its inputs (global data, fixed=, env=, initargs=, seed=) have changed since"
+_CHANGED = (
+    "The function or command, or what it is given (data, fixed, env, initargs, seed), has changed since"
+)
 
 
 class Kind(NamedTuple):
@@ -149,7 +151,7 @@ class InDirectory(Records):
         other = f"The last call ran {before}(), not {now}(). " if before and now and before != now else ""
         changed = other + _CHANGED
         if row.state == "ok":
-            advice = "They are kept; use another directory= to run them again."
+            advice = "They are kept; use another directory to run them again."
             self._say_once("kept", f"{changed} results in {where} were begun. {advice}")
         elif "unfinished" not in self._said and self._folder.has_files(row):
             self._say_once(
