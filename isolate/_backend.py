@@ -57,6 +57,8 @@ class Fault:
     """False if the error has other causes too. Such a trial gets one larger retry, if it was capped."""
     by_driver: bool = False
     """True if the allocation was outside the framework's allocator, so that no cap can have refused it."""
+    keeps_reserve: bool = False
+    """Uncapped, the framework leaves a part of the GPU unused, which a cap would let it have."""
 
 
 @public

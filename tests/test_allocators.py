@@ -15,6 +15,7 @@ GIB = 1 << 30
 CAPPED = {"gpus": ("GPU-a",), "memory_limit": 4 * GIB, "memory_total": 16 * GIB}
 CLEAR, PERHAPS = Fault("gpu_memory"), Fault("gpu_memory", certain=False)
 DRIVER, HANDLE = replace(CLEAR, by_driver=True), replace(PERHAPS, by_driver=True)
+RESERVE = replace(CLEAR, keeps_reserve=True)
 TEXTS = {
     "Triton Error [CUDA]: out of memory": DRIVER,
     "ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'": DRIVER,
@@ -22,9 +23,10 @@ TEXTS = {
     "Failed to launch the kernel. Status: out of memory": DRIVER,
     "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has": Fault("gpu_memory", 1536 * MIB),
     "No valid config found!\nRESOURCE_EXHAUSTED: Out of memory while trying to allocate 95420720 bytes.": Fault(
-        "gpu_memory", 95420720
+        "gpu_memory", 95420720, keeps_reserve=True
     ),
-    "ResourceExhaustedError: Graph execution error:\n\nOOM when allocating on device:GPU:0": CLEAR,
+    "ResourceExhaustedError: Graph execution error:\n\nOOM when allocating on device:GPU:0": RESERVE,
+    "Failed copying input tensor: Dst tensor is not initialized.": RESERVE,
     "ResourceExhaustedError: OOM when allocating on device:CPU:0 by allocator cpu": Fault("host_memory"),
     "RESOURCE_EXHAUSTED: Out of memory allocating 281474976710656 bytes.": Fault("host_memory"),
     "GET was unable to find an engine to execute this computation": PERHAPS,

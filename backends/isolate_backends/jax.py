@@ -12,7 +12,7 @@ from typing import Any
 from isolate import Backend, Fault, Settings, Usage
 
 from . import xla
-from .common import CapBreakers, is_users, requested
+from .common import CapBreakers, is_users
 
 _CAP_BREAKERS = CapBreakers("XLA_PYTHON_CLIENT_ALLOCATOR", "TF_FORCE_UNIFIED_MEMORY")
 _PER_PROCESS = re.compile(r"platform|visible_devices|num_cpu_devices|backend|default_device|collectives")
@@ -103,7 +103,7 @@ class JaxBackend(Backend):
             return xla.diagnose(text)
         if not is_started() or sys.modules["jax"].default_backend() == "cpu":
             return Fault("host_memory")
-        return Fault("gpu_memory", requested(text))
+        return xla.exhausted(text)
 
     def diagnose_output(self, text: str) -> Fault | None:
         return xla.diagnose(text)

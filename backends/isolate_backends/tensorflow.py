@@ -149,11 +149,11 @@ class TensorFlowBackend(Backend):
 
     def diagnose_output(self, text: str) -> Fault | None:
         if "Dst tensor is not initialized" in text:  # a copy to the GPU found no room
-            return Fault("gpu_memory")
+            return xla.exhausted()
         if found := re.search(r"ResourceExhaustedError: (.*(OOM|memory|allocat).*)", text, re.DOTALL):
             cause = found[1]
             on_host = re.search(r"by allocator (mkl)?cpu", cause) or ("CPU:" in cause and "GPU" not in cause)
-            return Fault("host_memory" if on_host else "gpu_memory")
+            return Fault("host_memory") if on_host else xla.exhausted()
         return xla.diagnose(text)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
