@@ -189,10 +189,5 @@ class Tail:
         return "\n".join(text for text in texts if text is not None).splitlines()
 
 
-def final_lines(data: bytes) -> list[str]:
-    lines = Lines()
-    return "\n".join(filter(None, (lines.feed(data), lines.end()))).splitlines()
-
-
 def _text(data: bytes) -> str:
     return printable(data.decode(errors="replace"))
