@@ -278,7 +278,8 @@ def test_the_view_is_updated_in_place_and_shows_markup_as_text(kernel, tmp_path)
     shown = html.unescape(re.sub("<.*?>", "", view))
     assert "0 of 3 done, 1 failed, 2 running" in shown
     assert f"n=2, tag={tag!r}" in shown
-    assert re.search(rf"GPU 0 .* of 16.0 GiB +trial \d .*{re.escape(tag)}.*GPU 1 .* GiB +trial \d", shown)
+    card = r".* of 16.0 GiB, 0% busy +trial \d"
+    assert re.search(rf"GPU 0 {card} .*{re.escape(tag)}.*GPU 1 {card}", shown)
     assert f"raised ValueError: {tag}" in kernel.text(cell)
     (tmp_path / "go").touch()
     assert not kernel.finish(cell)
