@@ -490,6 +490,15 @@ def test_an_error_that_may_mean_memory_gets_one_larger_cap(options, attempts):
     assert len(caps) == attempts and (attempts == 1 or caps[1] >= 2 * caps[0])
 
 
+def test_a_framework_that_keeps_a_reserve_gets_the_whole_card_as_its_last_cap():
+    world = World([8])
+    world.add()
+    while world.running:
+        world.end(*world.running, "gpu_memory", keeps_reserve=True)
+        world.decide()
+    assert [start.slot.share.cap for start in world.starts] == [None, 8 * GIB - 640 * MIB]
+
+
 def test_the_context_is_measured_for_each_model_of_card():
     world = World([16, 80], memory="1GB")
     first = {start.slot.readings[0].index: start.slot.number for start in world.add(2)}

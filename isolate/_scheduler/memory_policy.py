@@ -134,23 +134,23 @@ class MemoryPolicy:
         is_enough = cap >= _SMALLEST_CAP or isinstance(request.memory, int)
         return Share(max(asked, min(asked + slack, free(gpu))), cap) if is_enough else None
 
-    def share(self, gpu: GpuReading, slots: int, floor: int, largest: int) -> Share | None:
+    def share(self, gpu: GpuReading, slots: int, floor: int, largest: int, needs_cap: bool) -> Share | None:
         """Return what a trial that needs a cap of at least `floor` gets here; None if it does not belong."""
         overhead = self.overhead(gpu)
         if floor and floor + overhead > _ALONE_FROM * largest:
-            return self._all_of(gpu) if free(gpu) >= 0.95 * largest else None
+            return self._all_of(gpu, needs_cap) if free(gpu) >= 0.95 * largest else None
         if floor + overhead > free(gpu):
             return None
         if slots == 1:
-            return self._all_of(gpu)
+            return self._all_of(gpu, needs_cap)
         # When GPUs are lost, n_jobs may ask the rest for more than they could ever hold.
         slots = max(1, min(slots, (gpu.total - gpu.caller) // (overhead + _SMALLEST_CAP)))
         booking = max(free(gpu) // slots, floor + overhead)
         return Share(booking, booking - overhead) if booking - overhead >= _SMALLEST_CAP else None
 
-    def _all_of(self, gpu: GpuReading) -> Share | None:
+    def _all_of(self, gpu: GpuReading, needs_cap: bool) -> Share | None:
         cap = free(gpu) - self.overhead(gpu)
-        return Share(free(gpu), cap if self.confined else None) if cap >= _SMALLEST_CAP else None
+        return Share(free(gpu), cap if self.confined or needs_cap else None) if cap >= _SMALLEST_CAP else None
 
     def problem(self, survey: Survey, request: Request) -> str:
         """Say why no amount of waiting would let the node run such a trial, if that is so."""

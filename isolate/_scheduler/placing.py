@@ -208,7 +208,7 @@ class Placer:
             if free(gpu) >= queued.wants and (lenient or not self._is_doubtful(gpu, queued)):
                 slots = policy.slots(gpu, survey, gpus, request)
                 if request.memory is None:
-                    share = policy.share(gpu, slots, queued.floor, largest)
+                    share = policy.share(gpu, slots, queued.floor, largest, queued.needs_cap)
                 else:
                     share = policy.share_as_asked(gpu, request, queued.slack)
                 if share:

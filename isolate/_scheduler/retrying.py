@@ -63,11 +63,12 @@ def _move(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:
 
 def _make_room(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
     booking, cap = slot.share
-    if not slot.gpus or queued.growth > _GROWTH_STEPS:
+    if not slot.gpus or queued.growth > _GROWTH_STEPS + 1:
         return False
     if queued.request.memory is not None:
         return outcome.certain and slot.failed_below_cap(outcome) and _clear_around(placer, slot, queued)
-    alone = cap is None or (placer.policy.confined and booking >= 0.95 * placer.largest(queued.request))
+    always_capped = placer.policy.confined or queued.needs_cap
+    alone = cap is None or (always_capped and booking >= 0.95 * placer.largest(queued.request))
     if not outcome.certain:
         if alone or queued.had_benefit_of_doubt:
             return False
@@ -77,7 +78,7 @@ def _make_room(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
         placer.policy.sizing.time(outcome.seconds, finished=False)
     queued.growth += 1
     if alone:
-        return _find_roomier(placer, slot, queued, outcome)
+        return _find_roomier(placer, slot, queued, outcome) or _lift_reserve(slot, queued, outcome)
     # One large request says how much is missing; a small one says only that the cap was reached.
     had = cap or booking
     floor = max(with_margin(outcome.need), int(had * (1.3 if outcome.requested > had // 2 else 2)))
@@ -106,4 +107,12 @@ def _find_roomier(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Atte
         queued.was_crowded_out = True
     queued.floor, queued.wants = _EVERYTHING, wants
     _doubt(placer, slot, queued)
+    return True
+
+
+def _lift_reserve(slot: Slot, queued: QueuedTrial, outcome: AttemptOutcome) -> bool:
+    """A cap of the whole GPU gives some frameworks more than they would take by themselves."""
+    if not outcome.keeps_reserve or slot.share.cap is not None or outcome.need > slot.share.booking:
+        return False
+    queued.floor, queued.needs_cap = _EVERYTHING, True
     return True

@@ -22,6 +22,7 @@ class AttemptOutcome(NamedTuple):
     overhead: int = 0  # of its context, if that was measured
     certain: bool = True  # that it was memory that ran out
     by_driver: bool = False  # the allocation that failed was none that a cap counts
+    keeps_reserve: bool = False  # uncapped, its framework leaves a part of the GPU unused
     squeezed: bool = False  # the next worker's context took a part of its booking
 
     @property
@@ -45,6 +46,7 @@ class QueuedTrial:
     wanting_since: float | None = None  # no GPU has had that much
     avoid: frozenset[str] = frozenset()  # GPUs that it calls broken
     doubts: frozenset[str] = frozenset()  # GPUs that it failed on, and that may not suit this sweep
+    needs_cap: bool = False  # even when it runs alone
     had_benefit_of_doubt: bool = False
     was_crowded_out: bool = False
 

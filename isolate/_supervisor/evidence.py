@@ -11,6 +11,7 @@ from .._gpu import faults
 from .._lines import Tail
 from .._node.protocol import Exited, Output
 from .._options import Options
+from .._scheduler.memory_policy import free
 from .._scheduler.slots import AttemptOutcome, Kind, Slot
 from .._text import MIB, size
 from .._wire.messages import Raised, Returned
@@ -105,9 +106,8 @@ class Evidence:
         overhead = max((returned.overhead or 0 for returned in self.returned.values()), default=0)
         peak = max(peaks, default=self._most_held or None)
         fault = self._fault() or Fault("gpu_memory")
-        return AttemptOutcome(
-            kind, seconds, peak, fault.requested, overhead, fault.certain, fault.by_driver, self.squeezed
-        )
+        nature = (fault.certain, fault.by_driver, fault.keeps_reserve)
+        return AttemptOutcome(kind, seconds, peak, fault.requested, overhead, *nature, self.squeezed)
 
     def _fault(self) -> Fault | None:
         """Return what the first cause says about the machine."""
@@ -169,7 +169,8 @@ class Evidence:
 
     def _cap_advice(self) -> str:
         slot, (booking, cap) = self._slot, self._slot.share
-        if cap is None:
+        given = slot.request.memory is not None
+        if cap is None or (not given and booking >= min(map(free, slot.readings))):
             taken = booking - slot.least_free
             others = f" Another process then took {size(taken)}." if taken * 20 > booking else ""
             return f"It had the GPU to itself, with {size(booking)} free.{others}" if slot.gpus else ""
@@ -178,7 +179,6 @@ class Evidence:
                 f"Its cap of {size(cap)} was not the cause: the GPU itself had no room. Look for other "
                 "processes on it, and for memory that no cap covers (context_overhead= books that)."
             )
-        given = slot.request.memory is not None
         return f"Its cap was {size(cap)}, set by memory=. isolate never raises a cap that you give." * given
 
 
