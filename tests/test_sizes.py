@@ -3,7 +3,7 @@
 import pytest
 
 from client import ENV
-from gpusim import MIB
+from gpusim import MIB, Card
 
 GIB = 1024 * MIB
 
@@ -35,7 +35,7 @@ def test_ranks_and_timeouts_follow_the_point_and_none_means_the_default(script, 
         asked = []
         results = isolate.map(
             train, [dict(ranks=2, limit=None), dict(ranks=None, limit=None), dict(ranks=None, limit=0.2)],
-            ranks=lambda p: p["ranks"], trial_timeout=lambda p: p["limit"], memory=asked.append, on_error="keep",
+            ranks=lambda p: p.pop("ranks"), trial_timeout=lambda p: p["limit"], memory=asked.append, on_error="keep",
         )
         tell([*results[:2], results[2].summary, len(asked)])
     """
@@ -72,8 +72,8 @@ def test_a_request_that_cannot_be_met_names_its_point(script, machine):
     expected = [
         "DeviceError: Point 2 (size=40): A trial cannot fit: it needs 40.0 GiB",
         "DeviceError: Point 2 (size=40): A trial needs 40 GPUs",
-        "Point 0 (size=1) got no answer from the function in memory=: TypeError: memory=1 has no unit",
-        "Point 0 (size=1) got no answer from the function in memory=: KeyError: 'hidden'",
+        "Point 0 (size=1) has no size. The function in memory=, which gets the whole point, led to TypeError: memory=1 has no unit",
+        "Point 0 (size=1) has no size. The function in memory=, which gets the whole point, led to KeyError: 'hidden'",
         "leave out reuse=True",
         "TypeError: optimize() cannot take a function for memory=",
         "DeviceError: The call (size=7): A trial cannot fit",
@@ -107,3 +107,14 @@ def test_a_pools_small_calls_pass_a_large_one_that_waits(script, machine, reuse)
     cards = machine([16384, 16384])
     assert script(code, on=cards, env=ENV).finish() == [[2, 1], [False, True], [[12, 1], [12, 2]]]
     assert not cards.events("oom")
+
+
+def test_shutting_down_cancels_a_call_that_waits_for_a_strangers_memory(script, machine):
+    code = """
+        pool = isolate.Pool(memory="1GB")
+        future = pool.options(memory="12GB").submit(int)
+        wait_for(lambda: "trial 0 needs 12.0 GiB" in Path("script_0.err").read_text())
+        pool.shutdown(cancel_futures=True)
+        tell(type(future.exception()).__name__)
+    """
+    assert script(code, on=machine([Card(16384, used_mib=6000)])).finish() == ["TrialCancelled"]

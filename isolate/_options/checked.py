@@ -54,7 +54,11 @@ class Options:
         """Return the point's request and its `trial_timeout`. This calls the user's functions."""
         if not self.by_point:
             return self.request, self.trial_timeout
-        answers = {name: function(point) for name, function in self.by_point.items()}
+        # Each gets a copy, since `point.pop(...)` would otherwise change the trial.
+        answers = {
+            name: function(dict(point) if type(point) is dict else point)
+            for name, function in self.by_point.items()
+        }
         sizes = {name: OPTIONS[name].check(name, size) for name, size in answers.items() if size is not None}
         timeout = sizes.pop("trial_timeout", self.trial_timeout)
         request = self.request._replace(**sizes)

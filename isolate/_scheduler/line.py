@@ -20,6 +20,9 @@ class Line:
     def __bool__(self) -> bool:
         return bool(self.again or self.fresh)
 
+    def first(self) -> QueuedTrial:
+        return next(iter((self.again or self.fresh).values()))
+
     def requests(self) -> frozenset[Request]:
         return frozenset(self._requests).union(queued.request for queued in self.again.values())
 

@@ -7,7 +7,7 @@ from .._text import count, size
 from .idleness import Idleness
 from .memory_policy import describe
 from .placing import Placer
-from .slots import Slot
+from .slots import QueuedTrial, Slot
 
 
 class Notices:
@@ -64,12 +64,15 @@ class Notices:
             )
         )
 
-    def waiting(self) -> None:
+    def waiting(self, first: QueuedTrial | None) -> None:
+        """`first` is given where trials differ in size."""
         if not self._is_new("waiting"):
             return
         options = self._placer.options
         gpus = self._readings()
         what = "a GPU that nobody else uses" if options.devices == "free" else "GPU memory"
+        if first and isinstance(first.request.memory, int):
+            what += f": trial {first.trial} needs {size(first.request.memory)} and its context"
         text = f"Waiting for {what}. {'; '.join(map(describe, gpus))}."
         if any(gpu.promised for gpu in gpus) and options.memory is None and options.devices != "free":
             text += " Sweeps take turns; two that both set memory= can share a GPU."

@@ -99,7 +99,8 @@ class Scheduler:
         if slot.queued and slot.gpus and self._policy.chooses(slot.request):
             need = used - self._policy.overhead(slot.readings[0])
             # Unless it was asked to grow, a framework may take its whole share at once.
-            if need > 0 and (slot.measuring or need < 0.8 * (slot.share.cap or 0)):
+            cap = slot.share.cap
+            if need > 0 and (slot.measuring or (cap and not 0.8 * cap <= need <= 1.2 * cap)):
                 self._policy.sizing.observe(slot.queued.trial, need)
 
     def refused(self, number: int) -> None:
@@ -157,7 +158,7 @@ class Scheduler:
             self._decisions.append(Retire(self._idle.pop(slot.number).number))
         self.blocked = waiting and not self._slots and not self.hopeless()
         if self.blocked:
-            self._notices.waiting()
+            self._notices.waiting(self._line.first() if self._mixed else None)
         return [*self._notices.take(), *self._decisions]
 
     def drain(self) -> list[int]:
@@ -165,6 +166,9 @@ class Scheduler:
         for trial in trials:
             self.cancel(trial)
         return trials
+
+    def never_started(self) -> list[int]:
+        return list(self._line.fresh)
 
     def vacancy(self) -> frozenset[Request] | None:
         """Return None if a trial added now would only queue up; else the requests for which it would.

@@ -80,6 +80,9 @@ class Supervisor:
     def cancel(self, trial: int) -> None:
         self._post(lambda: self._cancel(trial))
 
+    def drop_waiting(self) -> None:
+        self._post(self._drop_waiting)
+
     def close(self, *, stop: bool) -> None:
         """Finish once every trial has ended; with `stop`, end them now."""
         self._stopping |= stop
@@ -204,6 +207,10 @@ class Supervisor:
             self._trials.give_up(trial, "was cancelled")
         for attempt in [attempt for attempt in self._attempts.values() if attempt.trial == trial]:
             self._tell(attempt, Interrupt("cancelled", Failure(TrialCancelled, "was cancelled")))
+
+    def _drop_waiting(self) -> None:
+        for trial in self._scheduler.never_started():
+            self._cancel(trial)
 
     def _start(self, start: Start) -> None:
         slot, task, o = start.slot, self._trials.tasks[start.trial], self._options
