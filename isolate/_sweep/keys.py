@@ -28,7 +28,7 @@ Use = Literal["seed", "entry"]  # an entry of a resume file must be beyond doubt
 _USUAL = {"float32": "float64", "int64": "int64", "bool": "bool"}
 # Fields that version 0.1.0 lacked, which count only if they are not as here.
 _NEWER_FIELDS: dict[type, dict[str, Any]] = {
-    Fault: {"certain": True, "by_driver": False},
+    Fault: {"certain": True, "by_driver": False, "keeps_reserve": False},
     Settings: {"measuring": False},
 }
 
