@@ -34,9 +34,9 @@ def guard(
     pinned: Mapping[str, str | None],
     frameworks: Collection[str],
     warn: Callable[[str], None],
-    on_change: Callable[[], None],
+    on_change: Callable[[str], None],
 ) -> None:
-    """Set the pinned variables for good, and call `on_change` when the trial changes any other."""
+    """Set the pinned variables for good, and call `on_change` with the name of any other that the trial changes."""
     assign(pinned)
     pid = os.getpid()
 
@@ -57,7 +57,7 @@ def guard(
                 frame = frame.f_back
             author = origins.top(frame.f_globals.get("__name__") or "") if frame else ""
             if author not in frameworks and not inside_installed_import(frame):
-                on_change()
+                on_change(name)
         return True
 
     patches.guard_environment(allowed, pinned)

@@ -77,7 +77,7 @@ class ScriptProcess:
         snapshot = Pieces.of([memoryview(text) for text in texts], sys.maxsize)
         self._imports = ImportHook(messages.Sources(paths, snapshot, {}, ()), set(), lambda package: None)
         modules = [backend.module for backend in backends]
-        environment.guard(order.pinned, modules, self._warn, self._imports.environment_changed)
+        environment.guard(order.pinned, modules, self._warn, lambda name: self._imports.environment_changed())
         self._frameworks.install(self._imports)
         self._imports.around = contextlib.nullcontext  # what an import draws, it draws from a shell too
 

@@ -169,7 +169,7 @@ class Worker:
         self._cells = dict(functions.cells)
         return imports
 
-    def _variable_changes(self, imports: ImportHook) -> None:
+    def _variable_changes(self, imports: ImportHook, name: str) -> None:
         imports.environment_changed()
         self._early.preparing()
 
