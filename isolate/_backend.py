@@ -43,6 +43,8 @@ class Usage:
     peak: int
     held: int | None = None
     """Taken from the driver right now, if known. The rest of the process's memory is overhead."""
+    refused: bool = False
+    """Whether an allocation has failed in this process, even if the trial caught the error."""
 
 
 @public

@@ -138,18 +138,21 @@ def test_torch_keeps_to_its_cap_and_to_its_share_of_the_cores(script, machine):
     running = script(
         """
         import torch
+        from isolate_backends import TorchBackend
         def trial(_):
             from torch._inductor import config
+            torch.cuda.init()
+            before = TorchBackend().usage().refused
             try:
                 torch.empty(1100 * MIB, dtype=torch.uint8, device="cuda")
             except torch.cuda.OutOfMemoryError:
-                return config.compile_threads
+                return config.compile_threads, before, TorchBackend().usage().refused
         tell(isolate.map(trial, range(2), memory="1GB", threads=7, n_jobs=1))  # the second finds it preloaded
         """,
         on=machine([8192]),
         env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
-    assert running.finish() == [[7, 7]]
+    assert running.finish() == [[[7, False, True]] * 2]
     assert running.stderr.count("PYTORCH_NO_CUDA_MEMORY_CACHING is unset") == 1
 
 

@@ -159,7 +159,8 @@ class TorchBackend(Backend):
             return None
         indices = range(torch.cuda.device_count())
         peak = max(map(torch.cuda.max_memory_reserved, indices))
-        return Usage(peak, max(map(torch.cuda.memory_reserved, indices)))
+        refused = any(torch.cuda.memory_stats(index).get("num_ooms") for index in indices)
+        return Usage(peak, max(map(torch.cuda.memory_reserved, indices)), refused)
 
     def diagnose(self, error: BaseException) -> Fault | None:
         text = str(error)

@@ -91,7 +91,7 @@ class Frameworks:
         except Exception:  # after a sticky CUDA error every call fails; the trial's own error matters more
             return None
         if len(used) > 1:
-            return Usage(sum(usage.peak for usage in used))
+            return Usage(sum(usage.peak for usage in used), refused=any(usage.refused for usage in used))
         return used[0] if used else None
 
     def diagnose(self, error: BaseException | None) -> Fault | None:
