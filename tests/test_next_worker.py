@@ -21,8 +21,10 @@ TRIAL = """
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("options", ["", "memory='6GB', n_jobs=1"])
-def test_each_trial_has_a_new_process_whose_context_is_open_and_whose_cap_holds(script, machine, options):
+@pytest.mark.parametrize(("options", "more"), [("", 15), ("memory='6GB', n_jobs=1", 6)])
+def test_each_trial_has_a_new_process_whose_context_is_open_and_whose_cap_holds(
+    script, machine, options, more
+):
     code = f"""
         import torch
         def train(i):
@@ -31,15 +33,19 @@ def test_each_trial_has_a_new_process_whose_context_is_open_and_whose_cap_holds(
             if 0 < i < 3:
                 await_next()
             try:
-                torch.empty(6 * GIB, dtype=torch.uint8, device="cuda") if isolate.current().memory_limit else 1 / 0
-            except (torch.OutOfMemoryError, ZeroDivisionError):
-                return os.getpid(), early
+                if i == 2:
+                    torch.empty({more} * GIB, dtype=torch.uint8, device="cuda")
+                    return None
+            except torch.OutOfMemoryError:
+                pass
+            return os.getpid(), early
         results = isolate.map(train, range(4), {options})
-        tell([len({{pid for pid, _ in results}}), [early for _, early in results], listed()])
+        tell([len({{pid for pid, _ in results}}), [early for _, early in results[:3]], listed()])
     """
     cards = machine([16384], context_seconds=0.1)
-    assert script(TRIAL + code, on=cards, env=ENV).finish() == [[4, [False, False, True, True], 0]]
-    assert len(cards.ledger()) == 4 and not cards.events("oom")
+    running = script(TRIAL + code, on=cards, env=ENV)
+    assert running.finish() == [[4, [False, False, True], 0]]
+    assert ("Trial 2 was refused GPU memory" in running.stderr) == (not options)
 
 
 def test_no_context_is_opened_where_it_could_change_a_result_or_take_needed_memory(script, machine):
@@ -67,8 +73,11 @@ def test_no_context_is_opened_where_it_could_change_a_result_or_take_needed_memo
     assert len(cards.ledger()) == 6 * 4 and not cards.events("oom")
 
 
-@pytest.mark.parametrize("late", ["variable", "fork", "memory"])
-def test_a_later_trial_that_cannot_bear_it_runs_again(script, machine, late):
+@pytest.mark.parametrize(
+    ("late", "said"),
+    [("variable", "Trial 2 set CUDA_LAUNCH_BLOCKING"), ("fork", "Trial 2 forked"), ("memory", "run again")],
+)
+def test_a_later_trial_that_cannot_bear_it_runs_again(script, machine, late, said):
     code = f"""
         def train(i, late={late!r}):
             early = is_open()
@@ -88,9 +97,25 @@ def test_a_later_trial_that_cannot_bear_it_runs_again(script, machine, late):
         results = isolate.map(train, range(5))
         tell([results[2], results.trials[2].attempts])
     """
-    assert script(TRIAL + code, on=machine([16384]), env=ENV).finish() == [
-        [True, 2] if late == "memory" else [False, 1]
-    ]
+    running = script(TRIAL + code, on=machine([16384]), env=ENV)
+    assert running.finish() == [[True, 2] if late == "memory" else [False, 1]]
+    assert said in running.stderr
+
+
+def test_a_later_trial_does_not_run_twice_without_need(script, machine):
+    code = """
+        def train(i):
+            early = is_open()
+            os.mkdir(f"run-{i}")
+            if i == 2:
+                os.environ["WANDB_MODE"] = "offline"
+                os.wait() if os.fork() else os._exit(0)
+            client.hold()
+            await_next() if i == 1 else None
+            return early
+        tell(isolate.map(train, range(3)))
+    """
+    assert script(TRIAL + code, on=machine([16384]), env=ENV).finish() == [[False, False, True]]
 
 
 def test_an_idle_pool_gives_the_context_back(script, machine):

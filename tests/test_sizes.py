@@ -72,8 +72,8 @@ def test_a_request_that_cannot_be_met_names_its_point(script, machine):
     expected = [
         "DeviceError: Point 2 (size=40): A trial cannot fit: it needs 40.0 GiB",
         "DeviceError: Point 2 (size=40): A trial needs 40 GPUs",
-        "Point 0 (size=1) has no size. The function in memory=, which gets the whole point, led to TypeError: memory=1 has no unit",
-        "Point 0 (size=1) has no size. The function in memory=, which gets the whole point, led to KeyError: 'hidden'",
+        'led to TypeError("memory=1 has no unit',
+        "Point 0 (size=1) has no size. The function in memory=, which gets the whole point, led to KeyError",
         "leave out reuse=True",
         "TypeError: optimize() cannot take a function for memory=",
         "DeviceError: The call (size=7): A trial cannot fit",

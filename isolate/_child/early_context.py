@@ -1,28 +1,36 @@
 """A context that is opened before the worker has a trial, and whether trials can bear that.
 
 They cannot if they set a variable or fork before they use the GPU: CUDA would not read the
-variable, and the child would find no GPU.
+variable, and the child would find no GPU. The first trials show that, so what follows is for a
+later trial that differs from them.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from .._gpu import driver
 from . import environment
 
 # Frameworks ask for this just before they start CUDA. It changes what a context takes, and no result.
 _LAZY = "CUDA_MODULE_LOADING"
+_AHEAD = "in a process whose CUDA context had been opened ahead to save time"
+
+
+class _Trial(NamedTuple):
+    has_allocated: Callable[[], object]
+    warn: Callable[[str], None]  # completes "Trial 3 ..."
+    restart: Callable[[], None]  # in a process with no context
 
 
 class EarlyContext:
     def __init__(self) -> None:
-        self._is_open = self._prepares = False
+        self._is_open = self._prepares = self._has_forked = False
         self._variables = _read_by_driver()
         self._pid = os.getpid()
-        self._restart: Callable[[], None] | None = None
-        self._has_allocated: Callable[[], object] = bool
+        self._trial: _Trial | None = None
 
     def open(self, pinned: Mapping[str, str | None]) -> None:
         given = os.environ.get(_LAZY)
@@ -31,26 +39,47 @@ class EarlyContext:
         environment.assign({_LAZY: given})
         self._is_open = True
 
-    def watch(self, has_allocated: Callable[[], object], restart: Callable[[], None]) -> None:
-        """Follow the trial from here. `restart` has it begin again in a process with no context."""
-        self._has_allocated, self._restart, self._variables = has_allocated, restart, _read_by_driver()
-        os.register_at_fork(before=self.preparing)
+    def watch(
+        self, has_allocated: Callable[[], object], warn: Callable[[str], None], restart: Callable[[], None]
+    ) -> None:
+        self._trial, self._variables = _Trial(has_allocated, warn, restart), _read_by_driver()
+        os.register_at_fork(before=self._forking)
 
-    def preparing(self) -> None:
-        """The trial is about to do something that only works before CUDA starts."""
-        if self._restart and os.getpid() == self._pid and not self._has_used_gpu():
-            self._prepares = True
-            if self._is_open:
-                self._restart()
+    def variable_changes(self, name: str) -> None:
+        if (trial := self._too_late_for()) and name.startswith("CUDA_"):
+            trial.warn(
+                f"set {name} {_AHEAD}. It starts again in a fresh one, so its lines up to there run twice. "
+                "Fix: pass the variable in env=, or set it in every trial."
+            )
+            trial.restart()
 
-    def suits_trial(self) -> bool:
-        """Tell whether the trial that has just ended would have gained by one."""
+    def _forking(self) -> None:
+        if trial := self._too_late_for():
+            self._has_forked = True
+            trial.warn(
+                f"forked before it used the GPU, {_AHEAD}, so those children cannot use the GPU. If it fails, it "
+                "runs again in a fresh one. Fix, if they need the GPU: start them with multiprocessing's spawn."
+            )
+
+    def ended(self, failed: bool) -> bool:
+        """Tell whether the trial would have gained by an early context."""
+        if self._trial is None:
+            return False
+        if failed and self._has_forked:
+            self._trial.restart()
         is_unchanged = self._variables == _read_by_driver()  # an installed package may have set some
-        return bool(self._restart) and is_unchanged and not self._prepares and self._has_used_gpu()
+        return is_unchanged and not self._prepares and self._has_used_gpu(self._trial)
 
-    def _has_used_gpu(self) -> bool:
+    def _too_late_for(self) -> _Trial | None:
+        """Note that the trial does what only works before CUDA starts. Return it if CUDA has been started for it."""
+        if self._trial is None or os.getpid() != self._pid or self._has_used_gpu(self._trial):
+            return None
+        self._prepares = True
+        return self._trial if self._is_open else None
+
+    def _has_used_gpu(self, trial: _Trial) -> bool:
         if self._is_open:
-            return driver.is_context_current() or bool(self._has_allocated())
+            return driver.is_context_current() or bool(trial.has_allocated())
         return driver.has_context()
 
 

@@ -123,7 +123,9 @@ class Worker:
         self.context = _context.Context(
             run.number, run.attempt, s.gpus, s.memory_limit, run.seed, s.rank, s.world_size
         ).within(run.directory)
-        putenv(_context.DIRECTORY_VARIABLE, run.directory or "")  # for its children; `os.environ` stays the caller's
+        putenv(
+            _context.DIRECTORY_VARIABLE, run.directory or ""
+        )  # for its children; `os.environ` stays the caller's
         self._running = True
         set_title(f"isolate trial {run.number}" + f" rank {s.rank}" * (s.world_size > 1))
 
@@ -152,7 +154,10 @@ class Worker:
             pinned, job.frameworks, self._warn, functools.partial(self._variable_changes, imports)
         )
         if self._settings.gpus:
-            self._early.watch(self._frameworks.usage, functools.partial(self._restart, None))
+            restart = functools.partial(self._restart, None)
+            self._early.watch(
+                self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
+            )
         self._frameworks.install(imports)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
@@ -171,7 +176,7 @@ class Worker:
 
     def _variable_changes(self, imports: ImportHook, name: str) -> None:
         imports.environment_changed()
-        self._early.preparing()
+        self._early.variable_changes(name)
 
     @contextlib.contextmanager
     def _repeating(self, imports: ImportHook, seed: int | None) -> Iterator[None]:
@@ -239,8 +244,9 @@ class Worker:
 
             self._measure = False
             overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
-        peak = usage.peak if usage else None
-        return messages.Returned(data, raised, peak, overhead, concluded, self._early.suits_trial())
+        peak, refused = (usage.peak, usage.refused) if usage else (None, False)
+        suits = self._early.ended(failed=raised is not None) and not refused
+        return messages.Returned(data, raised, peak, overhead, concluded, suits, refused)
 
     def _describe(self, error: BaseException, stage: str) -> messages.Raised:
         at, frames = time.monotonic(), error.__traceback__

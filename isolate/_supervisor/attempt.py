@@ -189,6 +189,12 @@ class Attempt:
 
     def _returned(self, rank: int, returned: messages.Returned, now: Moment) -> Iterator[Instruction]:
         self.evidence.returned.setdefault(rank, returned)
+        if self.evidence.squeezed and returned.was_refused_memory and not returned.error:
+            yield node.Notice(
+                f"Trial {self.trial} was refused GPU memory and went on, while the next trial's CUDA context, opened "
+                "ahead to save time, held some. Alone it might have got it. Fix: give memory=.",
+                warning=True,
+            )
         if len(self.evidence.returned) < self.evidence.ranks:
             yield from self._kill() if returned.error or returned.concluded else ()
         elif self.state in _WORKING:

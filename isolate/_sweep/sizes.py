@@ -27,8 +27,8 @@ class Sizer:
             request, timeout = options.sizes_of(point)
         except Exception as error:
             given = " or ".join(f"{option}=" for option in options.by_point)
-            text = f"{name} ({keywords(point, 200)}) has no size. The function in {given}, which gets the whole point, led to"
-            raise NoSizes(f"{text} {type(error).__name__}: {error}") from error
+            text = f"has no size. The function in {given}, which gets the whole point, led to"
+            raise NoSizes(f"{name} ({keywords(point, 200)}) {text} {error!r}") from error
         if request not in self._fitting:
             try:
                 self._expect(request)

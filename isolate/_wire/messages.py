@@ -164,6 +164,7 @@ class Returned(NamedTuple):
     overhead: int | None
     concluded: bool = False
     suits_early_context: bool = False
+    was_refused_memory: bool = False  # even if it caught the error
 
 
 class Conclude(BaseException):
