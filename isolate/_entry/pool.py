@@ -139,6 +139,8 @@ class _Dispatcher:
             waiting = self._unstarted() if cancel else []
         for future in waiting:
             future.cancel()
+        if cancel:
+            self.sweep.drop_waiting()
         if stop:
             self._stopping = True
             self.sweep.interrupt()  # at once, even if a callback keeps our thread busy

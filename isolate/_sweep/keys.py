@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
-from .._backend import Fault, Settings
+from .._backend import Fault, Settings, Usage
 from .._parts import OLD_SPELLING
 from .._shipping.code import global_names
 from .._shipping.pickling import is_plain
@@ -30,6 +30,7 @@ _USUAL = {"float32": "float64", "int64": "int64", "bool": "bool"}
 _NEWER_FIELDS: dict[type, dict[str, Any]] = {
     Fault: {"certain": True, "by_driver": False, "keeps_reserve": False},
     Settings: {"measuring": False},
+    Usage: {"refused": False},
 }
 
 

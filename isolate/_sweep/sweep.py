@@ -265,6 +265,10 @@ class Sweep:
         """End the wait in `poll`. Any thread may call this."""
         self._supervisor.mailbox.ring()
 
+    def drop_waiting(self) -> None:
+        """Cancel the trials that were started and still wait for room. Any thread may call this."""
+        self._supervisor.drop_waiting()
+
     def interrupt(self) -> None:
         """Begin to end everything, without waiting. Any thread may call this."""
         self._stopping = True
