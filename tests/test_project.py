@@ -13,6 +13,7 @@ from isolate._options import OPTIONS
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "_public",
+    "_system",
     "_text",
     "_lines",
     "_errors",

@@ -12,7 +12,7 @@ from .._host import origins
 from .._shipping.parcel import pack, unpack
 from .._wire import messages
 from .._wire.blob import Descriptor
-from .._wire.channel import Channel
+from .._wire.frames import End
 from .._wire.scripts import Commands, PythonScript
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class CommandHost:
         self._environment = dict(os.environ)  # as the preloaded packages saw it
         self._preloaded = set(filter(origins.is_third_party, preloaded))
 
-    def open(self, channel: Channel, unseeded: Iterable[random.Random]) -> messages.Setup:
+    def open(self, channel: End, unseeded: Iterable[random.Random]) -> messages.Setup:
         """Call this before anything is loaded. Returns the set-up that is left for the worker itself."""
         global host
         setup = self.setup

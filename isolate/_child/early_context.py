@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from .._gpu import driver
+from .._system import processes
 from . import environment
 
 # Frameworks ask for this just before they start CUDA. It changes what a context takes, and no result.
@@ -43,7 +44,7 @@ class EarlyContext:
         self, has_allocated: Callable[[], object], warn: Callable[[str], None], restart: Callable[[], None]
     ) -> None:
         self._trial, self._variables = _Trial(has_allocated, warn, restart), _read_by_driver()
-        os.register_at_fork(before=self._forking)
+        processes.at_fork(before=self._forking)
 
     def variable_changes(self, name: str) -> None:
         if (trial := self._too_late_for()) and name.startswith("CUDA_"):

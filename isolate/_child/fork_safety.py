@@ -19,6 +19,7 @@ import psutil
 
 from .._gpu.driver import has_started_cuda
 from .._host import origins, tree
+from .._system import processes
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
@@ -54,7 +55,7 @@ class Baseline:
             return "sets a timer"
         if signal.getsignal(signal.SIGCHLD) is not self._on_child_exit:  # how a template hears of its workers
             return "handles SIGCHLD"
-        if any(map(tree.is_alive, _children() - self._children)):
+        if any(map(processes.is_alive, _children() - self._children)):
             return "starts a process"
         if any(
             (own or author in self._hooked) and os.path.isdir(path) for author, path, own in self._folders

@@ -15,7 +15,7 @@ from _thread import allocate_lock, get_native_id, start_new_thread
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._host import tree
+from .._system.posix.files import libc
 
 # Linux 6.1 and later, where a worker's write still copies only a small page. Older kernels refuse it.
 _MADV_COLLAPSE = 25
@@ -43,7 +43,7 @@ def gathering() -> Iterator[list[int]]:
             while not stop.acquire(timeout=_INTERVAL) and allowed():
                 for start, length in _dense_ranges():
                     if stop.locked():  # it skips what is done already, and a failure changes nothing
-                        tree.libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE)
+                        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE)
         finally:
             finished.release()
 
@@ -78,7 +78,7 @@ def _dense_ranges() -> Iterator[tuple[int, int]]:
         low, high = low + -low % _SIZE, high - high % _SIZE
         if 0 < high - low <= _LARGEST:
             present = ctypes.create_string_buffer((high - low) // mmap.PAGESIZE)
-            tree.libc.mincore(ctypes.c_void_p(low), ctypes.c_size_t(high - low), present)
+            libc.mincore(ctypes.c_void_p(low), ctypes.c_size_t(high - low), present)
             flags = present.raw
             dense = bytes(flags.count(0, at, at + pages) <= pages // 4 for at in range(0, len(flags), pages))
             for run in re.finditer(b"\1+", dense):

@@ -140,6 +140,19 @@ class ImportHook:
         return found
 
 
+def import_if_installed(name: str) -> bool:
+    """Preload a module. Return False if that raised."""
+    module, _, member = name.partition(":")
+    try:
+        spec = importlib.util.find_spec(origins.top(module))
+        places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
+        if origins.is_ours(module) or (places and all(map(origins.is_installed_path, places))):
+            __import__(module, fromlist=[member] if member else [])
+    except BaseException:  # the worker will meet the same error, and report it with its trial
+        return False
+    return True
+
+
 def _surround(loader: Any, context: _Context) -> None:
     execute = loader.exec_module
 

@@ -14,6 +14,7 @@ import sys
 from typing import NoReturn
 
 from .._host import tree
+from .._system import processes
 from .._wire.channel import Channel
 from .._wire.orders import TemplateDied
 from . import template
@@ -39,7 +40,7 @@ def main(fd: int, caller: int) -> NoReturn:
                 os.kill(child, signal.SIGKILL)
                 continue
             child = 0
-            reaper.workers.update(tree.children_by_parent().get(os.getpid(), ()))
+            reaper.workers.update(processes.children_now()(os.getpid()))
             channel.send(TemplateDied(os.waitstatus_to_exitcode(ended[1]), list(reaper.workers)))
         if not child:
             reaper.reap()

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import array
 import binascii
-import contextlib
-import fcntl
 import functools
 import json
 import os
 import sys
-import termios
-import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._shipping import surroundings
+from .._system import pipes
 from .._wire import messages
 from . import patches
 
@@ -31,7 +27,7 @@ def install(
     when_imported: Callable[[str, Callable[[], None]], None],
     settings: bytes,
     send: Callable[[object], None],
-    channel_fd: int,
+    wait_until_read: Callable[[], None],
 ) -> None:
     """`settings` are the caller's surroundings."""
     when_imported("pdb", lambda: patches.refuse_debugger(_no_debugger))
@@ -39,7 +35,7 @@ def install(
     if front_end := surroundings.front_end(settings):
         patches.add_display(display)
         if front_end == "notebook":
-            when_imported("IPython.core.display_functions", _Cell(send, channel_fd).take_over)
+            when_imported("IPython.core.display_functions", _Cell(send, wait_until_read).take_over)
 
 
 def _no_debugger(*args: Any, **kwargs: Any) -> NoReturn:
@@ -73,8 +69,8 @@ def display(*objects: Any, **options: Any) -> Any:
 class _Cell:
     """The way to the notebook's cell. A real shell would take over `__main__`, and mislead libraries."""
 
-    def __init__(self, send: Callable[[object], None], channel_fd: int) -> None:
-        self._send, self._channel_fd, self._pid = send, channel_fd, os.getpid()
+    def __init__(self, send: Callable[[object], None], wait_until_read: Callable[[], None]) -> None:
+        self._send, self._wait_until_read, self._pid = send, wait_until_read, os.getpid()
 
     def take_over(self) -> None:
         home = sys.modules["IPython.core.display_functions"]
@@ -135,19 +131,12 @@ class _Cell:
         # It does not travel with the output, and must keep its place among the lines.
         for stream, fd in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
-            _wait_until_read(fd, termios.FIONREAD)
+            pipes.wait_until_read(fd)
         self._send(messages.Shown({**json.loads(text), "update": update, "size": len(text)}))
-        _wait_until_read(self._channel_fd, termios.TIOCOUTQ)
+        self._wait_until_read()
 
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return binascii.b2a_base64(value, newline=False).decode()
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _wait_until_read(fd: int, request: int) -> None:
-    unread, deadline = array.array("i", [0]), time.monotonic() + 5
-    with contextlib.suppress(OSError):  # not every system can tell
-        while not fcntl.ioctl(fd, request, unread) and unread[0] and time.monotonic() < deadline:
-            time.sleep(0.001)

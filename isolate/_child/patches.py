@@ -36,7 +36,8 @@ def guard_environment(allowed: Callable[[Any, Any], bool], pinned: Collection[st
             for name in [name for name in self if os.fsdecode(name) not in pinned]:
                 del self[name]
 
-    os.environ.__class__ = os.environb.__class__ = Guarded
+    for variables in (os.environ, getattr(os, "environb", os.environ)):
+        variables.__class__ = Guarded
     os.putenv = lambda name, value: putenv(name, value) if allowed(name, value) else None
     os.unsetenv = lambda name: unsetenv(name) if allowed(name, None) else None
 
@@ -71,7 +72,8 @@ def serve_spawned_children(when_imported: Callable[[str, Callable[[], None]], No
             defined = isinstance(obj, (type, types.FunctionType)) and obj.__module__ == "__main__"
             # Forked children have the definitions already, so nothing changes until spawn is in use.
             spawning = any(
-                f"multiprocessing.popen_{how}" in sys.modules for how in ("spawn_posix", "forkserver")
+                f"multiprocessing.popen_{how}" in sys.modules
+                for how in ("spawn_posix", "spawn_win32", "forkserver")
             )
             return parcel.reduce_by_value(obj) if defined and spawning else NotImplemented
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
-import importlib.util
 import os
 import random
 import signal
@@ -20,6 +19,7 @@ from .._wire.channel import Channel
 from . import hugepages, patches
 from .environment import assign
 from .fork_safety import Baseline
+from .imports import import_if_installed
 from .reaper import Reaper
 
 _REPORTED = 3  # a rehearsal's exit code
@@ -73,7 +73,7 @@ class Preloader:
     def _import(self, name: str, baseline: Baseline, is_rehearsal: bool) -> bool:
         before, began = set(sys.modules), time.monotonic()
         with patches.noting_unseeded(self.unseeded), patches.noting_calls(baseline.note):
-            imported = _import_if_installed(name)
+            imported = import_if_installed(name)
         seconds = time.monotonic() - began
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -92,18 +92,6 @@ class Preloader:
         signal.alarm(2)
         atexit._run_exitfuncs()  # they remove what the import made
         return False
-
-
-def _import_if_installed(name: str) -> bool:
-    module, _, member = name.partition(":")
-    try:
-        spec = importlib.util.find_spec(origins.top(module))
-        places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
-        if origins.is_ours(module) or (places and all(map(origins.is_installed_path, places))):
-            __import__(module, fromlist=[member] if member else [])
-    except BaseException:  # the worker will meet the same error, and report it with its trial
-        return False
-    return True
 
 
 def settle() -> None:

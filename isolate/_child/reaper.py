@@ -13,6 +13,7 @@ import signal
 from collections.abc import Iterator
 
 from .._host import tree
+from .._system import processes
 from .._wire.channel import Channel
 from .._wire.orders import EXIT_CHILDLESS, Reaped
 
@@ -56,8 +57,6 @@ class Reaper:
                 self.workers.remove(pid)
                 survivors = []
                 if self._may_have_left_children(code):
-                    with contextlib.suppress(OSError):  # all there is where orphans cannot be adopted
-                        os.killpg(pid, signal.SIGTERM)
                     survivors = tree.end(self._strays, grace=0.5, limit=_KILL_LIMIT)
                     self._stuck.update(survivors)
                 self._channel.send(Reaped(pid, code, bool(survivors)))
@@ -68,8 +67,8 @@ class Reaper:
         return bool(children - self.workers - self._stuck)
 
     def _strays(self) -> list[int]:
-        children = tree.children_by_parent()
-        roots = set(children.get(os.getpid(), ())) - self.workers
+        children = processes.children_now()
+        roots = set(children(os.getpid())) - self.workers
         return [pid for pid in tree.family(roots, children) if pid not in self._stuck]
 
     def end_everything(self) -> None:

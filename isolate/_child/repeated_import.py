@@ -6,6 +6,7 @@ Such a module may empty a log, clear an output folder, or insist on making it. O
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import threading
@@ -71,6 +72,5 @@ class _Files:
 
 
 def _redirect(fd: int, path: str) -> None:
-    other = os.open(path, os.O_WRONLY | os.O_APPEND)
-    os.dup2(other, fd, inheritable=False)
-    os.close(other)
+    with io.FileIO(path, "a") as other:
+        os.dup2(other.fileno(), fd, inheritable=False)

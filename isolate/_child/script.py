@@ -1,14 +1,12 @@
-"""Making a forked worker begin and end as `python train.py` would."""
+"""Making a worker begin and end as `python train.py` would."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import gc
 import io
 import os
-import stat
 import sys
 import threading
 import traceback
@@ -16,7 +14,8 @@ import types
 from collections.abc import Callable
 from typing import NoReturn
 
-from .._host import origins, tree
+from .._host import origins
+from .._system import files
 from .._wire.messages import Script
 from .._wire.orders import EXIT_CHILDLESS
 
@@ -42,21 +41,10 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    tree.libc.fflush(None)
+    files.flush_c_streams()
 
 
-def files_open_for_writing() -> set[tuple[int, int]]:
-    """Return each one's descriptor and inode."""
-    found = set()
-    for fd in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own
-            info, mode = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-            if mode != os.O_RDONLY and stat.S_ISREG(info.st_mode) and info.st_nlink:
-                found.add((fd, info.st_ino))
-    return found
-
-
-def _is_unfinished(inherited: set[tuple[int, int]], is_own: Callable[[str], bool]) -> bool:
+def _is_unfinished(inherited: set[tuple[int, int]] | None, is_own: Callable[[str], bool]) -> bool:
     """Flush what can be flushed, and tell whether there is more to do."""
     objects = gc.get_objects()  # only those made since the fork: the template froze the rest
     for stream in [
@@ -65,7 +53,8 @@ def _is_unfinished(inherited: set[tuple[int, int]], is_own: Callable[[str], bool
         with contextlib.suppress(OSError, ValueError):  # closed already
             stream.flush()
     bases = {base for kind in set(map(type, objects)) for base in kind.__mro__ if "__del__" in vars(base)}
-    return bool(files_open_for_writing() - inherited) or any(is_own(base.__module__) for base in bases)
+    has_files = inherited is None or not inherited.issuperset(files.open_for_writing() or ())
+    return has_files or any(is_own(base.__module__) for base in bases)
 
 
 def _close_archives() -> None:
@@ -85,12 +74,14 @@ def join_threads() -> None:
         traceback.print_exc()
 
 
-def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None], code: int | None = None) -> NoReturn:
+def leave(
+    inherited: set[tuple[int, int]] | None, let_go: Callable[[], None], code: int | None = None
+) -> NoReturn:
     """Wait for threads and run exit hooks, as a script's exit does. `let_go` drops our hold on the user's objects.
 
     The rest of the interpreter's shutdown takes up to a second with a framework loaded, so it is
     skipped unless it has something to finish: a file, or an object of the user's with `__del__`.
-    A command's script gives its exit `code`; a worker's says only whether it left a child.
+    Without a `code`, the exit tells a template whether a child is left.
     """
     join_threads()
     try:
@@ -118,5 +109,5 @@ def leave(inherited: set[tuple[int, int]], let_go: Callable[[], None], code: int
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
-        os._exit(EXIT_CHILDLESS if sys.platform == "linux" else 0)
+        os._exit(EXIT_CHILDLESS)
     os._exit(0)

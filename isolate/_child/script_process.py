@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import faulthandler
 import importlib.util
 import io
 import os
@@ -26,9 +25,10 @@ from .._backend import Settings
 from .._errors import PACKAGE_FOLDER, IsolateError
 from .._host import origins
 from .._shipping.parcel import remember_source, unpack
+from .._system import files, processes, stacks
 from .._wire import messages
 from .._wire.channel import Channel
-from .._wire.orders import STACK_SIGNAL
+from .._wire.frames import End
 from .._wire.pieces import Pieces
 from .._wire.scripts import PythonScript, RunScript, ScriptEnded
 from . import environment, script
@@ -37,19 +37,26 @@ from .imports import ImportHook
 from .title import set_title
 
 
-def main(channel_fd: int) -> NoReturn:
-    os.set_inheritable(channel_fd, False)
-    channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
+def main(*handles: int) -> NoReturn:
+    """They are those of a socket, or of two pipes."""
+    channel: End
+    if handles[1:]:
+        from .._wire.pipes import ChildEnd
+
+        channel = ChildEnd.inherited(*handles)
+    else:
+        os.set_inheritable(handles[0], False)
+        channel = Channel(socket.socket(fileno=handles[0]), blocking=True)
     if (order := channel.receive()) is None:
         os._exit(1)
-    inherited = script.files_open_for_writing()
+    inherited = files.open_for_writing()
     process = ScriptProcess(channel, order)
     code = process.run()
     script.leave(inherited, lambda: None, code)
 
 
 class ScriptProcess:
-    def __init__(self, channel: Channel, order: RunScript) -> None:
+    def __init__(self, channel: End, order: RunScript) -> None:
         self.context = order.context
         self._channel, self._order = channel, order
         self._pid = os.getpid()
@@ -57,8 +64,7 @@ class ScriptProcess:
         self._warned: set[str] = set()
         _context.worker = self
         if order.stacks:
-            faulthandler.enable(stacks := order.stacks.detach())
-            faulthandler.register(STACK_SIGNAL, stacks)
+            stacks.serve(order.stacks.detach())
         set_title(shlex.join([*order.script.head.words, *order.arguments]))
         environment.assign({**dict.fromkeys(os.environ.keys() - order.environment), **order.environment})
         os.chdir(order.folder)
@@ -189,7 +195,7 @@ def _exit_status(error: BaseException) -> int:
     """Show the error as Python does on its way out."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
-            return (error.code or 0) % 256
+            return processes.exit_status(error.code or 0)
         print(error.code, file=sys.stderr)
         return 1
     frames = error.__traceback__

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from .._wire.blob import Descriptor
 from .._wire.channel import Channel
+from .._wire.frames import End
 from . import script_process
 
 
@@ -24,7 +25,7 @@ class ScriptServer:
     """The worker's end. It runs one script at a time."""
 
     def __init__(
-        self, workers_channel: Channel, rendezvous: Descriptor | None, unseeded: Iterable[random.Random]
+        self, workers_channel: End, rendezvous: Descriptor | None, unseeded: Iterable[random.Random]
     ) -> None:
         ours, theirs = socket.socketpair()
         self._pid, self._owner = os.fork(), os.getpid()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
 import os
 import random
@@ -23,9 +22,10 @@ from .._errors import PACKAGE_FOLDER, IsolateError
 from .._host import origins, tree
 from .._shipping import bindings, functions, pickling
 from .._shipping.parcel import unpack
+from .._system import files, stacks
 from .._wire import messages
 from .._wire.channel import Channel
-from .._wire.orders import STACK_SIGNAL
+from .._wire.frames import End
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .command_host import CommandHost
@@ -42,12 +42,21 @@ def main(
     preloaded: dict[str, set[str]] | None = None,
     unseeded: Iterable[random.Random] = (),
 ) -> NoReturn:
+    """Run a worker that a template has forked."""
     tree.adopt_orphans()
     for fd in (channel_fd, stacks_fd):
         os.set_inheritable(fd, False)
-    faulthandler.enable(stacks_fd)
-    faulthandler.register(STACK_SIGNAL, stacks_fd)  # runs in C, so it works while the GIL is held
-    channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
+    serve(Channel(socket.socket(fileno=channel_fd), blocking=True), stacks_fd, preloaded or {}, unseeded)
+
+
+def serve(
+    channel: End,
+    stacks_fd: int,
+    preloaded: dict[str, set[str]],
+    unseeded: Iterable[random.Random] = (),
+    exit_code: int | None = None,
+) -> NoReturn:
+    stacks.serve(stacks_fd)
     early = EarlyContext()
     if type(setup := channel.receive()) is messages.OpenContext:
         set_title("isolate next worker")
@@ -56,21 +65,21 @@ def main(
     run = channel.receive()
     if run is None:
         os._exit(0)
-    commands = CommandHost(setup, stacks_fd, preloaded or {})
+    commands = CommandHost(setup, stacks_fd, preloaded)
     setup = commands.open(channel, unseeded)  # outside the `try`: a script's process leaves through here
-    inherited = script.files_open_for_writing()
+    inherited = files.open_for_writing()
     try:
         worker = Worker(channel, setup, commands, early)
-        worker.serve(run, preloaded or {})
+        worker.serve(run, preloaded)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    script.leave(inherited, worker.let_go)
+    script.leave(inherited, worker.let_go, exit_code)
 
 
 class Worker:
     def __init__(
-        self, channel: Channel, setup: messages.Setup, commands: CommandHost, early: EarlyContext
+        self, channel: End, setup: messages.Setup, commands: CommandHost, early: EarlyContext
     ) -> None:
         self._commands, self._early = commands, early
         self._channel = channel
@@ -139,7 +148,7 @@ class Worker:
         imports = ImportHook(job.sources, speculative, self._restart)
         patches.serve_spawned_children(imports.when_imported)
         keyboard.install(
-            imports.when_imported, job.state.surroundings, self.send, self._channel.socket.fileno()
+            imports.when_imported, job.state.surroundings, self.send, self._channel.wait_until_read
         )
 
         backends, chosen = unpack(job.backends)

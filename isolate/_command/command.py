@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from .._public import public
+from .._system import conventions
 from .._wire.scripts import Head
 from . import metrics as metric_patterns
 from . import program, template
@@ -78,7 +79,9 @@ class Command:
         at = program.shell_line_at(self.words)
         if at and self.words[at][1:-1] not in params:  # or the value is the whole line
             filled[at] = template.fill_for_shell(self.words[at], params, of_the_trial)
-        return split_assignments(filled, count_assignments(self.words))
+        variables, words = split_assignments(filled, count_assignments(self.words))
+        conventions.check_arguments(words)
+        return variables, words
 
     def head(self, params: Mapping[str, Any]) -> Head | None:
         """Return what these values would run, unless that depends on more."""

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from .._backend import Backend
 from .._host import origins
 from .._options import Options
+from .._system import is_portable
 from .._wire.scripts import Commands, Head, PythonScript
 from . import program, reading
 
@@ -96,7 +97,7 @@ class CommandPlan:
 
     def _prepare(self, script: PythonScript) -> tuple[PythonScript, list[str]]:
         script, names = reading.read(script, [backend.module for backend in self._frameworks])
-        if not _can_fork(script):
+        if is_portable() or not _can_fork(script):
             return script, []
         modules = list(script.early)
         for backend in self._frameworks:

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
+import functools
 import os
 import selectors
 import signal
 import socket
-import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from .._child.script_server import ScriptServer
 from .._errors import PACKAGE_FOLDER
 from .._host import tree
+from .._system import is_portable, pipes, processes, stacks
 from .._wire import orders
 from .._wire.blob import Descriptor
 from .._wire.channel import Channel
+from .._wire.frames import WatchedEnd
 from .._wire.scripts import PythonScript
 
 _PACE = 0.1  # between looks at a process whose children hold its pipes open
@@ -46,7 +46,7 @@ class _Forked:
         self.pid: int = pid
 
     def poll(self) -> int | None:
-        return None if self._code is None and tree.is_alive(self.pid) else self.wait()
+        return None if self._code is None and processes.is_alive(self.pid) else self.wait()
 
     def wait(self) -> int:
         if self._code is None:
@@ -61,23 +61,33 @@ class Process:
     _started: _Started
 
     def __init__(self, owner: contextlib.ExitStack) -> None:
-        self.channel: Channel | None = None  # to a Python script
+        self.channel: WatchedEnd | None = None  # to a Python script
         self._owner = owner
-        pipes = [[Descriptor(end) for end in os.pipe()] for _ in range(2)]
-        self._ours, self._theirs = [pipe[0] for pipe in pipes], [pipe[1] for pipe in pipes]
+        ends = [[Descriptor(end) for end in pipes.output_pipe()] for _ in range(2)]
+        self._ours, self._theirs = [pipe[0] for pipe in ends], [pipe[1] for pipe in ends]
         for descriptor in (*self._ours, *self._theirs):
             owner.callback(descriptor.close)
 
     def start_program(
         self, words: Sequence[str], environment: Mapping[str, str], keep: Sequence[int] = ()
     ) -> None:
-        stdout, stderr = (descriptor.fd for descriptor in self._theirs[:2])
-        self._begin(subprocess.Popen(words, env=environment, stdout=stdout, stderr=stderr, pass_fds=keep))
+        self._begin(processes.start(words, environment, keep, **self._streams()))
 
     def start_interpreter(self, script: PythonScript, environment: Mapping[str, str]) -> None:
-        fd = self._connect().fd
         path = [*script.path[1:], *sys.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
-        self.start_program(orders.command(script.flags, "script_process", [fd], path), environment, [fd])
+        command = functools.partial(orders.command, script.flags, "script_process", path=path)
+        if is_portable():
+            from .._wire.pipes import start
+
+            started, self.channel = start(command, environment, **self._streams())
+            self._owner.callback(self.channel.close)
+            self._begin(started)
+        else:
+            fd = self._connect().fd
+            self.start_program(command([fd]), environment, [fd])
+
+    def _streams(self) -> dict[str, Any]:
+        return {"stdout": self._theirs[0].fd, "stderr": self._theirs[1].fd}
 
     def start_fork(self, server: ScriptServer) -> None:
         self._begin(_Forked(server, [self._connect(), *self._theirs[:2]]))
@@ -103,7 +113,7 @@ class Process:
 
     def follow(self, on_output: Callable[[int, bytes], None], on_message: Callable[[Any], None]) -> int:
         """Return the exit code. Each stream's last piece of output is empty."""
-        with selectors.DefaultSelector() as selector:
+        with pipes.Selector() as selector:
             for stream, pipe in enumerate(self._ours, 1):
                 selector.register(pipe.fd, selectors.EVENT_READ, stream)
             if channel := self.channel:
@@ -111,51 +121,37 @@ class Process:
             code = None
             while selector.get_map() and code is None:
                 code = self._started.poll()  # first: all that it wrote before then is read below
-                if channel:
-                    channel.flush()
-                is_waiting = code is None and not (channel and channel.unsent)
+                is_waiting = not (channel and channel.flush()) and code is None
                 for key, _ in selector.select(_PACE if is_waiting else 0.001):
                     if key.data:
-                        if data := os.read(key.fd, _PIPE_READ):
+                        if data := pipes.read_output(key.fd, _PIPE_READ):
                             on_output(key.data, data)
-                        else:
+                        elif data is not None:
                             selector.unregister(key.fd)
                     elif channel:
-                        while channel.read() and code is not None:
-                            pass
-                        while channel.inbox:
-                            on_message(channel.inbox.popleft())
+                        _pass_on(channel, on_message)
                         if channel.ended:
                             selector.unregister(key.fd)
+        if channel:
+            channel.expect_end()
+            while not channel.ended and _pass_on(channel, on_message):
+                pass
         for stream in (1, 2):
             on_output(stream, b"")
-        return self._started.wait()
+        return processes.exit_code(self._started.wait())
 
-    @contextlib.contextmanager
-    def standing_in(self, stacks_fd: int) -> Iterator[None]:
-        """In a worker: show the process's stack for ours, and outlive it when both are asked to end."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
+    def standing_in(self, stacks_fd: int) -> contextlib.AbstractContextManager[None]:
+        """In a worker: show the process's stack for ours."""
 
-        def show_stack(*_: object) -> None:
-            if (
-                self.channel
-                and not self.channel.ended
-                and tree.catches(self._started.pid, orders.STACK_SIGNAL)
-            ):
-                tree.send([self._started.pid], orders.STACK_SIGNAL)
-            else:
+        def show_stack() -> None:
+            if not (self.channel and not self.channel.ended and stacks.request(self._started.pid)):
                 os.write(stacks_fd, b"It is another program, which shows no stack.\n")
 
-        asked: list[int] = []
-        faulthandler.unregister(orders.STACK_SIGNAL)
-        signal.signal(orders.STACK_SIGNAL, show_stack)
-        on_terminate = signal.signal(signal.SIGTERM, lambda number, _: asked.append(number))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, on_terminate)
-            faulthandler.register(orders.STACK_SIGNAL, stacks_fd)
-            if asked:
-                signal.raise_signal(signal.SIGTERM)
+        return stacks.standing_in(stacks_fd, show_stack)
+
+
+def _pass_on(channel: WatchedEnd, on_message: Callable[[Any], None]) -> bool:
+    has_come = channel.read()
+    while channel.inbox:
+        on_message(channel.inbox.popleft())
+    return has_come

@@ -20,7 +20,7 @@ from .._host import origins
 from .._text import suggestion
 from .._wire.scripts import Head, PythonScript
 
-_PYTHON = re.compile(r"python[\d.]*t?")
+_PYTHON = re.compile(r"python[\d.]*t?(?i:\.exe)?")
 _SHELLS = ("sh", "bash", "zsh")
 _SCRIPTS = (".py", ".sh")
 _FLAGS = re.compile(r"-([bBdEIOPqRsSuv]*)(?:([WXm])(.*))?", re.DOTALL)

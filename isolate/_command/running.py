@@ -18,6 +18,7 @@ from .._child.frameworks import derived_seed
 from .._errors import TrialError, warn
 from .._host import origins, tree
 from .._shipping.parcel import pack, unpack
+from .._system import conventions, processes
 from .._wire import messages
 from .._wire.blob import Descriptor
 from .._wire.scripts import PythonScript, RunScript, ScriptEnded
@@ -99,6 +100,11 @@ class Run:
         if script is None:
             if host:
                 self._send(messages.Watch())
+            if conventions.UNWATCHED and self._settings.get("memory_limit"):
+                self._warn(
+                    f"{self._words[0]} is held to its cap only if its framework reads one from a variable: "
+                    f"{conventions.UNWATCHED}. Fix: run a Python script with {sys.executable}."
+                )
             if rendezvous:
                 rendezvous.close()  # so that the program can listen on MASTER_PORT itself
             # Held in a buffer, its lines would reach neither the live view nor stall_timeout.
@@ -218,7 +224,7 @@ def of_the_trial(name: str) -> str:
 def _has_left_some(earlier: set[int]) -> bool:
     """A worker adopts what its command leaves behind. Helpers get a moment to follow their program."""
     deadline = time.monotonic() + 1
-    while left := any(map(tree.is_alive, (tree.own_children() or earlier) - earlier)):
+    while left := any(map(processes.is_alive, (tree.own_children() or earlier) - earlier)):
         if time.monotonic() > deadline:
             break
         time.sleep(0.02)

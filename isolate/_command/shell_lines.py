@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
-import shlex
-import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .._system import conventions
 from .._wire.scripts import Head
 from . import program, template
 from .command import Command, check_assignments, count_assignments, split_assignments
 
 # As long as a line has only these, a shell would do nothing but split it.
-_PLAIN = re.compile(r"""(?:[\w \t./=:,+@%-]|'[^']*'|"[^"$`\\]*"|\{(?:directory|index|seed)\})*""")
+_ESCAPE = re.escape(conventions.ESCAPE)
+_BACKSLASH = "" if _ESCAPE else r"\\"
+_PLAIN = re.compile(
+    rf"""(?:[{_BACKSLASH}\w \t./=:,+@%-]|'[^']*'|"[^"$`{_ESCAPE}]*"|\{{(?:directory|index|seed)\}})*"""
+)
 _COMMENT = re.compile(rf"({template.QUOTED})|(?<!\S)#.*")
 _ABOUT_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|wait|module|\w+ activate)( [^;&|]*)?")
 _PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
@@ -27,14 +30,14 @@ class ShellLines(Command):
         self, params: Mapping[str, Any], of_the_trial: Callable[[str], str]
     ) -> tuple[dict[str, str], list[str]]:
         line = params["command"]
-        if _PLAIN.fullmatch(line) and not _is_shell_word(shlex.split(line)[0]):
-            return Command(tuple(shlex.split(line)), {}).arguments({}, of_the_trial)
-        return {}, [_shell(), "-c", template.fill_for_shell(line, {}, of_the_trial)]
+        if _PLAIN.fullmatch(line) and not _is_shell_word(conventions.split_command(line)[0]):
+            return Command(tuple(conventions.split_command(line)), {}).arguments({}, of_the_trial)
+        return {}, [conventions.shell(), "-c", template.fill_for_shell(line, {}, of_the_trial)]
 
     def first_program(self, params: Mapping[str, Any]) -> Head | None:
         rest = _PLAIN.sub("", line := params["command"], count=1)
         plain = line.removesuffix(rest)
-        words = shlex.split(plain)
+        words = conventions.split_command(plain)
         if rest and rest[0] not in ";&|<>" and plain == plain.rstrip():
             words = words[:-1]  # the shell has more to add to it
         count = count_assignments(words)
@@ -66,7 +69,9 @@ def check(line: str) -> None:
     if pasted := _PASTED.search(unquoted):
         raise ValueError(f"{pasted[0][0]!r} is a word processor's dash, quote or space: type a plain one")
     if not _PLAIN.fullmatch(line) or _is_shell_word(line.split()[0]):
-        done = subprocess.run([_shell(), "-n", "-c", line], capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [conventions.shell(), "-n", "-c", line], capture_output=True, text=True, errors="replace"
+        )
         if done.returncode:
             why = re.sub(r"^.*line \d+: ", "", done.stderr.partition("\n")[0])
             raise ValueError(f"the shell cannot read it as one whole command: {why}")
@@ -80,10 +85,6 @@ def check(line: str) -> None:
             "do that before you start isolate, or on each line, followed by &&"
         )
     check_assignments(unquoted.split())
-
-
-def _shell() -> str:
-    return shutil.which("bash") or "/bin/sh"
 
 
 def _is_shell_word(word: str) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from .._errors import warn
+from .._system import conventions
 from .._text import suggestion
 
 OF_THE_TRIAL = ("directory", "index", "seed")
@@ -50,7 +51,7 @@ def _split_text(text: str) -> list[str]:
             "put the line in a shell script and run that with the values as its arguments."
         )
     try:
-        words = shlex.split(as_text("the command", text).replace("\\\n", ""))
+        words = conventions.split_command(as_text("the command", text).replace("\\\n", ""))
     except ValueError as error:
         raise ValueError(f"the command {text!r} cannot be split into arguments: {error}") from None
     for word in re.sub(QUOTED, "", text).split():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import pickle
 import re
 import weakref
@@ -21,7 +22,7 @@ _GUESSES = (
         "with no rank or world_size of its own; ranks= starts them all.",
     ),
     (r"distributed_c10d\.py", "a collective operation is waiting for a rank that has not reached it."),
-    (r"utils/data/dataloader\.py", "a DataLoader is waiting for its workers."),
+    (r"utils.data.dataloader\.py", "a DataLoader is waiting for its workers."),
     (
         r'queues?\.py", line \d+ in (get|put|join)|\.get\(\)',
         "a thread is blocked on a queue that nobody serves.",
@@ -108,7 +109,7 @@ def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
                 shown += [line, f"    {source}"] if source else [line]
                 if threads and len(thread := threads[-1]) < 5:
                     # Every wait in threading.py acquires a lock, which says nothing about the user's locks.
-                    bare = thread or frame[1].endswith("/threading.py")
+                    bare = thread or os.path.basename(frame[1]) == "threading.py"
                     thread.append(line if bare else f"{line}\n{source}")
     if not any(ranks):
         return [line for line in shown if line] or ["Its stack could not be read."]

@@ -18,6 +18,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from .._system import conventions
+
 _CLEAR, _DOWN, _SAVE, _RESTORE = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
 _REPAINT = 0.03  # a burst of writes repaints once in this many seconds
 _lock = threading.RLock()
@@ -102,6 +104,6 @@ class Footer:
 
     def _in_foreground(self) -> bool:
         try:
-            return os.tcgetpgrp(self._file.fileno()) == os.getpgrp()
+            return conventions.is_in_foreground(self._file)
         except (OSError, ValueError):  # not our controlling terminal, so no shell's prompt is at stake
             return True

@@ -14,7 +14,7 @@ from .._text import one_line, shorten
 
 # Only a traceback has the second comma, and only one of an exception group has the bar.
 _FRAME = re.compile(r'^([ |]+)File "(.*)", line (\d+)(?:,? in (.*))?$', re.MULTILINE)
-_AWAITING_THREAD = re.compile(r'concurrent/futures/|threading\.py", line \d+ in join')
+_AWAITING_THREAD = re.compile(r'concurrent.futures.|threading\.py", line \d+ in join')
 THREAD = re.compile(r"^(?=Thread |Current thread |Stack \()", re.MULTILINE)
 
 

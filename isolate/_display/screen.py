@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from typing import Any
 
 from .._host import ipython
+from .._system import conventions
 from .._text import printable
 from .view import View
 
@@ -53,7 +53,7 @@ def find_screen() -> Screen:
 
         return Notebook()
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        if os.isatty(sys.stderr.fileno()) and os.environ.get("TERM", "dumb") not in ("dumb", "unknown"):
+        if conventions.can_draw_on(sys.stderr):
             from .terminal import Terminal
 
             return Terminal()

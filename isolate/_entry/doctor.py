@@ -25,6 +25,7 @@ from .._host import resources
 from .._options import parse
 from .._results.results import Trial
 from .._sweep.sweep import Sweep
+from .._system import conventions
 from .._text import GIB, MIB, size
 
 _CAP = 128 * MIB
@@ -167,7 +168,8 @@ def _probe(name: str) -> None:
 
 
 def _visible_uuids() -> list[str]:
-    cuda, number, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    cuda = ctypes.CDLL(conventions.CUDA_LIBRARY)
+    number, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
     if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(number)):
         raise RuntimeError(f"CUDA does not start (error {code})")
     get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the older one cannot name a slice

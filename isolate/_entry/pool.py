@@ -22,6 +22,7 @@ from .._results.results import Trial
 from .._sweep.interrupts import interrupt_deferred
 from .._sweep.points import point_of
 from .._sweep.sweep import Call, Sweep, Vacancy
+from .._system import waits
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -106,7 +107,7 @@ class _Dispatcher:
         self._running: dict[int, Future[Any]] = {}
         self._last_failure: TrialError | None = None
         self._closing = self._stopping = False
-        self._ended = threading.Event()
+        self._ended = waits.Event()
         self._thread = threading.Thread(target=self._run, name="isolate-pool", daemon=True)
         self._thread.start()
         _dispatchers.add(self)
@@ -115,7 +116,7 @@ class _Dispatcher:
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sized: Options
     ) -> Future[Any]:
         self._check_open()
-        future: Future[Any] = Future()
+        future: Future[Any] = waits.Future()
         try:
             call = self.sweep.prepare(fn, point_of(args, kwargs), args, kwargs, sized)
         except SerializationError as error:

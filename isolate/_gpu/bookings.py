@@ -10,17 +10,17 @@ silence. So that file is read where it stands alone, and still written for such 
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import functools
 import json
 import os
 import re
-import stat
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._system import files, processes
 from .._wire.blob import Descriptor
 
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
@@ -54,12 +54,10 @@ def _raise(text: str) -> None:
 
 def state_folder() -> Path:
     """Return the folder in which one user's sweeps meet. Raises OSError if it cannot be used."""
-    # Not TMPDIR: two jobs of one user must meet in one place, and schedulers set it per job.
     chosen = os.environ.get("ISOLATE_STATE_DIR")
-    folder = Path(chosen).resolve() if chosen else Path(f"/tmp/isolate-{os.getuid()}")
+    folder = Path(chosen).resolve() if chosen else files.state_folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    info = folder.lstat()
-    if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
+    if not files.is_own_folder(folder):
         raise PermissionError(f"{folder} is not a folder of yours")
     return folder
 
@@ -74,7 +72,7 @@ class BookingFiles:
         self._warn = warn
         self._troubled: set[str] = set()
         self._held = self._open(f"{self.name}.lock")
-        fcntl.flock(self._held.fd, fcntl.LOCK_EX)
+        files.try_lock(self._held.fd, exclusive=True)  # nobody looks at it before there is an entry
         self.publish(Entry("", [], {}, [], 0, 0))  # only a sweep with an entry is cleared away once dead
 
     def publish(self, entry: Entry) -> None:
@@ -84,7 +82,7 @@ class BookingFiles:
         try:
             for suffix, content in (("bookings", named), ("json", _by_position(entry))):
                 draft.write_text(json.dumps(content))
-                draft.replace(self._folder / f"{self.name}.{suffix}")
+                files.when_free(functools.partial(draft.replace, self._folder / f"{self.name}.{suffix}"))
         except OSError as error:  # the sweep goes on, and tries again at the next change
             self._trouble(self.name, UNSEEN.format(f"{self._folder}: {error.strerror}"))
 
@@ -110,14 +108,18 @@ class BookingFiles:
 
     def _read(self, name: str) -> Entry | None:
         with contextlib.closing(self._open(f"{name}.lock")) as lock:
-            if _take(lock, fcntl.LOCK_SH):
-                self._remove(name)
-                return None
+            is_dead = files.try_lock(lock.fd, exclusive=False)
+        if is_dead:
+            self._remove(name)
+            return None
         with contextlib.suppress(FileNotFoundError):
-            return _parse(json.loads((self._folder / f"{name}.bookings").read_text()))
+            return _parse(self._load(f"{name}.bookings"))
         with contextlib.suppress(FileNotFoundError):  # it has just ended
-            return _parse(_with_names(json.loads((self._folder / f"{name}.json").read_text())))
+            return _parse(_with_names(self._load(f"{name}.json")))
         return None
+
+    def _load(self, name: str) -> Any:
+        return json.loads(files.when_free((self._folder / name).read_text))
 
     def _trouble(self, name: str, text: str) -> None:
         if name not in self._troubled:
@@ -136,7 +138,7 @@ class BookingFiles:
         with contextlib.closing(lock):
             began = time.monotonic()
             suspended = began - (self._denied_since or began) > _TURN_PATIENCE
-            while not (taken := _take(lock, fcntl.LOCK_EX)):
+            while not (taken := files.try_lock(lock.fd, exclusive=True)):
                 if suspended or time.monotonic() > began + _TURN_WAIT:
                     break
                 time.sleep(0.002)
@@ -144,8 +146,8 @@ class BookingFiles:
             yield taken or suspended
 
     def close(self) -> None:
-        self._remove(self.name)
         self._held.close()
+        self._remove(self.name)
 
     def _remove(self, name: str) -> None:
         for suffix in ("json", "bookings", "new", "lock"):
@@ -181,18 +183,10 @@ def _with_names(values: list[Any]) -> dict[str, Any]:
     return {**fields, "version": FORMAT, "bookings": bookings}
 
 
-def _take(lock: Descriptor, mode: int) -> bool:
-    try:
-        fcntl.flock(lock.fd, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _drop_in_child() -> None:
     # A forked child of the caller would otherwise keep a dead sweep's bookings alive.
     for lock in list(_locks):
         lock.close()
 
 
-os.register_at_fork(after_in_child=_drop_in_child)
+processes.at_fork(after_in_child=_drop_in_child)

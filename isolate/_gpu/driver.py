@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import uuid
 
-_LIBRARY = "libcuda.so.1"
+from .._system import conventions, files
+
 _NOT_INITIALIZED = 3
 
 
 def _started() -> ctypes.CDLL | None:
     with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
+        driver = files.loaded_library(conventions.CUDA_LIBRARY)
         if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED:
             return driver
     return None
@@ -26,7 +26,7 @@ def has_started_cuda() -> bool:
 def open_context() -> None:
     """Open the first GPU's primary context, which every framework shares. A failure is left for them to meet."""
     with contextlib.suppress(OSError):
-        driver = ctypes.CDLL(_LIBRARY)
+        driver = ctypes.CDLL(conventions.CUDA_LIBRARY)
         if not driver.cuInit(0):
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 

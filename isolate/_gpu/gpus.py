@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from .._errors import DeviceError
+from .._system import conventions
 from . import visibility
 from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, Entry
 from .listing import lineage
@@ -48,7 +49,7 @@ class Gpus:
         """Return the variables that show a process these GPUs alone. Many libraries choke on UUIDs."""
         names = [str(self._readers[uuid].gpu.number) if self._by_number else uuid for uuid in uuids]
         order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {}
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names), **order}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names) or conventions.NO_GPUS, **order}
 
     def nesting(self, env: dict[str, str]) -> dict[str, str | None]:
         """Return the variables by which a sweep inside a trial finds that trial's booking."""

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 from .._errors import DeviceError, warn
 from .._public import public
+from .._system import conventions
 from .._text import size
 from . import nvml
 from .nvml import Gpu
 
 _ASK_ORDER = """
-import ctypes, uuid
-cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+import ctypes, sys, uuid
+cuda, count, raw = ctypes.CDLL(sys.argv[1]), ctypes.c_int(), ctypes.create_string_buffer(16)
 assert cuda.cuInit(0) == 0 and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
 for device in range(count.value):
     assert cuda.cuDeviceGetUuid(raw, device) == 0
@@ -148,7 +149,7 @@ def _cuda_order(uuids: tuple[str, ...], policy: str) -> tuple[str, ...]:
     """Ask the driver how it orders the cards, in a process that can be thrown away."""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env["CUDA_DEVICE_ORDER"] = policy
-    command = [sys.executable, "-I", "-S", "-c", _ASK_ORDER]
+    command = [sys.executable, "-I", "-S", "-c", _ASK_ORDER, conventions.CUDA_LIBRARY]
     try:
         answer = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):

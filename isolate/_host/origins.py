@@ -10,7 +10,10 @@ import sys
 import sysconfig
 from types import ModuleType
 
+from .._system import conventions
+
 _users: dict[str, tuple[int, bool]] = {}  # each module's id, and whether it is the user's
+_PACKAGES = [f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist")]
 _DEPENDENCIES = ("cloudpickle", "psutil", "pynvml", "tblib")
 # Words in the names of calls that ask about the process, in any library.
 PROCESS = re.compile(
@@ -23,14 +26,14 @@ PROCESS = re.compile(
 def installed_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = {paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")}
-    folders.update(site.getsitepackages(), [site.getusersitepackages()])
-    return tuple(os.path.join(folder, "") for folder in sorted(folders))
+    folders.update(conventions.package_folders(), [site.getusersitepackages()])
+    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in sorted(folders))
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def is_installed_path(path: str) -> bool:
-    path = os.path.join(path, "")
-    return path.startswith(installed_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+    path = os.path.normcase(os.path.join(path, ""))
+    return path.startswith(installed_folders()) or any(name in path for name in _PACKAGES)
 
 
 def location(module: object) -> str | None:

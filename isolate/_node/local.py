@@ -6,12 +6,12 @@ import contextlib
 import os
 import selectors
 import socket
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._gpu.gpus import Gpus
 from .._host import resources, tree
 from .._host.stopwatch import Stopwatch
+from .._system import conventions, is_portable, pipes, processes, stacks
 from .._wire.blob import Descriptor
 from .._wire.messages import Job, Setup
 from . import template_handle, variables
@@ -21,12 +21,22 @@ from .template_handle import TemplateKey
 from .template_pool import TemplatePool
 from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
 
+if TYPE_CHECKING:
+    from .spawn_pool import SpawnPool
+
 _GPU_INTERVAL = 0.5
 _CPU_INTERVAL = 5.0
-_STACK_DELAY = 0.25  # for the signal to arrive and the handler to write
 _PACE = 0.1
 _WORKER_FILES = 7  # descriptors while one starts
 _SPARE_FILES = 16  # left to the caller, on top of a log for each trial
+
+
+def _starter() -> type[TemplatePool | SpawnPool]:
+    if not is_portable():
+        return TemplatePool
+    from .spawn_pool import SpawnPool  # Linux has no need to import `multiprocess`
+
+    return SpawnPool
 
 
 class LocalNode:
@@ -53,8 +63,8 @@ class LocalNode:
         self._slots: dict[int, list[WorkerHandle]] = {}
         self._inspections: dict[int, float] = {}
         self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
-        self._selector = selectors.DefaultSelector()
-        self._templates = TemplatePool(job, self._selector, self._emit)
+        self._selector = pipes.Selector()
+        self._starter = _starter()(job, self._selector, self._emit)
         self._next = NextWorkers(self._gpus, self._fork_ahead, self._emit)
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
@@ -93,19 +103,19 @@ class LocalNode:
         shared = (placement.run, key, self._selector, self._emit)
         self._slots[slot] = [WorkerHandle(slot, setup, *shared) for setup in setups]
         for worker in self._slots[slot]:
-            self._templates.fork(worker)
+            self._starter.start(worker)
 
     def _fork_ahead(self, number: int, like: Placement, emit: Emit) -> WorkerHandle:
         key = self._template_key(like)[0]
         worker = WorkerHandle(number, self._setups(like)[0], None, key, self._selector, emit)
-        self._templates.fork(worker)
+        self._starter.start(worker)
         return worker
 
     def _setups(self, placement: Placement) -> list[Setup]:
         _, env, threads = self._template_key(placement)
         token, port = f"isolate-{os.urandom(6).hex()}", None
         shared = {name: env.get(name) for name in template_handle.VOLATILE} | self._gpus.nesting(env)
-        shared[RERUN_VARIABLE] = os.path.join(os.environ.get("TMPDIR") or "/tmp", token)
+        shared[RERUN_VARIABLE] = os.path.join(conventions.temporary_folder(), token)
         pinned = self._gpus.visibility(placement.gpus)
         if placement.ranks:
             # Handed to rank 0 still open: a port that is found and then closed can be taken by another trial.
@@ -113,8 +123,8 @@ class LocalNode:
                 pinned |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
                 port = Descriptor(listener.detach())
             shared["TORCHELASTIC_RUN_ID"] = token
-            loopback = "lo" if sys.platform == "linux" else "lo0"
-            shared |= {name: env.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                shared[name] = env.get(name, conventions.LOOPBACK)
         setups = []
         for rank in range(placement.ranks or 1):
             settings = {
@@ -157,16 +167,17 @@ class LocalNode:
             self._slots[slot][rank].send(message)
 
     def open_next(self, slot: int) -> None:
+        self._starter.prepare(self._slots.get(slot, ()))
         self._next.allow(slot)
 
     def inspect(self, slot: int) -> None:
         for worker in self._slots.get(slot, ()):
             worker.request_stacks()
-        self._inspections[slot] = self._stopwatch.read() + _STACK_DELAY
+        self._inspections[slot] = self._stopwatch.read() + stacks.DELAY
 
     def kill(self, *slots: int) -> None:
         if workers := [worker for slot in slots for worker in self._slots.get(slot, ())]:
-            children = tree.children_by_parent()
+            children = processes.children_now()
             for worker in workers:
                 worker.ask_to_end(children, self._stopwatch.read())
 
@@ -184,7 +195,7 @@ class LocalNode:
         return events
 
     def _tick(self, now: float) -> None:
-        self._templates.tick(now)
+        self._starter.tick(now)
         self._next.tick(now)
         for slot, due in list(self._inspections.items()):
             if now >= due:
@@ -202,7 +213,7 @@ class LocalNode:
 
     def _families(self) -> list[tuple[int, list[int]]]:
         """Return every slot with all of its processes."""
-        children = tree.children_by_parent() if self._slots else {}
+        children = processes.children_now() if self._slots else None
         return [
             (slot, tree.family([w.pid for w in workers if w.pid and not w.finished], children))
             for slot, workers in self._slots.items()
@@ -229,7 +240,7 @@ class LocalNode:
             for worker in self._workers():
                 worker.press(now, grace=0.4)
             self.poll(_PACE / 2)
-        self._templates.close()  # a template that still has workers is ended with them
+        self._starter.close()  # a keeper that still has workers is ended with them
         for worker in self._workers():
             worker.gone(None)
         self._gpus.close()

@@ -71,7 +71,7 @@ class NextWorkers:
             wanted = not placement.ranks and self._known[before.imports.key].suits
             if alike and wanted and worker.asked_at is None:
                 return worker
-            worker.ask_to_end({}, now)
+            worker.ask_to_end(_childless, now)
         return None
 
     def started(self, placement: Placement, taken: WorkerHandle | None) -> None:
@@ -109,7 +109,7 @@ class NextWorkers:
                 or now - each.needed_at > _UNCLAIMED
                 or not self._known[each.placement.imports.key].suits
             ):
-                each.worker.ask_to_end({}, now)
+                each.worker.ask_to_end(_childless, now)
         for running in self._running.values():
             if running.since is not None and running.may_be_followed and self._is_worth_it(running.placement):
                 running.may_be_followed = False
@@ -118,7 +118,7 @@ class NextWorkers:
     def close(self, now: float) -> None:
         self._running.clear()
         for worker in self.workers():
-            worker.ask_to_end({}, now)
+            worker.ask_to_end(_childless, now)
 
     def _hear(self, running: _Running, message: object, now: float) -> None:
         known = self._known[running.placement.imports.key]
@@ -172,3 +172,7 @@ class NextWorkers:
 
     def _on(self, gpus: tuple[str, ...]) -> list[_Next]:
         return [each for each in self._next.values() if not set(gpus).isdisjoint(each.placement.gpus)]
+
+
+def _childless(pid: int) -> list[int]:
+    return []

@@ -133,7 +133,7 @@ class Node(Protocol):
     def send(self, slot: int, rank: int, message: Any) -> None: ...
 
     def open_next(self, slot: int) -> None:
-        """Let the worker that follows this slot's open its context, if that is safe and worth it."""
+        """Let the worker that follows this slot's start, and open its context if that is safe and worth it."""
 
     def inspect(self, slot: int) -> None:
         """Ask for a `Stacks` event."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from .._errors import PACKAGE_FOLDER
 from .._host import origins, tree
+from .._system import processes
 from .._wire import orders
 from .._wire.channel import Channel
 from .learned_imports import LearnedImports, package
@@ -51,6 +51,12 @@ def _contents(folder: str) -> int:
     return 0
 
 
+def interpreter(role: str, numbers: Iterable[int], key: TemplateKey) -> list[str]:
+    """Return the command line of a keeper, which has the caller's flags and finds the caller's packages."""
+    flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
+    return orders.command(flags, role, numbers, [*key.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))])
+
+
 class TemplateHandle:
     def __init__(self, template_key: TemplateKey) -> None:
         self.template_key = template_key
@@ -65,10 +71,8 @@ class TemplateHandle:
         self.heard_at: float | None = None  # in watched time; None until the next tick
         ours, theirs = socket.socketpair()
         with theirs:
-            path = [*template_key.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
-            flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
             self.keeper = subprocess.Popen(
-                orders.command(flags, "keeper", [theirs.fileno(), os.getpid()], path),
+                interpreter("keeper", [theirs.fileno(), os.getpid()], template_key),
                 env={**template_key.env, "CUDA_VISIBLE_DEVICES": ""},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -122,7 +126,7 @@ class TemplateHandle:
         self.channel.close()
         if self.keeper.poll() is None:
             below = tree.family([self.keeper.pid])[1:]
-            tree.send(below, signal.SIGKILL)
+            processes.kill(below)
             self.keeper.terminate()
             try:
                 self.keeper.wait(0.5)
@@ -174,4 +178,4 @@ def _forget_in_child() -> None:
     _everyone.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+processes.at_fork(after_in_child=_forget_in_child)

@@ -7,23 +7,24 @@ import itertools
 import os
 import selectors
 import signal
-import sys
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 
 from .._host import tree
-from .._host.origins import is_ours
 from .._text import duration
 from .._wire import orders
+from .._wire.blob import Descriptor
+from .._wire.channel import Channel
 from .._wire.messages import Job
 from . import template_handle
-from .learned_imports import learned_for, package
+from .learned_imports import learned_for
 from .protocol import Notice
 from .template_handle import TemplateHandle, TemplateKey
-from .unfit_modules import UnfitModules, unfit_for
+from .unfit_modules import UnfitModules, to_preload, unfit_for
 from .worker_handle import WorkerHandle
 
-_SILENCE_LIMIT = 180.0  # seconds for one import, on a slow network disk
-_MAX_FAILURES = 3
+SILENCE_LIMIT = 180.0  # seconds for one import, on a slow network disk
+MAX_FAILURES = 3
 _MAX_LEASED = 4
 
 
@@ -36,29 +37,30 @@ class TemplatePool:
         self._requests = itertools.count()
         self._failures = 0  # templates that died in a row without forking anything
         self._careful = False
-        self._clean = not job.preload or sys.platform != "linux"
+        self._clean = not job.preload
         self._latest: dict[TemplateHandle, WorkerHandle] = {}
 
-    def fork(self, worker: WorkerHandle) -> None:
+    def start(self, worker: WorkerHandle) -> None:
         try:
             modules = self._modules(worker)
             template = self._choose(worker, modules)
             self._preload(template, worker, modules)
             request = next(self._requests)
-            template.order(orders.Fork(request, worker.open(), self._clean))
+            ours, theirs = socket.socketpair()
+            channel = Descriptor(theirs.detach())
+            streams = worker.open(Channel(ours, blocking=False))
+            template.order(orders.Fork(request, [channel, *streams], self._clean))
         except OSError as error:
             worker.not_started(error)
             return
         template.pending[request] = self._latest[template] = worker
         self._listen(template)
 
+    def prepare(self, workers: Sequence[WorkerHandle]) -> None:
+        """A fork needs no head start."""
+
     def _modules(self, worker: WorkerHandle) -> list[str]:
-        if self._clean:
-            return []
-        modules = list(learned_for(worker.setup.imports).modules)
-        if worker.setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
-            modules = [name for name in modules if package(name) in self._job.frameworks or is_ours(name)]
-        return self._unfit(worker.template_key).without(modules)
+        return [] if self._clean else to_preload(worker.setup, worker.template_key)
 
     def _unfit(self, key: TemplateKey) -> UnfitModules:
         return unfit_for(key, self._job.import_variables)
@@ -159,15 +161,15 @@ class TemplatePool:
         template.usable, template.importing = False, None
         waiting, template.pending = list(template.pending.values()), {}
         self._failures += bool(waiting) and not template.has_served
-        if self._failures >= _MAX_FAILURES and not self._clean:
+        if self._failures >= MAX_FAILURES and not self._clean:
             self._clean, self._failures = True, 0
             self._emit(Notice("The template process keeps dying, so trials start as clean interpreters."))
         words = template.last_words()
         for worker in waiting:
-            if self._failures >= _MAX_FAILURES:
+            if self._failures >= MAX_FAILURES:
                 worker.gone(None, note=f"Python could not be started for the trial.\n{words}")
             elif not worker.finished:
-                self.fork(worker)
+                self.start(worker)
 
     def tick(self, now: float) -> None:
         for template in list(self._leased):
@@ -175,11 +177,11 @@ class TemplatePool:
                 self._lose_keeper(template)
             awaited = template in self._leased and (template.pending or template.importing)
             template.heard_at = template.heard_at or now
-            if awaited and now - template.heard_at > _SILENCE_LIMIT:
+            if awaited and now - template.heard_at > SILENCE_LIMIT:
                 module = template.importing
                 doing = f" while importing {module}, which is now left to each trial" if module else ""
                 self._leave_to_workers(template)
-                self._emit(Notice(f"The template process hung for {duration(_SILENCE_LIMIT)}{doing}."))
+                self._emit(Notice(f"The template process hung for {duration(SILENCE_LIMIT)}{doing}."))
                 self._bury(template)
 
     def _lose_keeper(self, template: TemplateHandle) -> None:

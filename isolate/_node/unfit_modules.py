@@ -1,12 +1,14 @@
-"""Which modules a template can import and still fork. What is found out lasts as long as the caller."""
+"""Which modules can be imported ahead of a trial. What is found out lasts as long as the caller."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from .._host.origins import is_ours
 from .._text import duration
+from .._wire.messages import Setup
 from .._wire.orders import Unfit, is_within
-from .learned_imports import package
+from .learned_imports import learned_for, package
 from .template_handle import TemplateKey
 
 _SLOW = 0.2  # seconds
@@ -45,3 +47,10 @@ _known: dict[tuple[object, ...], UnfitModules] = {}
 def unfit_for(key: TemplateKey, variables: Iterable[str]) -> UnfitModules:
     """The answer depends on the variables that libraries read, and nothing starts CUDA where there is no GPU."""
     return _known.setdefault((key.gpus > 0, key.installed, *map(key.env.get, variables)), UnfitModules())
+
+
+def to_preload(setup: Setup, key: TemplateKey) -> list[str]:
+    modules, job = list(learned_for(setup.imports).modules), setup.job
+    if setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
+        modules = [name for name in modules if package(name) in job.frameworks or is_ours(name)]
+    return unfit_for(key, job.import_variables).without(modules)

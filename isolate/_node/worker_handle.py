@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import selectors
 import signal
-import socket
 from collections.abc import Callable
 from typing import Any
 
 from .._host import tree
+from .._system import pipes, processes, stacks
 from .._wire import messages
 from .._wire.blob import Descriptor, memory_file
-from .._wire.channel import Channel
-from .._wire.orders import STACK_SIGNAL
+from .._wire.frames import WatchedEnd
 from .learned_imports import learned_for
 from .protocol import Event, Exited, Forked, Garbled, Output, Said
 from .template_handle import TemplateKey
@@ -27,6 +27,8 @@ _REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be st
 _PIPE_READ = 1 << 20
 _READS = 16  # in one go: more than a socket holds, yet a chatty worker cannot keep us
 _LIMITS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+# The outermost frames of a spawned worker.
+_SPAWNING = re.compile(r'(?:  File ".*multiprocess.(?:process|spawn)\.py", .*\n)+(?=  File "<string>")')
 
 
 def never_started(slot: int, rank: int, error: OSError) -> Exited:
@@ -54,21 +56,18 @@ class WorkerHandle:
         self._pressed = self._killed = False
         self._first_run: messages.Run | None = run
         self._selector, self._emit = selector, emit
-        self._channel: Channel | None = None
+        self._channel: WatchedEnd | None = None
         self._pipes: dict[int, Descriptor] = {}
         self._stacks: Descriptor | None = None
         self._stacks_read = 0
 
-    def open(self) -> list[Descriptor]:
-        """Make new connections, and return the ends that the new process gets."""
+    def open(self, channel: WatchedEnd) -> list[Descriptor]:
+        """Take over the connection to a new process, and return its stdout, stderr and file for stacks."""
         self._close()
-        ours, other = socket.socketpair()
-        self._channel = Channel(ours, blocking=False)
-        self._selector.register(ours, selectors.EVENT_READ, self._serve)
-        theirs = [Descriptor(other.detach())]
+        self._channel, theirs = channel, []
+        self._selector.register(channel.socket, selectors.EVENT_READ, self._serve)
         for stream in (1, 2):
-            read_end, write_end = map(Descriptor, os.pipe())
-            os.set_blocking(read_end.fd, False)
+            read_end, write_end = map(Descriptor, pipes.output_pipe())
             self._pipes[stream] = read_end
             self._selector.register(read_end.fd, selectors.EVENT_READ, lambda s=stream: self._read_output(s))
             theirs.append(write_end)
@@ -101,10 +100,10 @@ class WorkerHandle:
     def send(self, message: Any) -> None:
         if self._channel and not self._channel.ended:
             self._channel.send(message)
-            self._watch_writes(self._channel)
+            self._flush(self._channel)
 
-    def _watch_writes(self, channel: Channel) -> None:
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
+    def _flush(self, channel: WatchedEnd) -> None:
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.flush() else 0)
         self._selector.modify(channel.socket, events, self._serve)
 
     def _serve(self) -> bool:
@@ -112,8 +111,7 @@ class WorkerHandle:
         channel = self._channel
         if channel is None or channel.ended:
             return False
-        channel.flush()
-        self._watch_writes(channel)
+        self._flush(channel)
         more = all(channel.read() for _ in range(_READS))
         while channel.inbox:
             message = channel.inbox.popleft()
@@ -122,7 +120,7 @@ class WorkerHandle:
                 continue
             if type(message) is messages.Stale and message.package:
                 learned_for(self.setup.imports).unlearn()
-            elif type(message) is messages.Returned:  # what it printed belongs to this trial, not the next
+            elif type(message) in (messages.Returned, messages.Shown):  # what it printed came first
                 self._read_output(1)
                 self._read_output(2)
             self._emit(Said(self.slot, self.rank, message))
@@ -133,11 +131,7 @@ class WorkerHandle:
         return more
 
     def _read_output(self, stream: int) -> None:
-        if pipe := self._pipes.get(stream):
-            try:
-                data = os.read(pipe.fd, _PIPE_READ)
-            except BlockingIOError:
-                return
+        if (pipe := self._pipes.get(stream)) and (data := pipes.read_output(pipe.fd, _PIPE_READ)) is not None:
             if data:
                 self._emit(Output(self.slot, self.rank, stream, data))
             else:
@@ -145,27 +139,25 @@ class WorkerHandle:
                 self._pipes.pop(stream).close()
 
     def request_stacks(self) -> None:
-        # Without our handler (it is still starting, or has called exec) the signal would kill it.
-        if self.pid and not self.finished and tree.catches(self.pid, STACK_SIGNAL):
-            tree.send([self.pid], STACK_SIGNAL)
+        if self.pid and not self.finished:
+            stacks.request(self.pid)
 
     def stacks(self) -> str:
         """Return what faulthandler wrote since the last call."""
         if not self._stacks:
             return ""
-        data = os.pread(self._stacks.fd, 1 << 18, self._stacks_read)
-        self._stacks_read += len(data)
-        if self.pid and not self.finished and tree.is_stopped(self.pid):
+        data, self._stacks_read = stacks.read(self._stacks.fd, self._stacks_read)
+        if self.pid and not self.finished and processes.is_stopped(self.pid):
             return "The process is stopped (SIGSTOP), so it cannot show its stack."
-        return data.decode(errors="replace")
+        return _SPAWNING.sub("", data.decode(errors="replace"))
 
-    def ask_to_end(self, children: dict[int, list[int]], now: float) -> None:
+    def ask_to_end(self, children: tree.Children, now: float) -> None:
         if self.asked_at is None and not self.finished:
             self.asked_at = now
             if self.pid is None:
                 self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
             else:
-                tree.send(tree.family([self.pid], children), signal.SIGTERM, signal.SIGCONT)
+                processes.ask_to_end(tree.family([self.pid], children))
 
     def press(self, now: float, grace: float = GRACE) -> None:
         """Take the next step of a teardown that `ask_to_end` began."""
@@ -173,9 +165,9 @@ class WorkerHandle:
             return
         waited = now - self.asked_at
         if waited >= grace and not self._pressed:
-            self._pressed, self._killed = True, tree.is_alive(self.pid)
-            tree.send(tree.family([self.pid]), signal.SIGKILL)
-        elif waited > KILL_LIMIT and tree.is_alive(self.pid):
+            self._pressed, self._killed = True, processes.is_alive(self.pid)
+            processes.kill(tree.family([self.pid]))
+        elif waited > KILL_LIMIT and processes.is_alive(self.pid):
             self.gone(None, stuck=True)
         elif waited > _REPORT_LIMIT:
             self.gone(None)
@@ -183,6 +175,8 @@ class WorkerHandle:
     def gone(self, code: int | None, *, stuck: bool = False, blameless: bool = False, note: str = "") -> None:
         if self.finished:
             return
+        if self._channel and not stuck:
+            self._channel.expect_end()
         while self._serve():
             pass
         self._read_output(1)

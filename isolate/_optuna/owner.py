@@ -32,11 +32,10 @@ def is_dead(owner: dict[str, Any], since: float) -> bool:
     if owner.get("namespace") != here["namespace"]:
         return False  # another container, whose pids mean nothing here
     try:
-        os.kill(owner["pid"], 0)
-        return bool(_started(owner["pid"]) != owner["started"])
-    except (ProcessLookupError, psutil.NoSuchProcess):
+        return not psutil.pid_exists(owner["pid"]) or bool(_started(owner["pid"]) != owner["started"])
+    except psutil.NoSuchProcess:
         return True
-    except (PermissionError, psutil.Error):
+    except psutil.Error:
         return False
 
 

@@ -39,7 +39,7 @@ def for_child() -> str | None:
     if get_spawning_popen() is None or _context.worker is None:
         return _address
     if _listener is None:
-        _listener = Listener(family="AF_UNIX", backlog=64, authkey=multiprocessing.current_process().authkey)
+        _listener = Listener(backlog=64, authkey=multiprocessing.current_process().authkey)
         threading.Thread(target=_serve, args=(_listener,), name="isolate-relay", daemon=True).start()
     return str(_listener.address)
 

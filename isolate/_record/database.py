@@ -7,7 +7,6 @@ the file alone, so a reader that stayed would keep the next sweep from starting.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
 import socket
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from .._errors import IsolateError
+from .._system import files, processes
 
 NAME = "isolate.sqlite"
 FORMAT = 1
@@ -90,7 +90,7 @@ def writing(folder: Path) -> Iterator[sqlite3.Connection]:
 def _locked(folder: Path) -> Iterator[None]:
     with open(folder / _LOCK, "a+b", buffering=0) as lock:
         deadline = time.monotonic() + 1  # a reader holds it for an instant, to see whether anyone does
-        while not _take(lock, fcntl.LOCK_EX):
+        while not files.try_lock(lock.fileno(), exclusive=True):
             if time.monotonic() > deadline:
                 raise IsolateError(
                     f"directory={str(folder)!r} is in use by another sweep, or by an imap or Pool that is "
@@ -103,21 +103,13 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _take(lock: BinaryIO, mode: int) -> bool:
-    try:
-        fcntl.flock(lock, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _close_locks() -> None:
     """A forked child of the caller would otherwise keep a sweep that has ended looking alive."""
     for lock in list(_locks):
         lock.close()
 
 
-os.register_at_fork(after_in_child=_close_locks)
+processes.at_fork(after_in_child=_close_locks)
 
 
 def _create(path: Path) -> None:
@@ -133,7 +125,7 @@ def _create(path: Path) -> None:
 def is_in_use(folder: Path) -> bool:
     try:
         with open(folder / _LOCK, "rb") as lock:
-            return not _take(lock, fcntl.LOCK_SH)
+            return not files.try_lock(lock.fileno(), exclusive=False)
     except OSError:
         return False
 

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from .._display.error_text import details
 from .._results.results import AttemptRecord
 from .._supervisor.events import Outcome, Printed, Recorded, Retrying, Started
+from .._system import files
 from .._text import duration
 
 LOG = "trial.log"
@@ -63,7 +64,7 @@ class Logs:
             if (
                 own_line
                 and (size := file.seek(0, os.SEEK_END))
-                and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                and files.read_at(file.fileno(), 1, size - 1) != b"\n"
             ):
                 data = b"\n" + data.removeprefix(b"\n")
             file.write(data)

@@ -33,7 +33,7 @@ def new_root() -> str:
 def write_parameters(folder: str | pathlib.Path, shown: str, replace: bool) -> None:
     path = pathlib.Path(folder, PARAMETERS)
     if replace or not os.path.lexists(path):
-        (draft := path.with_name(f".{PARAMETERS}.new")).write_text(shown + "\n")
+        (draft := path.with_name(f".{PARAMETERS}.new")).write_text(shown + "\n", encoding="utf-8")
         draft.replace(path)
 
 

@@ -230,7 +230,7 @@ class Scheduler:
         """Let as many next workers start as there are trials for them."""
         if self._ran_out or self._policy.options.reuse:
             return
-        running = [slot for slot in self._slots.values() if slot.queued and slot.gpus]
+        running = [slot for slot in self._slots.values() if slot.queued]
         unclaimed = len(running) if more else len(self._line.fresh) - sum(slot.followed for slot in running)
         for slot in [slot for slot in running if not slot.followed][: max(0, unclaimed)]:
             slot.followed = True

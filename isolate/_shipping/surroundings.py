@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import logging
 import os
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast
 
 from .._host import ipython, origins
+from .._system import files
 
 _Filter = tuple[str, Any, tuple[str, str], Any, int]
 
@@ -79,6 +79,14 @@ def loggers(state: bytes) -> list[tuple[str, Callable[[], None]]]:
     ]
 
 
+class _SharedLog(logging.FileHandler):
+    """Other trials write to the file too."""
+
+    def _open(self) -> Any:
+        write_at_the_end(file := super()._open())
+        return file
+
+
 def _restore_logger(name: str, level: int, propagate: bool, disabled: bool, handlers: list[Any]) -> None:
     logger = logging.getLogger(name)
     logger.propagate, logger.disabled = propagate, disabled
@@ -88,7 +96,7 @@ def _restore_logger(name: str, level: int, propagate: bool, disabled: bool, hand
         stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)
         if not stream and not os.path.isdir(os.path.dirname(target)):  # on another machine
             stream = sys.stderr
-        handler = logging.StreamHandler(stream) if stream else logging.FileHandler(target, delay=True)
+        handler = logging.StreamHandler(stream) if stream else _SharedLog(target, delay=True)
         handler.setLevel(handler_level)
         handler.setFormatter(layout)
         logger.addHandler(handler)
@@ -126,7 +134,7 @@ def _handlers(logger: logging.Logger, held: set[logging.Logger]) -> list[Any]:
 def write_at_the_end(file: Any) -> None:
     """Opened with mode "w", a file's next line would overwrite those that trials have added."""
     file.flush()
-    fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
+    files.append_only(file.fileno())
 
 
 def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:

@@ -31,11 +31,11 @@ _STAGES = {
     "running": "raised",
     "returning": "returned a value that cannot be sent back:",
 }
-_SIGNAL_ADVICE: dict[int, str] = {
-    signal.SIGKILL: "isolate did not send it. Likely cause (a guess): the host ran out of RAM and its "
+_SIGNAL_ADVICE = {
+    "SIGKILL": "isolate did not send it. Likely cause (a guess): the host ran out of RAM and its "
     "out-of-memory killer chose this trial. Try a smaller n_jobs or per_device.",
-    signal.SIGTERM: "isolate did not send it.",
-    signal.SIGBUS: "Likely cause (a guess): /dev/shm is full, or a memory-mapped file was cut short.",
+    "SIGTERM": "isolate did not send it.",
+    "SIGBUS": "Likely cause (a guess): /dev/shm is full, or a memory-mapped file was cut short.",
 }
 
 
@@ -153,7 +153,7 @@ class Evidence:
         what, advice = _STAGES[error.stage], ""
         if error.code is not None:  # a command's, whose summary says how it ended
             kind, what = TrialCrashed if error.code < 0 else TrialFailed, ""
-            advice = _SIGNAL_ADVICE.get(-error.code, "")
+            advice = _SIGNAL_ADVICE.get(_signal_name(-error.code), "")
         if error.fault and error.fault.kind == "gpu_memory" and error.fault.certain:
             kind, what, advice = TrialOutOfMemory, "ran out of GPU memory:", self._cap_advice()
         elif error.fault and error.fault.kind == "gpu_memory":
@@ -187,7 +187,9 @@ def crashed(end: Exited) -> Failure:
         return Failure(TrialCrashed, f"lost its process. {end.note}".strip())
     exited = f"exited with code {end.code} before it returned a value"
     cause = f"died of {_signal_name(-end.code)}" if end.code < 0 else exited
-    return Failure(TrialCrashed, cause, _SIGNAL_ADVICE.get(-end.code, ""), "", (end.stacks,), code=end.code)
+    return Failure(
+        TrialCrashed, cause, _SIGNAL_ADVICE.get(_signal_name(-end.code), ""), "", (end.stacks,), code=end.code
+    )
 
 
 def exit_warning(end: Exited, result_kept: bool, options: Options) -> str | None:

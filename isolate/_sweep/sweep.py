@@ -13,7 +13,6 @@ import errno
 import itertools
 import os
 import pickle
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -102,8 +101,6 @@ class Sweep:
         `entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events. A sweep that can
         `conclude` is a study's, and gets `Asked` events. `live` is whether progress="auto" shows progress.
         """
-        if sys.platform == "win32":
-            raise IsolateError("isolate needs Linux or macOS. On Windows, use WSL 2.")
         self.options = options
         self.aborted: Aborted | None = None
         self.submitted = 0

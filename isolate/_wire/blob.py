@@ -87,9 +87,10 @@ def store(buffers: Sequence[memoryview]) -> Descriptor:
     file = _stored[key] = memory_file()
     os.ftruncate(file.fd, starts[-1] + 1)
     for offset, buffer in zip(starts, buffers, strict=False):
+        os.lseek(file.fd, offset, os.SEEK_SET)
         written = 0
         while written < buffer.nbytes:
-            written += os.pwrite(file.fd, buffer[written : written + _CHUNK], offset + written)
+            written += os.write(file.fd, buffer[written : written + _CHUNK])
     return file
 
 

@@ -1,16 +1,13 @@
-"""What the caller and a template say to each other, and how their processes are started."""
+"""What the caller and a template or a spawner say to each other, and how their processes are started."""
 
 from __future__ import annotations
 
-import signal
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .blob import Descriptor
 
-# Not SIGUSR1, which Slurm and Lightning use for checkpoints.
-STACK_SIGNAL: int = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 7) + 7
 # A worker's way to say that it left no child, which spares a scan of the process table.
 EXIT_CHILDLESS = 113
 
@@ -39,6 +36,21 @@ class Fork(NamedTuple):
     request: int
     descriptors: list[Descriptor]  # channel, stdout, stderr, stacks
     clean: bool
+
+
+class Spawn(NamedTuple):
+    """Answered like `Fork`."""
+
+    request: int
+    connections: list[Descriptor]
+
+
+class Streams(NamedTuple):
+    """To a spawned worker, once it has a trial."""
+
+    stdout: Descriptor
+    stderr: Descriptor
+    stacks: Descriptor
 
 
 class ForkReply(NamedTuple):

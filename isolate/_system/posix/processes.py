@@ -1,0 +1,112 @@
+"""Starting processes, finding those that they start, and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+_MARK = "ISOLATE_TREE"
+at_fork = os.register_at_fork
+
+
+def start(
+    words: Sequence[str],
+    env: Mapping[str, str],
+    keep: Sequence[int] = (),
+    apart: bool = False,
+    **streams: Any,
+) -> subprocess.Popen[bytes]:
+    """It inherits the handles in `keep`. If `apart`, Ctrl-C at the terminal does not reach it."""
+    return subprocess.Popen(words, env=env, pass_fds=keep, start_new_session=apart, **streams)
+
+
+def exit_code(code: int) -> int:
+    """Return it as POSIX would tell it: negative for a signal."""
+    return code
+
+
+def exit_status(code: int) -> int:
+    """Return what the parent sees of `sys.exit(code)`."""
+    return code % 256
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A process shows as a zombie once its first thread is gone; the others may still hold the GPU.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def children_now() -> Callable[[int], Iterable[int]]:
+    """Return a function that gives any process's children."""
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            children[psutil.Process(pid).ppid()].append(pid)
+    return lambda pid: children.get(pid, ())
+
+
+def send(pids: Iterable[int], *signals: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for number in signals:
+                psutil.Process(pid).send_signal(number)
+
+
+def ask_to_end(pids: Iterable[int]) -> None:
+    send(pids, signal.SIGTERM, signal.SIGCONT)
+
+
+def kill(pids: Iterable[int]) -> None:
+    send(pids, signal.SIGKILL)
+
+
+def become_keeper() -> None:
+    from multiprocess import resource_tracker
+
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    resource_tracker.ensure_running()  # now, or it would count as a part of the first worker's tree
+
+
+def become_worker() -> None:
+    os.setsid()
+
+
+class Tree:
+    """A spawned worker and all that it starts: its session, and whoever has inherited its mark.
+
+    Make it just before the worker starts.
+    """
+
+    def __init__(self) -> None:
+        self._mark = os.environ[_MARK] = os.urandom(8).hex()
+        self._session = 0
+
+    def adopt(self, pid: int) -> None:
+        self._session = pid
+
+    def members(self) -> list[int]:
+        found = []
+        for pid in set(psutil.pids()) - {os.getpid(), 0}:
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(pid) == self._session or psutil.Process(pid).environ().get(_MARK) == self._mark:
+                    found.append(pid)
+        return found
+
+    def close(self) -> None:
+        """It holds nothing."""

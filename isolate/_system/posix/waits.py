@@ -1,0 +1,6 @@
+"""Waits that Ctrl-C can end. Here they all can."""
+
+from concurrent.futures import Future
+from threading import Event
+
+__all__ = ["Event", "Future"]
