@@ -130,6 +130,12 @@ def spawn(repeats):
     race("one-second PyTorch trials", ["isolate", "spawn"], "torch_digits", 24, repeats)
 
 
+def portable(repeats):
+    tools = ["portable reuse", "joblib/loky"]
+    race("one-second PyTorch trials, reused processes", tools, "torch_digits", 48, repeats)
+    race("one-second PyTorch trials, a new process each", ["portable", "spawn"], "torch_digits", 16, repeats)
+
+
 def fresh(repeats):
     race("empty trials, a new process each", ["isolate", "forkserver", "pebble"], "empty", 1000, repeats)
 
@@ -219,7 +225,7 @@ def faults(repeats):
 
 CASES = {
     case.__name__: case
-    for case in (torch, keras, sklearn, spawn, fresh, reuse, start, between, state, memory, scale, faults)
+    for case in (torch, keras, sklearn, spawn, portable, fresh, reuse, start, between, state, memory, scale, faults)
 }
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def sweep(tool, workload, point, count):
         values = tools.RUNNERS[tool](getattr(workloads, workload), [point] * count)
         seconds = time.perf_counter() - began
     assert len(values) == count and min(values) > 0.8, values[:5]
-    trials = sys.modules["isolate"].last_results().trials if tool.startswith("isolate") else ()
+    trials = sys.modules["isolate"].last_results().trials if tool.startswith(("isolate", "portable")) else ()
     tell({"sweep": seconds, "trial": sum(trial.history[-1].seconds for trial in trials) / count})
 
 

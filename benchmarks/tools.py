@@ -6,6 +6,7 @@ offers to get past a failed trial.
 
 import contextlib
 import multiprocessing
+import os
 
 import workloads
 
@@ -19,6 +20,12 @@ def run_isolate(fn, points, timeout=None, **options):
     return [
         trial.value for trial in isolate.map(fn, points, trial_timeout=timeout, **options).trials if trial.ok
     ]
+
+
+def run_portable(*args, **options):
+    """Start workers as on Windows and macOS."""
+    os.environ["ISOLATE_PORTABLE"] = "1"
+    return run_isolate(*args, **options)
 
 
 def run_loky(fn, points, timeout=None):
@@ -98,6 +105,8 @@ def run_optuna(fn, points, timeout=None):
 RUNNERS = {
     "isolate": run_isolate,
     "isolate reuse": lambda *args: run_isolate(*args, reuse=True),
+    "portable": run_portable,
+    "portable reuse": lambda *args: run_portable(*args, reuse=True),
     "joblib/loky": run_loky,
     "loky executor": run_loky_executor,
     "spawn": lambda *args: run_multiprocessing("spawn", *args),

@@ -11,6 +11,8 @@ from gpusim import Machine  # noqa: E402
 from loops import Program  # noqa: E402
 from support import PRELUDE, Script  # noqa: E402
 
+collect_ignore = ["windows"]  # .ci/wine runs them
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_bookings(tmp_path_factory):
@@ -22,6 +24,16 @@ def _private_bookings(tmp_path_factory):
 def _interruptible():
     """A background job starts with SIGINT ignored, and every script that a test starts would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(params=["forked", "portable"])
+def both_ways(request, monkeypatch):
+    """Run a test with forked workers, and again with workers that start as on Windows and macOS."""
+    if request.param == "portable":
+        if mark := request.node.get_closest_marker("forked_only"):
+            pytest.skip(mark.args[0])
+        monkeypatch.setenv("ISOLATE_PORTABLE", "1")
+    return request.param
 
 
 @pytest.fixture

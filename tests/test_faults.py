@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 FAULTS = """
 import atexit, ctypes, gc, resource, signal, threading
 import psutil
@@ -347,11 +349,11 @@ def test_a_limit_of_the_system_means_fewer_trials_at_once(script, limit):
 
         if "{limit}" == "processes":  # RLIMIT_NPROC counts other programs too, and does not bind root
             workers, open_worker = [], WorkerHandle.open
-            def limited(worker):
+            def limited(worker, *arguments):
                 if sum(not other.finished for other in workers) >= 3:
                     raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
                 workers.append(worker)
-                return open_worker(worker)
+                return open_worker(worker, *arguments)
             WorkerHandle.open = limited
         else:
             resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80))

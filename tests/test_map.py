@@ -17,6 +17,8 @@ import pytest
 import isolate
 from isolate._host import resources
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 run = functools.partial(isolate.map, devices="cpu", n_jobs=2)
 
 

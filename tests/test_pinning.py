@@ -6,6 +6,8 @@ import pytest
 
 from gpusim import MIB, Card
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 # `card()` opens a context as a framework would, and names every card that the process sees.
 DRIVER = """
 import ctypes, uuid

@@ -17,6 +17,8 @@ import pytest
 import isolate
 from support import wait_for
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 
 @pytest.fixture
 def pool():

@@ -288,7 +288,7 @@ def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, num
 
 def test_a_template_that_hangs_in_an_import_is_replaced(script, slow_import):
     run = script(
-        override("_node.template_pool", _SILENCE_LIMIT=3) + IMPORTING,
+        override("_node.template_pool", SILENCE_LIMIT=3) + IMPORTING,
         env=slow_import[0],
     )
     assert run.finish() == [[[0, 1, 2, 3], [1] * 4]]

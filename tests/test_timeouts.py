@@ -9,6 +9,8 @@ from isolate._supervisor.events import Hung
 from overrides import override
 from support import wait_for
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 
 def test_hung_trials_show_every_thread_and_give_their_gpu_back(script, machine):
     [(errors, last, cards)] = script(

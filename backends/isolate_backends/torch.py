@@ -106,7 +106,7 @@ class TorchBackend(Backend):
         import torch
 
         torch.default_generator.manual_seed(seed)
-        if os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # queueing it reads source files: milliseconds
+        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):  # queueing it takes milliseconds
             torch.cuda.manual_seed_all(seed)
 
     def save_random(self) -> Callable[[], object]:
@@ -186,8 +186,10 @@ class TorchBackend(Backend):
             return _typed, (obj._untyped_storage, obj.dtype)
         # Reducing storages, not tensors, keeps views and tied weights sharing their memory.
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
-            if not returning and obj.device.type == "cpu" and (shared := _shared_file(obj)):
-                return _shared_storage, (*shared, obj.nbytes(), obj.clone())
+            if not returning and obj.device.type == "cpu" and obj.is_shared() and obj.nbytes():
+                if shared := _shared_file(obj):
+                    return _shared_storage, (*shared, obj.nbytes(), obj.clone())
+                return _copied_storage, (obj.clone(),)
             on_host = obj.cpu()
             content: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr() or 1)
             content.owner = on_host
@@ -307,10 +309,9 @@ def _is_small_view(tensor: Any, returning: bool) -> bool:
 
 def _shared_file(storage: Any) -> tuple[str, str, int] | None:
     """Return the machine, the path and the inode under which other processes can map a shared storage."""
-    with contextlib.suppress(RuntimeError, OSError):  # it has no descriptor
-        if storage.is_shared() and storage.nbytes():
-            path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
-            return socket.gethostname(), path, os.stat(path).st_ino
+    with contextlib.suppress(RuntimeError, OSError):  # it has no descriptor, or this is not Linux
+        path = f"/proc/{os.getpid()}/fd/{storage._get_shared_fd()}"
+        return socket.gethostname(), path, os.stat(path).st_ino
     return None
 
 
@@ -325,6 +326,14 @@ def _shared_storage(host: str, path: str, inode: int, nbytes: int, copy: Any) ->
     with contextlib.suppress(OSError):  # the caller has dropped it, so nobody will look at it again
         if os.stat(path).st_ino == inode:
             return torch.UntypedStorage.from_file(path, True, nbytes)
+    return copy
+
+
+def _copied_storage(copy: Any) -> Any:
+    _warn[0](
+        "A tensor in shared memory reaches trials as a copy: only Linux, with PyTorch's default sharing strategy, "
+        "can share it with them. Fix: return what trials write to it."
+    )
     return copy
 
 

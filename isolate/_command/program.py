@@ -106,7 +106,7 @@ def _find_program(name: str, environment: Mapping[str, str]) -> str:
         fix = (
             f"write `python {name}`"
             if name.endswith(".py")
-            else f"chmod +x it, and write {Path(name).absolute()}"
+            else f"make it executable, and write {Path(name).absolute()}"
         )
         raise FileNotFoundError(f"the program {name!r} {problem}: {fix}")
     where = f"does not exist in {os.getcwd()}" if os.sep in name else "is not on PATH"

@@ -18,6 +18,7 @@ from .._record.logs import LOG
 from .._record.snapshot import listed
 from .._record.status import status_of_folder
 from .._results.varying import Varying
+from .._system import conventions
 from .._text import count, duration, keywords, one_line, shorten
 
 _Status = dict[str, Any]
@@ -81,7 +82,7 @@ def _show(args: argparse.Namespace) -> bool:
 def _print(lines: list[str], watching: bool) -> None:
     text = "\n".join(one_line(line).rstrip() for line in lines)
     if watching:
-        text = f"\x1b[H\x1b[2J{text}" if sys.stdout.isatty() else f"{text}\n"
+        text = f"\x1b[H\x1b[2J{text}" if conventions.can_draw_on(sys.stdout) else f"{text}\n"
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "replace").decode(encoding), flush=True)
 

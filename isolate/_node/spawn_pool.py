@@ -12,10 +12,11 @@ from .._text import GIB, duration
 from .._wire import orders
 from .._wire.messages import Job
 from .._wire.pipes import ParentEnd
+from . import template_pool
 from .learned_imports import learned_for
 from .protocol import Notice
 from .spawner_handle import Spare, SpawnerHandle
-from .template_pool import MAX_FAILURES, SILENCE_LIMIT
+from .template_pool import MAX_FAILURES
 from .unfit_modules import to_preload, unfit_for
 from .worker_handle import WorkerHandle
 
@@ -193,12 +194,13 @@ class SpawnPool:
         spawner.close()
 
     def tick(self, now: float) -> None:
+        limit = template_pool.SILENCE_LIMIT
         for spare in [spare for spare in self._spares if not spare.is_ready]:
             spare.heard_at = spare.heard_at or now
-            if spare in self._spares and now - spare.heard_at > SILENCE_LIMIT:
+            if spare in self._spares and now - spare.heard_at > limit:
                 module = spare.importing
                 doing = f" while importing {module}, which is now left to each trial" if module else ""
-                self._emit(Notice(f"A new worker hung for {duration(SILENCE_LIMIT)}{doing}."))
+                self._emit(Notice(f"A new worker hung for {duration(limit)}{doing}."))
                 processes.kill([spare.pid or spare.spawner.process.pid])
                 spare.heard_at = now
 

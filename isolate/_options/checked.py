@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._system import conventions
 from .._text import suggestion
 from .table import OPTIONS, SizeOptions
 
@@ -95,6 +96,9 @@ def _check(caller: str, given: Mapping[str, Any], without: Collection[str]) -> d
 
 
 def _check_request(request: Request, options: Options) -> None:
+    for name, is_used in (("ranks", request.ranks), ("cluster", options.cluster)):
+        if is_used and name in conventions.UNSUPPORTED:
+            raise ValueError(f"{name}= cannot work here: {conventions.UNSUPPORTED[name]}")
     if request.memory is not None and options.backend is None:
         raise ValueError("memory= needs a backend to enforce the cap; leave out backend=None")
     if request.ranks > 1 and request.gpus_per_trial > 1:

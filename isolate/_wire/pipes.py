@@ -28,6 +28,8 @@ import multiprocess  # noqa: E402
 if not _had_dill:  # its import changes how `pickle`, and so joblib, treats the user's objects
     sys.modules["dill"].extend(False)
 
+__all__ = ["ChildEnd", "Pair", "ParentEnd", "connect", "multiprocess", "start"]
+
 _CHUNK = 1 << 18  # any longer length is stray bytes, which would be waited on for ever
 _AHEAD = 64  # chunks; then a chatty child waits for its parent
 _LAST_WORDS = 1.0  # seconds for the reader to pass on what a dead peer had sent
