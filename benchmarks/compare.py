@@ -225,7 +225,21 @@ def faults(repeats):
 
 CASES = {
     case.__name__: case
-    for case in (torch, keras, sklearn, spawn, portable, fresh, reuse, start, between, state, memory, scale, faults)
+    for case in (
+        torch,
+        keras,
+        sklearn,
+        spawn,
+        portable,
+        fresh,
+        reuse,
+        start,
+        between,
+        state,
+        memory,
+        scale,
+        faults,
+    )
 }
 
 if __name__ == "__main__":

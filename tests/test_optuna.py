@@ -14,7 +14,10 @@ from optuna.samplers import GridSampler, RandomSampler, TPESampler
 import isolate
 from support import wait_for
 
-pytestmark = [pytest.mark.usefixtures("both_ways"), pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("both_ways"),
+    pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning"),
+]
 
 
 def optimize(study, objective, n_trials=None, **options):

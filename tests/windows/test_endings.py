@@ -18,7 +18,7 @@ def grow(name):
     start = f"import subprocess as s; print(s.Popen({sleep}, stdout=s.DEVNULL, creationflags=s.DETACHED_PROCESS).pid)"
     orphan = int(subprocess.check_output([sys.executable, "-S", "-c", start]))
     Path(f"{name}.tmp").write_text(json.dumps([os.getpid(), subprocess.Popen(sleep).pid, orphan]))
-    os.rename(f"{name}.tmp", name)
+    os.replace(f"{name}.tmp", name)
 
 def alive(name):
     return [pid for pid in json.loads(Path(name).read_text()) if psutil.pid_exists(pid)]

@@ -139,7 +139,7 @@ def test_commands_get_their_arguments_unchanged(script, tmp_path):
     assert "train.py" in hung and "time.sleep(600)" in hung
 
 
-@pytest.mark.parametrize("call", [{"ranks": 2}, {"cluster": "auto"}])
+@pytest.mark.parametrize("call", [{"ranks": 2}, {"cluster": "ray"}])
 def test_what_cannot_work_is_refused_at_the_call(call):
     with pytest.raises(ValueError, match=f"{next(iter(call))}= cannot work here: .* WSL 2"):
         isolate.map(abs, [1], **call)

@@ -94,12 +94,15 @@ def keep_from_children(connection: Any) -> None:
 
 
 def send_file(connection: Any, fd: int, pid: int) -> None:
-    from multiprocess.reduction import send_handle
+    # The library's own `send_handle` gives a handle that can only be written to.
+    from multiprocess.reduction import duplicate
 
-    send_handle(connection, msvcrt.get_osfhandle(fd), pid)
+    process = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, pid)
+    try:
+        connection.send_bytes(b"%d" % duplicate(msvcrt.get_osfhandle(fd), process))
+    finally:
+        _winapi.CloseHandle(process)
 
 
 def receive_file(connection: Any) -> int:
-    from multiprocess.reduction import recv_handle
-
-    return msvcrt.open_osfhandle(recv_handle(connection), os.O_NOINHERIT)
+    return msvcrt.open_osfhandle(int(connection.recv_bytes()), os.O_NOINHERIT)
