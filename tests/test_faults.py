@@ -201,15 +201,19 @@ def test_a_worker_killed_or_stopped_halfway_through_a_huge_message(script, direc
         import numpy, socket
 
         def interrupt_halfway(fault):
-            "Strike from inside the socket's send, once half of the message has passed."
-            passed, send = 0, socket.socket.send
+            "Strike from inside the lowest call that sends, once half of the message has passed."
+            owner, name = socket.socket, "send"
+            if "ISOLATE_PORTABLE" in os.environ:
+                owner, name = sys.modules["multiprocess.connection"].Connection, "_send"
+            passed, send = 0, getattr(owner, name)
             def sending(self, data, *rest):
                 nonlocal passed
-                passed += (sent := send(self, data[:MIB], *rest))
+                sent = send(self, data[:MIB], *rest)
+                passed += sent or len(data)
                 if passed > 250 * MIB:
                     halfway(fault)
                 return sent
-            socket.socket.send = sending
+            setattr(owner, name, sending)
 
         class Loaded:
             "Large arguments travel in a memory file, so there the fault comes between two halves."
@@ -319,16 +323,15 @@ def test_a_signal_handler_may_cut_into_a_report(script, handler):
 @pytest.mark.parametrize("reuse", [False, True])
 def test_a_bad_message_costs_only_its_trial(script, reuse):
     [outcomes] = script(f"""
-        import gc
-        from isolate._wire.channel import Channel
         from isolate._wire.messages import Report
 
         class Undecodable:
             def __reduce__(self): return int, ("x",)
 
         def trial(kind):
-            [channel] = [c for c in gc.get_objects() if type(c) is Channel and c.socket.fileno() >= 0]
-            if kind == "stray": os.write(channel.socket.fileno(), b"meant for a log file")
+            channel = isolate._context.worker._channel
+            connection = channel.pair.outbound if "ISOLATE_PORTABLE" in os.environ else channel.socket
+            if kind == "stray": os.write(connection.fileno(), b"meant for a log file")
             if kind == "undecodable": channel.send(Undecodable())
             if kind == "unexpected": channel.send([])
             if kind == "malformed": channel.send(Report(5))

@@ -41,6 +41,17 @@ def test_pytorchs_settings_seeds_and_shared_tensors(program):
     )
 
 
+def test_a_shared_tensor_that_arrives_as_a_copy_is_named(script):
+    run = script("""
+        import torch
+        torch.multiprocessing.set_sharing_strategy("file_system")  # the only one on Windows and macOS
+        out = torch.ones(2).share_memory_()
+        tell(isolate.map(lambda n: out.mul_(n).sum().item(), [2], preload=False))
+    """)
+    assert run.finish() == [[4]]
+    assert "A tensor in shared memory reaches trials as a copy" in run.stderr
+
+
 def test_a_default_device_and_training_arguments_follow_the_trials_gpu(program, machine):
     code = """
         import torch

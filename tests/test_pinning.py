@@ -44,7 +44,8 @@ def test_cards_go_to_whichever_trial_is_next(run, machine):
     ((results, reported),) = running.finish()
     expected = [[gpus.uuids[0]]] + [[gpus.uuids[1]]] * 7
     assert results == [[uuids, "cuda:0", uuids] for uuids in expected] and reported == expected
-    assert len({context.pid for context in gpus.ledger()} - {running.pid}) == len(gpus.ledger()) == 8
+    # A next worker may have opened one more, and got no trial.
+    assert len({context.pid for context in gpus.ledger()} - {running.pid}) == len(gpus.ledger()) >= 8
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,13 @@ def serve(fd: int) -> None:
     faulthandler.enable(fd)
     event, may_run = call("CreateEventW", None, 0, 0, _name(os.getpid())), _thread.allocate_lock()
     _thread.start_new_thread(_answer_requests, (fd, event, may_run))  # not one that `threading` would list
-    # The timer must not read threads that the interpreter's shutdown is freeing.
-    atexit.register(lambda: may_run.acquire() and faulthandler.cancel_dump_traceback_later())
+    atexit.register(_stop, may_run)
+
+
+def _stop(may_run: _thread.LockType) -> None:
+    """The timer must not read threads that the interpreter's shutdown is freeing."""
+    may_run.acquire()
+    faulthandler.cancel_dump_traceback_later()
 
 
 def _answer_requests(fd: int, event: int, may_run: _thread.LockType) -> None:
