@@ -258,6 +258,7 @@ def test_parameters_stay_text_in_a_folders_name(script, tmp_path):
     ):
         assert re.fullmatch(r"[\w+=][\w.,=+-]{0,59}-end", name := folder_name(point, "end"), re.ASCII)
         assert ".." not in name
+    assert folder_name("Aux.yaml", "end") == "Aux_yaml-end"  # Windows would take it for a device
     [names] = script(f"""
         where = lambda _: str(isolate.current().directory)
         tell(isolate.map(where, {AWKWARD!a}, directory="a/runs", reuse=True))

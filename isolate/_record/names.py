@@ -19,6 +19,7 @@ from .._text import brief
 PARAMETERS = "params.json"
 _LONGEST = 60
 _LONGEST_WORD = 24
+_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)  # to Windows, whatever follows
 _UNSAFE = re.compile(r"[^A-Za-z0-9.+_-]+|\.{2,}")
 
 
@@ -46,6 +47,7 @@ def folder_name(point: Any, ending: str, constants: Collection[str] = ()) -> str
         label = _word(point)
     # A name that starts with a dot is hidden, and one with a dash is taken for a flag.
     label = re.sub(r"^[.-]", "_", label[:_LONGEST].rstrip(","))
+    label = _DEVICE.sub(r"\1_", label)
     return f"{label or 'trial'}-{ending}"
 
 

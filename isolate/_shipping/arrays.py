@@ -28,30 +28,32 @@ def _window(array: Any, remarks: list[str]) -> tuple[str, str, int] | None:
     numpy, whole = sys.modules["numpy"], array
     while isinstance(whole.base, numpy.ndarray):
         whole = whole.base
-    if not isinstance(getattr(whole.base, "obj", whole.base), mmap.mmap):
+    if not isinstance(mapping := getattr(whole.base, "obj", whole.base), mmap.mmap):
         return None
     if isinstance(whole, numpy.memmap) and whole.filename:
         path, start = os.fspath(whole.filename), whole.ctypes.data - whole.offset
         mode = {"w+": "r+"}.get(whole.mode, whole.mode)
-    else:
+    elif psutil.LINUX:
         path, start, mode = _mapping_at(array.ctypes.data)
+    else:  # nothing tells its file, and only its repr tells its access
+        path, start, mode = "", 0, "c" if "ACCESS_COPY" in repr(mapping) else "r+"
     if mode != "c" and os.path.isfile(path):
         return path, mode if array.flags.writeable else "r", array.ctypes.data - start
     if mode == "r+" and array.flags.writeable:
         remarks.append(
             "An array in shared memory that has no file reaches each trial as a copy, so what trials write to "
-            "it is lost. Fix: return the values, or use numpy.memmap or multiprocessing.shared_memory."
+            "it is lost. Fix: return the values, use numpy.memmap, or make the array inside the trial from a "
+            "multiprocessing.shared_memory.SharedMemory."
         )
     return None
 
 
 def _mapping_at(address: int) -> tuple[str, int, str]:
-    if psutil.LINUX:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            for span, rights, offset, _, _, *path in (line.rstrip("\n").split(None, 5) for line in maps):
-                low, high = (int(edge, 16) for edge in span.split("-"))
-                if low <= address < high and rights == "rw-s":
-                    return "".join(path), low - int(offset, 16), "r+"
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        for span, rights, offset, _, _, *path in (line.rstrip("\n").split(None, 5) for line in maps):
+            low, high = (int(edge, 16) for edge in span.split("-"))
+            if low <= address < high and rights == "rw-s":
+                return "".join(path), low - int(offset, 16), "r+"
     return "", 0, "c"
 
 

@@ -83,6 +83,24 @@ def test_a_large_array_is_mapped_and_writes_stay_private(script):
     assert seen == [[True, 2, (8 << 20) - 1], [True, 3, (16 << 20) - 2]] and untouched == 1
 
 
+def test_writes_to_shared_memory_arrive_or_get_a_warning(script):
+    run = script("""
+        from multiprocessing.shared_memory import SharedMemory
+        import numpy as np
+
+        block = SharedMemory(create=True, size=16)
+        copied, file = np.ndarray(2, "i8", block.buf), np.memmap("file", "i8", "w+", shape=1)
+
+        def trial(_):
+            np.ndarray(2, "i8", block.buf)[0] = file[0] = copied[1] = 7
+
+        isolate.map(trial, [0])
+        tell([copied.tolist(), file.tolist()])
+    """)
+    assert run.finish() == [[[7, 0], [7]]]
+    assert "An array in shared memory that has no file reaches each trial as a copy" in run.stderr
+
+
 @pytest.mark.parametrize("option", ["resume='r.db'", "directory='runs'"])
 def test_a_killed_sweep_goes_on_and_refuses_a_second_writer(script, tmp_path, option):
     code = f"""
