@@ -80,6 +80,7 @@ def test_what_only_a_shell_or_a_format_would_expand_is_pointed_out(write, recwar
     assert [str(each.message).split()[0] for each in recwarn] == ["$PATH/x", "*.csv", "{lr:.0e}"]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_wrapper_that_does_not_wait_is_pointed_out(write, recwarn):
     isolate.map(isolate.command(["sh", "-c", "true & wait"]), [{}])
     assert not recwarn

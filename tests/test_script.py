@@ -47,6 +47,7 @@ def test_definitions_from_the_script(script, tmp_path, preload):
     assert (tmp_path / "runs").read_text() == "top level\n"
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_exit_waits_for_threads_children_hooks_and_files(script, tmp_path):
     script("""
         import atexit, gzip, multiprocessing, threading
@@ -73,6 +74,7 @@ def test_exit_waits_for_threads_children_hooks_and_files(script, tmp_path):
 @pytest.mark.parametrize(
     "meddling", ["del sys.modules['json.decoder'], sys.modules['json.encoder']", "sys.modules.clear()"]
 )
+@pytest.mark.usefixtures("both_ways")
 def test_exit_finishes_files_wherever_they_are_held(script, tmp_path, meddling):
     (tmp_path / "mine.py").write_text("import zipfile\narchive = zipfile.ZipFile('archive', 'w')")
     running = script(f"""
@@ -92,6 +94,7 @@ def test_exit_finishes_files_wherever_they_are_held(script, tmp_path, meddling):
         assert archive.read("member") == b"kept"
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_exit_finishes_files_that_classes_and_functions_hold(script, tmp_path):
     (tmp_path / "mine.py").write_text("class Store: pass")
     running = script("""

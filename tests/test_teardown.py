@@ -51,6 +51,7 @@ def assert_gone_within_5_s(run):
     wait_for(lambda: not run.descendants(), limit=5)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_trials_whole_tree_is_gone_when_it_is_reported(script):
     [outcomes] = script(
         with_tree("""
@@ -77,6 +78,7 @@ def test_a_trials_whole_tree_is_gone_when_it_is_reported(script):
     }
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_trial_is_asked_before_it_is_killed(script, tmp_path):
     script(
         with_tree("""
@@ -93,6 +95,7 @@ def test_a_trial_is_asked_before_it_is_killed(script, tmp_path):
     ("number", "options"),
     [(signal.SIGTERM, "reuse=True"), (signal.SIGKILL, "reuse=False"), (signal.SIGKILL, "preload=False")],
 )
+@pytest.mark.usefixtures("both_ways")
 def test_nothing_survives_the_caller(script, tmp_path, number, options):
     run = script(
         with_tree(f"""
@@ -134,6 +137,7 @@ def test_data_loader_workers_survive_neither_their_trial_nor_the_caller(script, 
 
 
 @pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.usefixtures("both_ways")
 def test_ctrl_c_keeps_what_finished_and_the_next_call_works(script, tmp_path, reuse):
     run = script(
         with_tree(f"""
@@ -186,6 +190,41 @@ def test_a_trial_that_is_stopped_while_it_exits_runs_again(script, tmp_path):
     """).finish()
     assert first == ["was stopped", "raised AssertionError"] and second == [None, None]
     assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("victim", ["keeper", "spare", "importer"])
+def test_the_portable_path_outlives_its_machinery(script, tmp_path, slow_import, victim):
+    env, importer = slow_import
+    if victim != "importer":
+        (tmp_path / "importer").touch()
+    run = script(
+        with_tree("""
+        def trial(index):
+            import slow
+            if index == 0 and isolate.current().attempt == 1:
+                grow("tree")
+                wait_for(Path("gate").exists)
+            return index
+
+        results = isolate.map(trial, range(3), n_jobs=1)
+        tell([results, [t.attempts for t in results.trials]])
+        """),
+        env=env | {"ISOLATE_PORTABLE": "1"},
+    )
+    if victim == "importer":
+        os.kill(importer(), signal.SIGKILL)
+    worker = psutil.Process(noted(tmp_path / "tree")[0])
+    keeper = worker.parent()
+    if victim == "keeper":
+        keeper.kill()
+        wait_for(lambda: not is_alive(worker.pid))
+    elif victim == "spare":
+        [spare] = wait_for(
+            lambda: [p for p in keeper.children() if p != worker and "spawn_main" in " ".join(p.cmdline())]
+        )
+        spare.kill()
+    (tmp_path / "gate").touch()
+    assert run.finish() == [[[0, 1, 2], [1 + (victim == "keeper"), 1, 1]]]
 
 
 def strike(template, victims, number):
@@ -286,6 +325,7 @@ def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, num
     assert_gone_within_5_s(run)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_template_that_hangs_in_an_import_is_replaced(script, slow_import):
     run = script(
         override("_node.template_pool", SILENCE_LIMIT=3) + IMPORTING,

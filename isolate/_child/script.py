@@ -12,8 +12,9 @@ import threading
 import traceback
 import types
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from .._errors import PACKAGE_FOLDER
 from .._host import origins
 from .._system import files
 from .._wire.messages import Script
@@ -47,11 +48,7 @@ def flush_output() -> None:
 def _is_unfinished(inherited: set[tuple[int, int]] | None, is_own: Callable[[str], bool]) -> bool:
     """Flush what can be flushed, and tell whether there is more to do."""
     objects = gc.get_objects()  # only those made since the fork: the template froze the rest
-    for stream in [
-        obj for obj in objects if type(obj) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    ]:
-        with contextlib.suppress(OSError, ValueError):  # closed already
-            stream.flush()
+    _flush_streams(objects)
     bases = {base for kind in set(map(type, objects)) for base in kind.__mro__ if "__del__" in vars(base)}
     has_files = inherited is None or not inherited.issuperset(files.open_for_writing() or ())
     return has_files or any(is_own(base.__module__) for base in bases)
@@ -59,12 +56,35 @@ def _is_unfinished(inherited: set[tuple[int, int]] | None, is_own: Callable[[str
 
 def _close_archives() -> None:
     """Shutdown finalizes a cycle in no set order, and may close the file under an archive first."""
-    for obj in gc.get_objects():
-        finalizer = vars(type(obj)).get("__del__")
-        if type(finalizer) is types.FunctionType and "close" in finalizer.__code__.co_names:
-            if finalizer.__module__ in sys.stdlib_module_names:
-                with contextlib.suppress(Exception):  # its own finalizer will say so
-                    obj.close()
+    _flush_streams(objects := gc.get_objects())  # finalizers may have written more
+    # An archive may write to a compressed file as it closes.
+    for obj in [*filter(_is_archive, objects), *filter(_is_compressed_file, objects)]:
+        with contextlib.suppress(Exception):  # its own finalizer will say so
+            obj.close()
+
+
+def _is_archive(obj: Any) -> bool:
+    finalizer = vars(type(obj)).get("__del__")
+    closes = type(finalizer) is types.FunctionType and "close" in finalizer.__code__.co_names
+    return closes and finalizer.__module__ in sys.stdlib_module_names
+
+
+def _is_compressed_file(obj: Any) -> bool:
+    return type(obj).__name__ in ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile")
+
+
+def _is_alone() -> bool:
+    """Tell whether every other thread is one that we started, which runs nothing of the user's."""
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    roots = [list(traceback.walk_stack(frame))[-1][0] for frame in others]
+    return all(root.f_code.co_filename.startswith(PACKAGE_FOLDER) for root in roots)
+
+
+def _flush_streams(objects: list[Any]) -> None:
+    for stream in objects:
+        if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):  # closed already
+                stream.flush()
 
 
 def join_threads() -> None:
@@ -90,7 +110,7 @@ def leave(
         traceback.print_exc()
     if _is_unfinished(inherited, origins.is_own):
         own = set(filter(origins.is_own, list(sys.modules)))
-        if len(sys._current_frames()) == 1:  # no other thread would miss them
+        if _is_alone():  # no other thread would miss them
             let_go()
             for name in own:
                 sys.modules.pop(name, None)

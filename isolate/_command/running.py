@@ -18,7 +18,7 @@ from .._child.frameworks import derived_seed
 from .._errors import TrialError, warn
 from .._host import origins, tree
 from .._shipping.parcel import pack, unpack
-from .._system import conventions, processes
+from .._system import conventions, is_portable, processes
 from .._wire import messages
 from .._wire.blob import Descriptor
 from .._wire.scripts import PythonScript, RunScript, ScriptEnded
@@ -64,7 +64,7 @@ class Run:
 
     def value(self) -> dict[str, Any]:
         """Run it to its end."""
-        children = tree.own_children()
+        children = _started_here()
         with contextlib.ExitStack() as owner:
             process = Process(owner)
             self._start(process, owner)
@@ -221,10 +221,15 @@ def of_the_trial(name: str) -> str:
     return str(derived_seed(sweep, "random", here.index or 0, 0, 0))
 
 
+def _started_here() -> set[int] | None:
+    """A forked worker adopts what its command leaves behind, and a spawned one has it in its tree."""
+    return processes.own_tree() if is_portable() else tree.own_children()
+
+
 def _has_left_some(earlier: set[int]) -> bool:
-    """A worker adopts what its command leaves behind. Helpers get a moment to follow their program."""
+    """Helpers get a moment to follow their program."""
     deadline = time.monotonic() + 1
-    while left := any(map(processes.is_alive, (tree.own_children() or earlier) - earlier)):
+    while left := any(map(processes.is_alive, (_started_here() or earlier) - earlier)):
         if time.monotonic() > deadline:
             break
         time.sleep(0.02)

@@ -187,7 +187,7 @@ class SpawnPool:
         self._selector.unregister(spawner.channel.socket)
         spares = [spare for spare in self._spares if spare.spawner is spawner]
         pids = [*spawner.workers, *(spare.pid for spare in spares if spare.pid)]
-        tree.end(lambda: tree.family(pids), grace=0, limit=0.5)
+        tree.end(lambda: tree.family([*pids, *processes.left_by_keeper(spawner.mark)]), grace=0, limit=0.5)
         for worker in spawner.workers.values():
             worker.gone(None, blameless=True)
         self._fail(spawner, spares)

@@ -39,11 +39,12 @@ class SpawnerHandle:
         self.template_key = template_key
         self.pending: dict[int, Spare] = {}  # by request, until it has a pid
         self.workers: dict[int, WorkerHandle] = {}  # by pid
+        self.mark = os.urandom(8).hex()
         self._requests = itertools.count()
         self._output = memory_file()
         self.process, self.channel = start(
             lambda handles: interpreter("spawner", [os.getpid(), *handles], template_key),
-            {**template_key.env, "CUDA_VISIBLE_DEVICES": conventions.NO_GPUS},
+            {**template_key.env, "CUDA_VISIBLE_DEVICES": conventions.NO_GPUS, processes.MARK: self.mark},
             apart=True,  # Ctrl-C is for the caller to handle
             stdin=subprocess.DEVNULL,
             stdout=self._output.fd,

@@ -1,5 +1,6 @@
 """Each entry point gives the answer of a loop, or is refused with the reason."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from support import wait_for
 def test_a_script_without_a_main_guard_sends_its_classes_modules_and_output(script, tmp_path):
     (tmp_path / "config.py").write_text("SCALE = 1")
     run = script("""
-        import enum
+        import enum, gzip
         import config
 
         class Kind(enum.Enum):
@@ -24,6 +25,9 @@ def test_a_script_without_a_main_guard_sends_its_classes_modules_and_output(scri
             file.write("once")
 
         def trial(x):
+            global forgotten
+            forgotten = gzip.open(f"zipped{x}", "wt")
+            forgotten.write("kept")
             print("café", x, "→")
             return x * config.SCALE, Kind.SMALL, os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
 
@@ -33,6 +37,7 @@ def test_a_script_without_a_main_guard_sends_its_classes_modules_and_output(scri
     """)
     assert run.finish() == [[[10, 20, 30], True, 3, "-1"]]
     assert (tmp_path / "runs").read_text() == "once"
+    assert gzip.decompress((tmp_path / "zipped1").read_bytes()) == b"kept"
     assert "café 2 →\n" in (tmp_path / "logs" / "trial-1.log").read_text(encoding="utf-8")
     assert "café 2 " in run.stdout
 

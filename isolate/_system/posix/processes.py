@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-_MARK = "ISOLATE_TREE"
+MARK = "ISOLATE_TREE"  # a keeper's is 16 digits, and each of its workers adds 16 more
 at_fork = os.register_at_fork
 
 
@@ -87,6 +87,24 @@ def become_worker() -> None:
     os.setsid()
 
 
+def own_tree() -> set[int]:
+    """In a worker: the other processes of its tree."""
+    return set(_members(os.getpid(), os.environ.get(MARK, "none")))
+
+
+def left_by_keeper(mark: str) -> list[int]:
+    return _members(-1, mark)
+
+
+def _members(session: int, mark: str) -> list[int]:
+    found = []
+    for pid in set(psutil.pids()) - {os.getpid(), 0}:
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(pid) == session or psutil.Process(pid).environ().get(MARK, "").startswith(mark):
+                found.append(pid)
+    return found
+
+
 class Tree:
     """A spawned worker and all that it starts: its session, and whoever has inherited its mark.
 
@@ -94,19 +112,14 @@ class Tree:
     """
 
     def __init__(self) -> None:
-        self._mark = os.environ[_MARK] = os.urandom(8).hex()
-        self._session = 0
+        self._mark = os.environ[MARK] = os.environ[MARK][:16] + os.urandom(8).hex()
+        self._session = -1
 
     def adopt(self, pid: int) -> None:
         self._session = pid
 
     def members(self) -> list[int]:
-        found = []
-        for pid in set(psutil.pids()) - {os.getpid(), 0}:
-            with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(pid) == self._session or psutil.Process(pid).environ().get(_MARK) == self._mark:
-                    found.append(pid)
-        return found
+        return _members(self._session, self._mark)
 
     def close(self) -> None:
         """It holds nothing."""

@@ -20,6 +20,7 @@ from .kernel import call
 
 assert sys.platform == "win32"
 
+MARK = "ISOLATE_TREE"
 _ENDED_BY_US = 0x10000  # as `multiprocess` marks it
 _SIGNALS = {
     _ENDED_BY_US: signal.SIGTERM,
@@ -129,6 +130,23 @@ def become_worker() -> None:
     """Its job object does it all."""
 
 
+def own_tree() -> set[int]:
+    """In a worker: the other processes of its tree."""
+    return set(_members(None)) - {os.getpid()}
+
+
+def left_by_keeper(mark: str) -> list[int]:
+    """Its job objects end with it."""
+    return []
+
+
+def _members(job: int | None) -> list[int]:
+    listing = (ctypes.c_uint64 * (1 + _MOST_LISTED))()  # two counts, and then the pids
+    with contextlib.suppress(OSError):  # if there are more, the first are listed all the same
+        call("QueryInformationJobObject", job, _PROCESS_IDS, listing, ctypes.sizeof(listing), None)
+    return list(listing[1 : 1 + (listing[0] >> 32)])
+
+
 class Tree:
     """A spawned worker and all that it starts: a job object, which also ends them if the keeper dies."""
 
@@ -142,10 +160,7 @@ class Tree:
         call("AssignProcessToJobObject", self._job, self._process)
 
     def members(self) -> list[int]:
-        listing = (ctypes.c_uint64 * (1 + _MOST_LISTED))()  # two counts, and then the pids
-        with contextlib.suppress(OSError):  # if there are more, the first are listed all the same
-            call("QueryInformationJobObject", self._job, _PROCESS_IDS, listing, ctypes.sizeof(listing), None)
-        return list(listing[1 : 1 + (listing[0] >> 32)])
+        return _members(self._job)
 
     def close(self) -> None:
         _winapi.CloseHandle(self._job)
