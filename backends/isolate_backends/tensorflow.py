@@ -18,6 +18,8 @@ from .common import CapBreakers
 _MIB = 1 << 20
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _CAP_BREAKERS = CapBreakers("TF_GPU_ALLOCATOR")
+# For a copy to the GPU, and for the first operation's own kilobyte.
+_NO_ROOM = ("Dst tensor is not initialized", "Failed to allocate scratch buffer for device")
 _LARGER = "A trial asked TensorFlow for more GPU memory than its cap. The cap stays."
 
 
@@ -148,7 +150,7 @@ class TensorFlowBackend(Backend):
         return self.diagnose_output(f"{type(error).__name__}: {error}")
 
     def diagnose_output(self, text: str) -> Fault | None:
-        if "Dst tensor is not initialized" in text:  # a copy to the GPU found no room
+        if any(sign in text for sign in _NO_ROOM):
             return xla.exhausted()
         if found := re.search(r"ResourceExhaustedError: (.*(OOM|memory|allocat).*)", text, re.DOTALL):
             cause = found[1]
