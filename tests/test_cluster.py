@@ -244,8 +244,9 @@ def test_gpus_are_held_through_ray_pinned_and_capped(confined, tmp_path):
     assert {limit for _, _, limit in values} == {2 << 30}
     for name, cards in (("a", [0, 0, 1, 1]), ("b", [1 - taken] * 2)):
         ledger = machines[name].ledger()
-        assert sorted(context.card for context in ledger) == cards
-        assert {context.pid for context in ledger} == {pid for node, pid, _ in values if node == name}
+        trials = {pid for node, pid, _ in values if node == name}
+        assert sorted(context.card for context in ledger if context.pid in trials) == cards
+        assert {context.card for context in ledger} == set(cards)  # next workers open contexts too
     assert ranks == [["a", "cuda:0"], ["a", "cuda:1"]]
     assert "needs 3 GPUs on one machine" in refusal
 

@@ -88,7 +88,9 @@ def test_caps_are_tried_with_every_installed_framework(doctor, machine):
 
 
 @pytest.mark.frameworks
-def test_a_cap_that_does_not_hold_fails(doctor, machine):
+def test_a_cap_that_does_not_hold_fails(doctor, machine, tmp_path):
     box = machine([8192])
-    code, text = doctor(box, "--framework", "torch", env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    # Set as native code would set it: isolate removes the variable where `os.environ` shows it.
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.putenv('PYTORCH_NO_CUDA_MEMORY_CACHING', '1')")
+    code, text = doctor(box, "--framework", "torch", env={"PYTHONPATH": str(tmp_path)})
     assert code == 1 and "a trial capped at 128 MiB allocated 256 MiB" in text
