@@ -43,6 +43,10 @@ class Carried:
         self._known: Provenance | None = None
         self._is_loaded = False
 
+    @property
+    def state(self) -> State:
+        return self._entries.state
+
     def begin(self) -> None:
         surroundings.restore_interpreter(self._entries.state.surroundings, loaded=False)
         self._await(self._entries, None)

@@ -83,6 +83,15 @@ def serve_spawned_children(when_imported: Callable[[str, Callable[[], None]], No
     when_imported("multiprocessing.reduction", send_by_value)
 
 
+def send_with_processes(when_imported: Callable[[str, Callable[[], None]], None], value: object) -> None:
+    """Have each process that multiprocessing spawns unpickle `value` before its target."""
+
+    def add() -> None:
+        sys.modules["multiprocessing.process"].current_process()._config["isolate"] = value
+
+    when_imported("multiprocessing.process", add)
+
+
 def refuse_debugger(refuse: Callable[..., None]) -> None:
     """`breakpoint()` calls this too, unless PYTHONBREAKPOINT names another debugger or none."""
     vars(sys.modules["pdb"])["set_trace"] = refuse

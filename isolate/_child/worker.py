@@ -33,6 +33,7 @@ from .early_context import EarlyContext
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
 from .repeated_import import sparing_files
+from .spawn_children import Inheritance
 from .title import set_title
 
 
@@ -171,6 +172,8 @@ class Worker:
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
+        inheritance = Inheritance(self._carried, job.sources, job.backends, job.environment, self._warn)
+        patches.send_with_processes(imports.when_imported, inheritance)
         self._carried.begin()
         self._function, self._fixed, initializer, initargs = unpack(job.code, self._carried.find)
         if run.state:
