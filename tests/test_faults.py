@@ -366,7 +366,7 @@ def test_a_limit_of_the_system_means_fewer_trials_at_once(script, limit):
             print(x)
             return x
 
-        options = dict(ranks=2) if "ranks" in "{limit}" else {{}}
+        options = dict(progress=False) | (dict(ranks=2) if "ranks" in "{limit}" else {{}})
         results = isolate.map(trial, range(40), n_jobs=24, log_dir="logs", resume="r.db", **options)
         tell([results, sorted({{t.attempts for t in results.trials}})])
     """)

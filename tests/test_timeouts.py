@@ -215,3 +215,14 @@ def test_an_override_of_a_name_that_is_gone_fails():
 
 def test_a_warning_without_a_stack_says_so():
     assert hang_warning(Hung(0, "GPU 1", "is idle", ("",)), {}).endswith("Its stack could not be read.")
+
+
+@pytest.mark.parametrize("name", ["données 試🙂.py", r"a\xe9.py"])
+def test_a_stack_spells_files_and_functions_as_they_are(script, name):
+    code = """
+        def arrêt(_):
+            os.abort()  # here
+        tell(str(isolate.map(arrêt, [0], on_error="keep")[0]))
+    """
+    [text] = script(code, name=name).finish()
+    assert name in text and "in arrêt" in text and "# here" in text

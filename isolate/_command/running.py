@@ -27,6 +27,9 @@ from .failure import LastOutput
 from .metrics import Matcher
 from .process import Process
 
+# Held in a buffer, its lines would reach neither the live view nor stall_timeout.
+_READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+
 
 class Run:
     """Works outside a trial too, where nothing is pinned."""
@@ -107,8 +110,7 @@ class Run:
                 )
             if rendezvous:
                 rendezvous.close()  # so that the program can listen on MASTER_PORT itself
-            # Held in a buffer, its lines would reach neither the live view nor stall_timeout.
-            return process.start_program(self._words, {"PYTHONUNBUFFERED": "1", **environment})
+            return process.start_program(self._words, _READABLE_OUTPUT | environment)
         server = (
             host.server if host and host.suits(script) and not host.has_changed(self._environment) else None
         )

@@ -55,7 +55,7 @@ def _split_text(text: str) -> list[str]:
     except ValueError as error:
         raise ValueError(f"the command {text!r} cannot be split into arguments: {error}") from None
     for word in re.sub(QUOTED, "", text).split():
-        is_variable = not os.environ.keys().isdisjoint(re.findall(r"\$\{?(\w+)", word))
+        is_variable = any(name in os.environ for name in re.findall(conventions.VARIABLE, word))
         if is_variable or ("*" in word and next(glob.iglob(word), None)):
             warn(
                 f"{word} is passed as it is, since no shell runs the command. Expand it yourself, or quote it."

@@ -29,6 +29,14 @@ _READS = 16  # in one go: more than a socket holds, yet a chatty worker cannot k
 _LIMITS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 # The outermost frames of a spawned worker.
 _SPAWNING = re.compile(r'(?:  File ".*multiprocess.(?:process|spawn)\.py", .*\n)+(?=  File "<string>")')
+_FRAME = re.compile(r'(?<=  File ")(.*)(", line .*)')
+_ESCAPED = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+
+
+def _as_written(frame: re.Match[str]) -> str:
+    """faulthandler escapes what is not ASCII. A Windows path can look so by itself."""
+    path, rest = (_ESCAPED.sub(lambda found: chr(int(found[0][2:], 16)), part) for part in frame.groups())
+    return (frame[1] if path != frame[1] and os.path.exists(frame[1]) else path) + rest
 
 
 def never_started(slot: int, rank: int, error: OSError) -> Exited:
@@ -149,7 +157,7 @@ class WorkerHandle:
         data, self._stacks_read = stacks.read(self._stacks.fd, self._stacks_read)
         if self.pid and not self.finished and processes.is_stopped(self.pid):
             return "The process is stopped (SIGSTOP), so it cannot show its stack."
-        return _SPAWNING.sub("", data.decode(errors="replace"))
+        return _FRAME.sub(_as_written, _SPAWNING.sub("", data.decode(errors="replace")))
 
     def ask_to_end(self, children: tree.Children, now: float) -> None:
         if self.asked_at is None and not self.finished:

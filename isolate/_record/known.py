@@ -18,9 +18,10 @@ def remember(folder: Path) -> None:
     with contextlib.suppress(OSError):
         links = state_folder() / "sweeps"
         links.mkdir(exist_ok=True)
-        link = links / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-        link.unlink(missing_ok=True)
-        link.symlink_to(folder)
+        name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+        # A file that holds the path, since on Windows a symbolic link needs a privilege.
+        (new := links.with_name(f"{name}.new")).write_bytes(os.fsencode(folder))
+        new.replace(links / name)
         for unwanted in set(links.iterdir()) - set(_wanted(links)):
             unwanted.unlink(missing_ok=True)
 
@@ -35,8 +36,9 @@ def _wanted(links: Path) -> dict[Path, Path]:
     found = []
     for link in links.iterdir():
         with contextlib.suppress(OSError):  # it has been removed, or its folder has
-            if (link / database.NAME).exists():
-                found.append((link.lstat().st_mtime, link, link.readlink()))
+            folder = Path(os.fsdecode(link.read_bytes()))
+            if (folder / database.NAME).exists():
+                found.append((link.stat().st_mtime, link, folder))
     found.sort(reverse=True)
     ended = [link for _, link, folder in found if not database.is_in_use(folder)]
     return {link: folder for _, link, folder in found if link not in ended[_MOST_ENDED:]}

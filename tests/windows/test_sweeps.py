@@ -162,6 +162,23 @@ def test_commands_get_their_arguments_unchanged(script, tmp_path):
     assert "train.py" in hung and "time.sleep(600)" in hung
 
 
+def test_batch_files_other_pythons_and_the_list_of_sweeps(script, tmp_path):
+    (tmp_path / "go.bat").write_text("@echo got [%~1] [%~2]")
+    values = ["64,64", "k=v;C:\\new"]
+    run = script(f"""
+        import subprocess
+        batch = isolate.command(r".\\go.bat {{x}} end", metrics={{"got": "got (.*])"}})
+        tell(isolate.map(batch, {{"x": {values!r}}}, n_jobs=2, directory="runs"))
+        accented = [sys.executable, "-c", "print('précision: 1')"]
+        tell(isolate.command(accented, metrics={{"p": r"précision: (\\d)"}})())
+        listed = subprocess.check_output([sys.executable, "-m", "isolate", "status", "--json"])
+        tell([sweep["directory"] for sweep in json.loads(listed)["sweeps"]])
+        isolate.command(r"cmd /c echo %Temp%\\d")
+    """)
+    assert run.finish() == [[{"got": f"[{x}] [end]"} for x in values], {"p": 1}, [str(tmp_path / "runs")]]
+    assert "%Temp%\\d is passed as it is" in run.stderr
+
+
 @pytest.mark.parametrize("call", [{"ranks": 2}, {"cluster": "ray"}])
 def test_what_cannot_work_is_refused_at_the_call(call):
     with pytest.raises(ValueError, match=f"{next(iter(call))}= cannot work here: .* WSL 2"):

@@ -16,6 +16,7 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 UNSUPPORTED: dict[str, str] = {}  # options, each with its reason
 UNWATCHED = ""  # why a program's GPU memory cannot be watched
 ESCAPE = "\\"  # in a command
+VARIABLE = r"\$\{?(\w+)"  # as a shell would find it
 
 
 def package_folders() -> list[str]:

@@ -28,6 +28,7 @@ UNSUPPORTED = {
 }
 UNWATCHED = "Windows does not tell how much GPU memory a process holds"
 ESCAPE = ""  # a backslash is part of a path
+VARIABLE = r"(?:\$(?:env:|\{)?|%(?=\w+%))(\w+)"  # as a shell would find it
 _READ_BY_CMD = re.compile(r'[&|<>^%"!\r\n]')
 _ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
 

@@ -6,6 +6,7 @@ import _winapi
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -60,12 +61,19 @@ def start(
     for handle in keep:
         os.set_handle_inheritable(handle, True)
     return subprocess.Popen(
-        [program, *words[1:]],
+        _command_line(program, words[1:]),
         env=env,
         startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(keep)}),
         creationflags=(subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW) * apart,
         **streams,
     )
+
+
+def _command_line(program: str, arguments: Sequence[str]) -> str:
+    quoted = [subprocess.list2cmdline([word]) for word in (program, *arguments)]
+    if program.lower().endswith((".bat", ".cmd")):  # its %1 would end at one of these
+        quoted = [re.sub(r'^(?!")(.*[,;=].*?)(\\*)$', r'"\1\2\2"', word) for word in quoted]
+    return " ".join(quoted)
 
 
 def exit_code(code: int) -> int:
