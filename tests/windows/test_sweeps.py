@@ -173,10 +173,10 @@ def test_batch_files_other_pythons_and_the_list_of_sweeps(script, tmp_path):
         tell(isolate.command(accented, metrics={{"p": r"précision: (\\d)"}})())
         listed = subprocess.check_output([sys.executable, "-m", "isolate", "status", "--json"])
         tell([sweep["directory"] for sweep in json.loads(listed)["sweeps"]])
-        isolate.command(r"cmd /c echo %Temp%\\d")
+        isolate.command(r"cmd /c echo %Temp%")
     """)
     assert run.finish() == [[{"got": f"[{x}] [end]"} for x in values], {"p": 1}, [str(tmp_path / "runs")]]
-    assert "%Temp%\\d is passed as it is" in run.stderr
+    assert "%Temp% is passed as it is" in run.stderr
 
 
 @pytest.mark.parametrize("call", [{"ranks": 2}, {"cluster": "ray"}])
