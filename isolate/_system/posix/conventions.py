@@ -41,7 +41,7 @@ def shell() -> str:
 
 
 def can_draw_on(file: TextIO) -> bool:
-    return os.isatty(file.fileno()) and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
+    return file.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
 
 
 def is_in_foreground(file: TextIO) -> bool:

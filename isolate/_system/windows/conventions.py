@@ -69,8 +69,8 @@ def shell() -> str:
 
 def can_draw_on(file: TextIO) -> bool:
     """Have the console take escape codes, which it does only when asked."""
-    console, mode = msvcrt.get_osfhandle(file.fileno()), wintypes.DWORD()
     try:
+        console, mode = msvcrt.get_osfhandle(file.fileno()), wintypes.DWORD()
         call("GetConsoleMode", console, ctypes.byref(mode))
         call("SetConsoleMode", console, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
     except OSError:
