@@ -14,6 +14,20 @@ from support import PRELUDE, Script  # noqa: E402
 collect_ignore = ["windows"]  # .ci/wine runs them
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        mark = item.get_closest_marker("slow")
+        return mark and all(word in item.name.partition("[")[2] for word in mark.args)
+
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_bookings(tmp_path_factory):
     """Keep the tests' GPU bookings apart from those of real sweeps."""

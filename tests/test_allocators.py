@@ -157,6 +157,7 @@ def test_torch_keeps_to_its_cap_and_to_its_share_of_the_cores(script, machine):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_jax_under_slurm_and_under_a_returned_keras_model(script, machine):
     slurm = {"JOB_ID": "1", "STEP_NODELIST": "localhost", "NTASKS": "4", "PROCID": "3", "LOCALID": "3"}
     running = script(

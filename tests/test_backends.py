@@ -79,6 +79,7 @@ def run(script, framework):
     )
 
 
+@pytest.mark.slow("tensorflow")
 def test_on_cpu_slots(run):
     (seeded, again, unseeded), facts, host_error = run("""
         def sweep(fn, points, **options):
@@ -138,6 +139,7 @@ def test_on_gpus(run, framework, machine):
         assert uncapped.peak_bytes >= (3000 + 500) * MIB
 
 
+@pytest.mark.slow("tensorflow")
 def test_a_gpu_that_cannot_be_used_is_said_once(run, machine):
     running = run(
         """

@@ -147,6 +147,7 @@ def test_every_front_door_uses_both_nodes(confined):
     assert "best: {'degree': 11, 'ridge': 0.01}" in run.stdout
 
 
+@pytest.mark.slow
 def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "sitecustomize.py").write_text("import sys; sys.modules['isolate'] = None")
@@ -251,6 +252,7 @@ def test_gpus_are_held_through_ray_pinned_and_capped(confined, tmp_path):
     assert "needs 3 GPUs on one machine" in refusal
 
 
+@pytest.mark.slow
 def test_other_drivers_wait_are_stopped_and_bring_their_modules(confined, tmp_path):
     (tmp_path / "holder.py").write_text(
         PRELUDE

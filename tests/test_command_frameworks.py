@@ -98,6 +98,7 @@ def test_a_script_is_packed_capped_and_retried(script, machine, tmp_path):
     assert ranked == again and ranked[0] != ranked[1]
 
 
+@pytest.mark.slow
 def test_the_example_as_its_docstring_runs_it(tmp_path):
     source = Path(shutil.copy(ROOT / "examples" / "train_script.py", tmp_path)).read_text()
     line = re.search(r'^isolate run (.*?)"""', source, re.DOTALL | re.MULTILINE)[1].replace("\\\n", "")

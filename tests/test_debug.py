@@ -158,6 +158,7 @@ def test_hash_order_and_files_left_behind_are_pointed_out(script, hash_seed):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_frameworks_draw_the_same_and_get_their_own_streams_back(script):
     [told] = script("""
         import torch, tensorflow as tf, keras

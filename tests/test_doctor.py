@@ -76,6 +76,7 @@ def test_without_a_gpu_a_trial_runs_on_the_cpu(doctor, machine):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_caps_are_tried_with_every_installed_framework(doctor, machine):
     box = machine([8192])
     code, report = doctor(box, "--json")

@@ -46,6 +46,7 @@ def accuracy(text):
 
 
 @pytest.mark.parametrize("name", ["quickstart.py", "keras_capped.py"])
+@pytest.mark.slow("keras")
 def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
     source = (EXAMPLES / name).read_text()
     (call,) = re.findall(r"isolate\.map\(.*(?=\))", source)
@@ -55,6 +56,7 @@ def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["optuna_torch.py", "optuna_keras.py"])
+@pytest.mark.slow("keras")
 def test_optuna_examples(name, tmp_path):
     (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + (EXAMPLES / name).read_text())
     assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.8
@@ -69,6 +71,7 @@ def test_no_example_is_left_out():
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow("git")
 def test_installed_copy_runs_the_quickstart(route, tmp_path):
     source, target, work = tmp_path / "source", tmp_path / "site-packages", tmp_path / "work"
     unwanted = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests", "docs")

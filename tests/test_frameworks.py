@@ -68,6 +68,7 @@ def test_caller_that_uses_cuda_and_captures_a_cuda_tensor(script, machine):
     ]
 
 
+@pytest.mark.slow
 def test_both_frameworks_imported_inside_one_sweep(script, machine):
     gpus = machine([16384], kernels="skip")
     running = script(
@@ -116,11 +117,13 @@ def test_keras_on_tensorflow_comes_back_without_a_context(script, machine):
     assert gpus.ledger() == [] and running.stderr.count("now uses the CPU only") == 1
 
 
+@pytest.mark.slow
 def test_keras_on_torch_comes_back(script):
     env = {"KERAS_BACKEND": "torch", "CUDA_VISIBLE_DEVICES": ""}
     assert script(KERAS, env=env).finish() == [[True, 2, True], [True, True], False]
 
 
+@pytest.mark.slow
 def test_keras_backend_chosen_inside_the_trial_is_pinned_and_capped(script, machine):
     gpus = machine([8192, 8192], kernels="skip")
     running = script(
@@ -139,6 +142,7 @@ def test_keras_backend_chosen_inside_the_trial_is_pinned_and_capped(script, mach
     assert [context.card for context in gpus.ledger()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_called_tf_function_and_private_names(script):
     assert script(
         """
@@ -161,6 +165,7 @@ def test_private_names_of_torch():
     assert callable(torch._C._cuda_setMemoryFraction) and callable(torch._C._cuda_getDeviceCount)
 
 
+@pytest.mark.slow
 def test_compiled_and_scripted_code_travels(script):
     assert script("""
         import torch

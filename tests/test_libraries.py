@@ -52,6 +52,7 @@ def test_a_shared_tensor_that_arrives_as_a_copy_is_named(script):
     assert "A tensor in shared memory reaches trials as a copy" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_default_device_and_training_arguments_follow_the_trials_gpu(program, machine):
     code = """
         import torch
@@ -92,6 +93,7 @@ def test_the_scientific_stack_is_preloaded_with_its_settings(program):
     program.same(IS_FROZEN + code, [expected] * 5, ["map", "joblib"])
 
 
+@pytest.mark.slow
 def test_keras_objects_keep_their_registrations_and_attributes(program):
     code = """
         import keras, numpy
@@ -119,6 +121,7 @@ def test_keras_objects_keep_their_registrations_and_attributes(program):
     program.same(IS_FROZEN + code, [[16, 3, 16, 0.5], 4])
 
 
+@pytest.mark.slow
 def test_the_scripts_pytree_classes_are_registered_as_in_the_caller(program):
     code = """
         import dataclasses, flax, flax.linen as nn, jax, jax.numpy as jnp, optax
@@ -167,6 +170,7 @@ def test_flags_environments_and_resolvers(program):
     program.same(code, [[5, 7, 9, 8]] * 2, ["map", "reusing pool"])
 
 
+@pytest.mark.slow
 def test_mlflow_logs_to_the_callers_run_and_leaves_it_open(program):
     code = """
         import mlflow, tempfile
@@ -189,6 +193,7 @@ def test_an_open_wandb_run_is_named(program):
     program.said(code, "wandb.init", "wandb")
 
 
+@pytest.mark.slow
 def test_lightning_and_transformers_are_preloaded_and_ordinary_scripts_hear_nothing(program):
     code = """
         import lightning, torch, transformers

@@ -37,6 +37,7 @@ def states(study):
 
 
 @pytest.mark.parametrize("kind", STORAGES)
+@pytest.mark.slow("sqlite")
 def test_many_quick_trials_on_many_slots_each_get_their_own_draw(kind, tmp_path):
     study = open_study(kind, tmp_path, sampler=optuna.samplers.RandomSampler(seed=0))
     isolate.optimize(study, lambda trial: trial.suggest_float("x", 0, 1), 200, devices="cpu", n_jobs=16)

@@ -101,6 +101,7 @@ def test_a_spawned_child_can_use_the_trial(script):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_lightnings_ddp_spawn_reports_and_prunes(script):
     pytest.importorskip("lightning")
     pytest.importorskip("optuna_integration")
@@ -134,6 +135,7 @@ def test_lightnings_ddp_spawn_reports_and_prunes(script):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_track_in_mlflow_logs_to_each_trials_own_run(script):
     pytest.importorskip("mlflow")
     pytest.importorskip("optuna_integration")

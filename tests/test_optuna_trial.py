@@ -245,6 +245,7 @@ def test_tensors_are_reported_and_returned_and_ranks_reduce(script):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_the_keras_pruning_callback_works(script):
     (told,) = script("""
         import optuna

@@ -39,6 +39,7 @@ def test_awkward_output_stays_text(script, tmp_path):
     assert b"bad \xff\xfe bytes\n" in (tmp_path / "logs" / "trial-0.log").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_gigabyte_of_output_takes_no_memory(script):
     [(values, written, growth)] = script(f"""{PEAK}
         class Counter:

@@ -101,6 +101,7 @@ def test_admission_and_retries_with_torch(script, machine):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_a_tensorflow_trial_that_passes_its_cap_is_retried(script, machine):
     box = machine([512], context_mib=20)
     code = """

@@ -26,6 +26,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize("group", ["plain", *SLOW])
+@pytest.mark.slow("keras")
 def test_keys_and_seeds_differ_between_points_and_not_between_processes(group):
     def run(hashing):
         command = [sys.executable, "-W", "error:The point", HERE / "point_zoo.py", group]

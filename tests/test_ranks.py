@@ -222,6 +222,7 @@ def test_torch_ranks_on_the_cpu(script):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_tensorflow_with_ranks_and_with_several_gpus(script, machine):
     gpus = machine([16384] * 3)
     run = script(

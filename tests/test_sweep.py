@@ -104,6 +104,7 @@ def test_a_second_ctrl_c_loses_no_trial_and_the_next_call_works(script):
     assert outcomes == ["done", "was stopped", "was stopped", *["was never started"] * 6]
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_no_work_for_each_point_of_a_huge_map(script, tmp_path):
     run = script("""
         def trial(n):
