@@ -81,7 +81,7 @@ def _from_row(
         "metrics": metrics,
         "error": error and f"{error['type']}: {error['summary']}",
         "place": error and error["place"],
-        "directory": f"{snapshot.folder}/{row.folder}" if has_folder else None,
+        "directory": f"{snapshot.folder}{os.sep}{row.folder}" if has_folder else None,
         **_last_attempt(attempts),
         "earlier": row.sweep != snapshot.sweep.number,
         "outdated": snapshot.is_outdated(row),
