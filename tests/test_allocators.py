@@ -111,6 +111,7 @@ def test_tensorflow_grows_only_while_it_is_measured_or_cannot_be_capped():
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_what_fits_tensorflow_or_its_cap_fits_in_a_trial_and_its_context_is_measured(script, machine):
     gpus = machine([3072], kernels="skip", context_mib=150)
     running = script(

@@ -63,6 +63,7 @@ def confined(tmp_path):
             running.kill()
 
 
+@pytest.mark.slow
 def test_the_callers_state_reaches_another_node(confined, tmp_path):
     (tmp_path / "config.py").write_text("import os\nEPOCHS, NODE = 1, os.environ.get('NODE')")
     run = confined("""
@@ -81,6 +82,7 @@ def test_the_callers_state_reaches_another_node(confined, tmp_path):
     assert run.stderr.count("IsolateWarning") == 1 and "TOKEN is set on this machine only" in run.stderr
 
 
+@pytest.mark.slow
 def test_every_front_door_uses_both_nodes(confined):
     run = confined(f"""
         import numpy as np, optuna

@@ -46,7 +46,7 @@ def accuracy(text):
 
 
 @pytest.mark.parametrize("name", ["quickstart.py", "keras_capped.py"])
-@pytest.mark.slow("keras")
+@pytest.mark.slow
 def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
     source = (EXAMPLES / name).read_text()
     (call,) = re.findall(r"isolate\.map\(.*(?=\))", source)
@@ -56,7 +56,7 @@ def test_accurate_and_the_same_on_one_slot_and_two(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["optuna_torch.py", "optuna_keras.py"])
-@pytest.mark.slow("keras")
+@pytest.mark.slow
 def test_optuna_examples(name, tmp_path):
     (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + (EXAMPLES / name).read_text())
     assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.8
@@ -64,7 +64,8 @@ def test_optuna_examples(name, tmp_path):
 
 def test_no_example_is_left_out():
     here = [test_accurate_and_the_same_on_one_slot_and_two, test_optuna_examples]
-    run = [name for test in here for name in test.pytestmark[0].args[1]]
+    marks = [mark for test in here for mark in test.pytestmark if mark.name == "parametrize"]
+    run = [name for mark in marks for name in mark.args[1]]
     assert sorted([*run, *RUN_ELSEWHERE]) == sorted(path.name for path in EXAMPLES.glob("*.py"))
     for name, tests in RUN_ELSEWHERE.items():
         assert f'"{name}"' in Path(__file__).with_name(tests).read_text()

@@ -110,6 +110,7 @@ tell(numpy.allclose(predicted, other))
 """
 
 
+@pytest.mark.slow
 def test_keras_on_tensorflow_comes_back_without_a_context(script, machine):
     gpus = machine([8192, 8192])
     running = script(KERAS, on=gpus, env={"KERAS_BACKEND": "tensorflow"})

@@ -143,6 +143,7 @@ def test_jobs_are_packed_capped_and_retried(machine, tmp_path):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_the_example_finds_the_plugin_of_an_installed_wheel(tmp_path):
     source, target, work = tmp_path / "source", tmp_path / "site-packages", tmp_path / "work"
     unwanted = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests", "docs")

@@ -65,6 +65,7 @@ def test_a_default_device_and_training_arguments_follow_the_trials_gpu(program, 
     assert program.run(code, ["map"], on=machine([8192, 8192])) == ([[16, [["cuda:0", 8]]]], [])
 
 
+@pytest.mark.slow
 def test_the_scientific_stack_is_preloaded_with_its_settings(program):
     code = """
         import matplotlib, numpy, pandas, pyarrow, sklearn, warnings

@@ -177,6 +177,7 @@ def test_torch_groups_reduce_at_once_on_their_own_cards(script, machine):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_torch_ranks_on_the_cpu(script):
     run = script(
         f"""

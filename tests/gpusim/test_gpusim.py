@@ -652,6 +652,7 @@ def cuda_tensorflow() -> None:
 
 @pytest.mark.frameworks
 @pytest.mark.usefixtures("cuda_tensorflow")
+@pytest.mark.slow
 class TestTensorFlow:
     def test_default_opens_every_card_and_fills_the_first(self, machine: Machine) -> None:
         assert run(machine, TENSORFLOW, "report(len(gpus())); use()") == [3]
