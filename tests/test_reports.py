@@ -142,7 +142,9 @@ def test_the_plot_has_one_whole_curve_for_each_trial(monkeypatch):
     results = isolate.Results(
         [
             trial(0, {"size": 8, "name": "$\\bad{$"}, epochs(0, 1, 2, loss=5), epochs(2, 3, loss=4)),
-            trial(1, {"size": 8, "name": "b"}, [{"loss": 9}, {"acc": [1]}, *epochs(0, loss=1)], pruned=True),
+            trial(
+                1, {"size": 8, "name": "b"}, [{"loss": 9}, {"acc": [1, 2]}, *epochs(0, loss=1)], pruned=True
+            ),
             trial(2, {"size": 8, "name": "c"}),
         ]
     )
@@ -156,7 +158,7 @@ def test_the_plot_has_one_whole_curve_for_each_trial(monkeypatch):
     for args, kind, text in [
         (["los"], ValueError, "no trial has reported 'los'. Reports have 'epoch', 'loss'"),
         (["acc", "epoch"], ValueError, "together with one for 'epoch'"),
-        (["acc"], TypeError, r"trial 1 reported acc=\[1\], which is not a number"),
+        (["acc"], TypeError, r"trial 1 reported acc=\[1, 2\], which is not a number"),
     ]:
         with pytest.raises(kind, match=text):
             results.plot_curves(*args)
@@ -168,3 +170,34 @@ def test_reading_them_does_not_swell_a_pickle():
     long = trial(0, {}, [{"step": step} for step in range(1000)])
     before = len(pickle.dumps(long))
     assert long.reports is long.reports and len(pickle.dumps(long)) == before
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(("outer", "inner"), [("epoch", "step"), ("fold", "epoch")])
+@pytest.mark.parametrize("restart", [1, 2])
+def test_a_retry_replaces_no_reports_of_an_earlier_epoch_or_fold(outer, inner, restart):
+    from matplotlib.figure import Figure
+
+    def train(_):
+        again = isolate.current().attempt > 1
+        for k in range(restart, 3) if again else range(2):
+            for i in range(2):
+                isolate.report(**{outer: k, inner: i}, loss=[10 * k + i + again / 2])
+        assert again
+
+    results = isolate.map(train, [0], retries=1, devices="cpu")
+    expected = [10 * k + i + (k >= restart) / 2 for k in range(3) for i in range(2)]
+    for x in (None, "epoch"):
+        [line] = results.plot_curves("loss", x, ax=Figure().subplots()).lines
+        assert list(line.get_ydata()) == expected
+
+
+@pytest.mark.frameworks
+def test_a_trial_that_cannot_be_drawn_is_named():
+    from matplotlib.figure import Figure
+
+    results = isolate.map(lambda name: isolate.report(loss=1, **{name: 0}), ["epoch", "step"], devices="cpu")
+    with pytest.warns(isolate.IsolateWarning, match=r"Trials \[1\] are not drawn"):
+        assert len(results.plot_curves("loss", "epoch", ax=Figure().subplots()).lines) == 1
+    with pytest.raises(TypeError, match="one metric"):
+        results.plot_curves(["loss", "epoch"])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._errors import require
+from .._errors import require, warn
 from .._text import brief, keywords, one_line, shorten
 from .reports import Report, as_dicts, unpack
 from .table import spread
@@ -24,6 +25,7 @@ class _Point(NamedTuple):
     x: Any
     y: Any
     progress: float  # how far training had come; NaN if the reports do not say
+    row: dict[str, Any]
 
 
 def curves(trials: Sequence[Trial]) -> Any:
@@ -55,15 +57,24 @@ def curves(trials: Sequence[Trial]) -> Any:
 
 def plot_curves(trials: Sequence[Trial], metric: str, x: str | None, ax: Any) -> Any:
     require("matplotlib", "Results.plot_curves()")
+    if not isinstance(metric, str):
+        raise TypeError(f"plot_curves() draws one metric, given by its name, not {brief(metric)}")
     names: dict[str, None] = {}
-    drawn = []
+    drawn, left_out = [], []
     for trial in trials:
         rows = as_dicts(reports := unpack(trial._reports))
         names.update((name, None) for row in rows for name in row)
         if points := _points(trial, reports, rows, metric, x):
             drawn.append((trial, points))
+        elif any(row.get(metric) is not None for row in rows):
+            left_out.append(trial.index)
     if not drawn:
         raise ValueError(_why_nothing(list(names), metric, x))
+    if left_out:
+        warn(
+            f"Trials {brief(left_out)} are not drawn: none of their reports has both {metric!r} and {x!r}. "
+            "Fix: give both in one report()."
+        )
     if ax is None:
         from matplotlib import pyplot
 
@@ -99,23 +110,41 @@ def _points(
     for report, row in zip(reports, rows, strict=True):
         if row.get(metric) is None or (x is not None and row.get(x) is None):
             continue
+        value = row[metric]
+        while isinstance(value, list) and len(value) == 1:  # an array of one element
+            value = value[0]
         turns[frozenset(report.metrics)] = report.turn + 1
         at = sum(turns.values()) - 1 - redone if x is None else row[x]
         if x == "time" and x not in report.metrics:
             at -= trial.history[0].began if trial.history else reports[0].time
-        for name, number in ((x, at), (metric, row[metric])):
+        for name, number in ((x, at), (metric, value)):
             if not isinstance(number, (int, float)):
                 raise TypeError(f"trial {trial.index} reported {name}={brief(number)}, which is not a number")
         progress = row.get("step", row.get("epoch")) if x is None else at
         progress = progress if isinstance(progress, (int, float)) else math.nan
         if report.attempt != attempt:  # it may have gone back to its checkpoint, or to the start
             attempt = report.attempt
-            back = next((i for i, point in enumerate(points) if point.progress >= progress), len(points))
+            back = _first_redone(points, progress, {k: v for k, v in report.metrics.items() if k != metric})
             if x is None and points[back:]:
                 redone, at = redone + at - points[back].x, points[back].x
             del points[back:]
-        points.append(_Point(at, row[metric], progress))
+        points.append(_Point(at, value, progress, row))
     return [point[:2] for point in points]
+
+
+def _first_redone(points: list[_Point], progress: float, metrics: dict[str, Any]) -> int:
+    """Return where a retry's first report falls. Steps start again in each epoch, and epochs in each fold."""
+
+    def only_rises(name: str) -> bool:
+        values = [point.row.get(name) for point in points]
+        whole = [value for value in values if type(value) is int]
+        return whole == values and all(a <= b for a, b in itertools.pairwise(whole))
+
+    counters = [name for name, value in metrics.items() if type(value) is int and only_rises(name)]
+    for position, point in enumerate(points):
+        if point.progress >= progress and all(point.row[name] >= metrics[name] for name in counters):
+            return position
+    return len(points)
 
 
 def _why_nothing(names: list[str], metric: str, x: str | None) -> str:
