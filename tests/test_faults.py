@@ -367,10 +367,10 @@ def test_a_limit_of_the_system_means_fewer_trials_at_once(script, limit):
             return x
 
         options = dict(progress=False) | (dict(ranks=2) if "ranks" in "{limit}" else {{}})
-        results = isolate.map(trial, range(26), n_jobs=24, log_dir="logs", resume="r.db", **options)
+        results = isolate.map(trial, range(40), n_jobs=24, log_dir="logs", resume="r.db", **options)
         tell([results, sorted({{t.attempts for t in results.trials}})])
     """)
-    assert run.finish() == [[list(range(26)), [1]]]
+    assert run.finish() == [[list(range(40)), [1]]]
     assert [line[:35] for line in run.stderr.splitlines()] == ["isolate: Fewer trials run at once: "]
 
 
