@@ -78,10 +78,9 @@ def _inherit(state: State, sources: Sources, packed: Parcel, environment: Mappin
 
 def _set_under_guard(script: str, users_modules: Collection[str]) -> Iterator[tuple[int, str]]:
     """Find where a guarded script changes what a second run of its top level would leave otherwise."""
-    try:
-        body = ast.parse(script).body
-    except SyntaxError:  # a notebook's cell
-        return
+    from .._shipping import program  # few workers need it
+
+    body = program.parse(script).body
     guards = [n for n in body if isinstance(n, ast.If) and ast.unparse(n.test) == "__name__ == '__main__'"]
     names = {name for node in body for name in _names_bound(node, users_modules)}
     called = {ast.unparse(n.func) for guard in guards for n in ast.walk(guard) if isinstance(n, ast.Call)}

@@ -27,7 +27,7 @@ from .failure import LastOutput
 from .metrics import Matcher
 from .process import Process
 
-# Held in a buffer, its lines would reach neither the live view nor stall_timeout.
+# Held in a buffer, a program's lines would reach neither the live view nor stall_timeout. They are read as UTF-8.
 _READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 

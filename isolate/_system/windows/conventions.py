@@ -49,10 +49,14 @@ def split_command(text: str) -> list[str]:
     return list(words)
 
 
+def is_batch_file(program: str) -> bool:
+    return program.lower().endswith((".bat", ".cmd"))
+
+
 def check_arguments(words: Sequence[str]) -> None:
     """Raise ValueError if the program would not get them unchanged."""
     for word in filter(_READ_BY_CMD.search, words[1:]):
-        if (shutil.which(words[0]) or "").lower().endswith((".bat", ".cmd")):
+        if is_batch_file(shutil.which(words[0]) or ""):
             raise ValueError(
                 f"{words[0]} is a batch file, so cmd.exe would interpret its argument {word!r}. "
                 "Run the program that it starts."

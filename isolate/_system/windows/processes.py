@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from .conventions import is_batch_file
 from .kernel import call
 
 assert sys.platform == "win32"
@@ -71,7 +72,7 @@ def start(
 
 def _command_line(program: str, arguments: Sequence[str]) -> str:
     quoted = [subprocess.list2cmdline([word]) for word in (program, *arguments)]
-    if program.lower().endswith((".bat", ".cmd")):  # its %1 would end at one of these
+    if is_batch_file(program):  # its %1 would end at one of these
         quoted = [re.sub(r'^(?!")(.*[,;=].*?)(\\*)$', r'"\1\2\2"', word) for word in quoted]
     return " ".join(quoted)
 
