@@ -32,7 +32,7 @@ if _TYPE_CHECKING:
     from ._record.loading import load
     from ._results.results import AttemptRecord, Results, SweepError, Trial
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttemptRecord",
