@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
@@ -115,6 +116,16 @@ class Backend:
     def restore(self, state: Any) -> None:
         """In a worker: apply what `capture` returned."""
 
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        """In the caller: return the settings that can change a result of code which uses these identifiers.
+
+        A recorded trial runs again if one of them has changed.
+        """
+        return {}
+
+    def reveal_files(self) -> None:
+        """In a trial: have `module` call `sys.audit("open", path, None, flags)` for files that it opens in C."""
+
     def preload(self, names: Collection[str]) -> Sequence[str]:
         """Return submodules that code using these identifiers will import lazily."""
         return ()
@@ -170,6 +181,11 @@ def register_backend(backend: Backend | type[Backend]) -> None:
 def known_backends() -> dict[str, Backend]:
     _discover()
     return dict(_registered)
+
+
+def imported(backends: Iterable[Backend]) -> list[Backend]:
+    """Return those whose frameworks this process has. Asking any other would import it."""
+    return [backend for backend in backends if not backend.module or backend.module in sys.modules]
 
 
 def known_libraries() -> Sequence[Backend]:

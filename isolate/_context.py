@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from ._public import public
 
 DIRECTORY_VARIABLE = "ISOLATE_TRIAL_DIRECTORY"  # for the processes that a trial starts
+PARAMETERS = "params.json"
 
 
 @public
@@ -42,6 +43,20 @@ class Context:
         if directory:
             vars(context)["_directory"] = directory
         return context
+
+
+def write_parameters(folder: str | Path, shown: str, replace: bool) -> None:
+    """The caller and the trial's worker may both do this at once: neither waits for the other's disk."""
+    path = Path(folder, PARAMETERS)
+    if replace or not os.path.lexists(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the folder, so that the trial never sees it there.
+        draft = path.parent.with_name(f".{os.urandom(8).hex()}.new")
+        try:
+            draft.write_text(shown + "\n", encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 class RunningWorker(Protocol):

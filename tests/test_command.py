@@ -371,12 +371,8 @@ def test_edits_do_not_reach_a_running_sweep_and_are_noticed_on_resume(write):
         )
 
     assert sweep() == [{"v": 1}] * 2
-    with pytest.warns(isolate.IsolateWarning, match="changed"):
-        sweep()
-    write("own.py", "VALUE = 1")
-    for change in ({"template": "python train.py {n} --more"}, {"pattern": r"value (\d)"}, {"env": {"A": 1}}):
-        with pytest.warns(isolate.IsolateWarning, match="changed"):
-            sweep(**change)
+    assert sweep() == [{"v": 22}] * 2
+    assert sweep(pattern=r"value (\d)") == [{"v": 2}] * 2  # a resume file has no log to read again
 
 
 def test_another_program_that_chooses_its_gpu_is_pointed_out(write, recwarn):

@@ -11,13 +11,13 @@ import isolate
 from isolate._record.names import folder_name
 from support import wait_for
 
-# Goes on from its checkpoint, and stops at the epoch that the file `hold` names.
+# Goes on from its checkpoint, and stops in the third epoch if there is a file `hold`.
 TRAIN = """
 def train(lr):
     folder = isolate.current().directory
     start = int((folder / "last").read_text()) if (folder / "last").exists() else 0
     for epoch in range(start, 4):
-        if lr == 2 and Path("hold").exists() and epoch == int(Path("hold").read_text()):
+        if lr == 2 and epoch == 2 and Path("hold").exists():
             Path("held").touch()
             time.sleep(600)
         isolate.report(epoch=epoch, loss=lr / (epoch + 1))
@@ -54,7 +54,7 @@ def test_the_next_call_goes_on_from_the_checkpoint(script, tmp_path, stop):
 tell([trial.value[0], [[r["epoch"], r["attempt"]] for r in trial.reports], [a.outcome for a in trial.history]])
 """
     )
-    (tmp_path / "hold").write_text("2")
+    (tmp_path / "hold").touch()
     run = script(code)
     wait_for(
         lambda: (tmp_path / "held").exists() and len(isolate.load(tmp_path / "runs").trials[1].reports) == 2
@@ -93,59 +93,6 @@ def test_retries_find_the_folder_and_the_log_marks_each_attempt(script, tmp_path
         *("3 started", "attempt 3", "3 endedit returned"),
     ]
     assert "died of SIGKILL" in log and "AssertionError" in log
-
-
-def test_a_changed_function_is_said_wherever_the_old_one_shows(script, tmp_path):
-    code = """
-        def train(x):
-            if x == "saves":
-                (isolate.current().directory / "last").touch()
-            assert x == "ends" or Path("mended").exists()
-            return %d
-        tell(isolate.map(train, %r, directory="runs", on_error="keep", progress=False).trials[0].value)
-    """
-    script(code % (1, ["ends", "saves", "fails"])).finish()
-    (tmp_path / "mended").touch()
-    for point, value, said in [
-        ("fails", 2, None),
-        ("saves", 2, "old files there"),
-        ("ends", 1, "They are kept"),
-    ]:
-        run = script(code % (2, [point]))
-        assert run.finish() == [value]
-        assert said in run.stderr and run.stderr.count("has changed") == 1 if said else not run.stderr
-    with pytest.warns(isolate.IsolateWarning, match="wholly or partly from other code .*: 0, 1.$"):
-        assert [t.params for t in isolate.load(tmp_path / "runs").trials] == ["ends", "saves", "fails"]
-
-
-def test_changed_inputs_are_said_too(script):
-    [said] = script("""
-        import warnings
-        import numpy as np
-
-        data = {"x": np.zeros(5000)}
-
-        def train(_):
-            return len(data["x"])
-
-        def evaluate(_):
-            pass
-
-        def said(fn=train, **options):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                assert isolate.map(fn, [0], directory="runs", **options) == [5000]
-            return [str(warning.message)[:44] for warning in caught]
-
-        told = [said(), said(), said(env={"A": "1"}), said(seed=1), said(evaluate), said()]
-        data["x"][4000] = 1
-        tell([*told, said()])
-    """).finish()
-    inputs, other = (
-        ["The function or command, or what it is given"],
-        ["The last call ran train(), not evaluate(). T"],
-    )
-    assert said == [[], [], inputs, inputs, other, [], inputs]
 
 
 def test_deleting_a_trials_folder_or_the_record_starts_afresh(script, tmp_path):

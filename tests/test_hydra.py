@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from isolate._entry import flags
+from isolate._record.status import status_of_folder
 
 pytest.importorskip("hydra")
 
@@ -113,7 +114,30 @@ def test_resuming_skips_finished_jobs_and_notices_an_edited_config(multirun, tmp
     jobs, errors = multirun("second", "x=2,1", *settings)
     assert [seen[0] for seen in jobs.values()] == [2] and "changed" not in errors
     (tmp_path / "conf/model/small.yaml").write_text("size: 2")
-    assert "changed" in multirun("third", "x=1", *settings)[1]
+    jobs, errors = multirun("third", "x=1", *settings)
+    assert (
+        jobs["0"][2] == 2
+        and "config.model has changed" in errors
+        and "hydra.launcher.on_change=keep" in errors
+    )
+    (tmp_path / "conf/model/small.yaml").write_text("size: 2  # a remark")
+    (tmp_path / "conf/model/big.yaml").write_text("size: 10")
+    assert multirun("fourth", "x=1", *settings)[0] == {}
+
+
+def test_a_sweepers_batches_are_one_sweep_with_the_tasks_values(multirun, tmp_path):
+    (tmp_path / "app.py").write_text(
+        APPLICATION.replace("\nif __name__", "    return config.y\n\nif __name__")
+    )
+    settings = ("hydra/launcher=isolate", "hydra.launcher.directory=record", "hydra.sweeper.max_batch_size=2")
+    jobs, errors = multirun("out", "x=5,6,5", *settings)
+    status = status_of_folder(tmp_path / "record")
+    assert (status["state"], status["function"], status["total"], len(jobs)) == ("finished", "main", 3, 3)
+    assert [(t["index"], t["value"], t["hydra_directory"], t["earlier"]) for t in status["trials"]] == [
+        (number, value, str(tmp_path / "out" / str(number)), False)
+        for number, value in enumerate([10, 12, 10])
+    ]
+    assert "Skipped" not in errors
 
 
 def test_the_settings_are_the_options_and_cost_other_programs_no_import(tmp_path):

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import types
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -145,12 +144,8 @@ def test_a_change_is_noticed_in_data_classes_and_missing_values(where, tmp_path)
         trial = lambda x, table: (Settings.epochs, low, high, int(table.y[0]))  # noqa: E731
         return isolate.map(trial, [0], fixed=fixed, devices="cpu", resume=tmp_path / "sweep.db")
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", isolate.IsolateWarning)
-        first = sweep(1)
-        assert sweep(1) == first
-    with pytest.warns(isolate.IsolateWarning, match="changed"):
-        assert sweep(2) == first
+    first, again, changed = sweep(1), sweep(1), sweep(2)
+    assert again.trials[0].history == first.trials[0].history and changed != first
 
 
 def test_a_released_file_keeps_its_sound_entries_and_runs_the_others_again(script, tmp_path):
@@ -165,8 +160,7 @@ tell(sorted(trial.value for trial in results.trials if trial.history[-1].began >
     first = script(code)
     assert first.finish() == [["Config 0.1", "Config 0.2", "Pattern a", "Pattern b"]]
     assert first.stderr.count("did not tell their points apart") == 1
-    assert query(tmp_path / "sweep.db", "PRAGMA user_version") == [(2,)]
+    assert query(tmp_path / "sweep.db", "PRAGMA user_version") == [(3,)]
     second = script(code)
     assert second.finish() == [[]] and "points apart" not in second.stderr
-    if sys.version_info[:2] == (3, 11):  # the bytecode that wrote the file
-        assert "have changed" not in first.stderr + second.stderr
+    assert "changed" not in first.stderr + second.stderr

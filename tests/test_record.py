@@ -9,16 +9,18 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import isolate
 from isolate._entry.cli import main
-from isolate._record import database
+from isolate._record import database, lease
 from isolate._record.status import status_of_folder, status_of_results
-from support import wait_for
+from support import is_alive, wait_for
 
 VERSION_1 = Path(__file__).parent / "data" / "record-v1"
 HELD = """
@@ -235,6 +237,145 @@ def test_a_forked_child_does_not_keep_a_dead_sweep_alive(script, tmp_path):
     assert status_of_folder(tmp_path / "runs")["state"] == "interrupted"
 
 
+# A cluster's file system, in the folders that have these names.
+SHIM = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#define REAL(name) ((long (*)())dlsym(RTLD_NEXT, #name))
+static int in(const char *what, int fd) {
+    char link[64], path[512] = {0};
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return readlink(link, path, sizeof path - 1) > 0 && strstr(path, what);
+}
+int flock(int fd, int how) {
+    if (in("/no-locks/", fd)) return errno = ENOSYS, -1;
+    return in("/local-locks/", fd) ? 0 : REAL(flock)(fd, how);
+}
+int shim_fcntl(int fd, int command, void *argument) __asm__("fcntl64");
+int shim_fcntl(int fd, int command, void *argument) {
+    int locks = command == F_SETLK || command == F_SETLKW || command == F_GETLK;
+    if (locks && in("/no-locks/", fd)) return errno = ENOSYS, -1;
+    if (locks && in("/local-locks/", fd)) return ((struct flock *)argument)->l_type = F_UNLCK, 0;
+    return REAL(fcntl64)(fd, command, argument);
+}
+void *mmap64(void *at, size_t size, int rights, int flags, int fd, off64_t offset) {
+    if ((flags & MAP_SHARED) && (rights & PROT_WRITE) && in("/no-maps/", fd)) return errno = ENOSYS, MAP_FAILED;
+    return (void *)REAL(mmap64)(at, size, rights, flags, fd, offset);
+}
+ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset) {
+    return offset >= 4096 && in("/failing/", fd) ? (errno = EIO, -1) : REAL(pread64)(fd, buffer, size, offset);
+}
+ssize_t read(int fd, void *buffer, size_t size) {
+    return size > 8192 && in("/failing/", fd) ? (errno = EIO, -1) : REAL(read)(fd, buffer, size);
+}
+ssize_t pwrite64(int fd, const void *buffer, size_t size, off64_t offset) {
+    while (in("/hanging/", fd) && !access("hang", F_OK)) usleep(10000);
+    return REAL(pwrite64)(fd, buffer, size, offset);
+}
+"""
+WAITING = """
+    import socket
+    socket.gethostname = lambda: %r
+    def train(x):
+        if x == 1:
+            Path("up").touch()
+            wait_for(Path("go").exists)
+        return x
+    try:
+        tell(isolate.map(train, %s, n_jobs=1, %s))
+    except isolate.IsolateError as error:
+        tell(str(error))
+"""
+
+
+@pytest.fixture(scope="module")
+def shim(tmp_path_factory):
+    library = tmp_path_factory.mktemp("shim") / "shim.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"], input=SHIM, text=True, check=True
+    )
+    return {"LD_PRELOAD": str(library)}
+
+
+@pytest.mark.parametrize("option", ["directory", "resume"])
+@pytest.mark.parametrize("system", ["no-locks", "no-maps", "local-locks"])
+def test_one_writer_and_its_readers_on_a_clusters_file_system(script, shim, tmp_path, system, option):
+    def sweep(host):
+        return script(WAITING % (host, [0, 1], f"{option}='{system}/runs'"), env=shim)
+
+    first, path = sweep("one"), tmp_path / system / "runs"
+    wait_for(
+        lambda: (tmp_path / "up").exists() and states(status_of_folder(path)) == ["running", "ok", "running"]
+    )
+    for host in ("one", "another"):
+        assert f"in use by another sweep (pid {first.pid} on one)" in sweep(host).finish()[0]
+    first.process.kill()
+    first.finish(-signal.SIGKILL)
+    assert script(f"tell(isolate.load('{system}/runs')[0])", env=shim).finish() == [0]
+    (tmp_path / "go").touch()
+    assert sweep("one").finish() == [[0, 1]]
+    assert [trial.history[-1].outcome for trial in isolate.load(path).trials] == ["ok", "ok"]
+
+
+def test_a_writer_that_fell_silent_on_another_machine_loses_the_record_and_harms_it_no_more(
+    script, shim, tmp_path
+):
+    where, file = "directory='local-locks/runs'", tmp_path / "local-locks/runs" / database.NAME
+    first = script(WAITING % ("one", [0, 1], where), env=shim)
+    wait_for(lambda: (tmp_path / "up").exists() and isolate.load(file.parent).trials[0].ok)
+    first.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(first.pid).status() == psutil.STATUS_STOPPED)
+    os.utime(f"{file}.lock", (0, time.time() - lease.SILENCE + 1))
+    Path(f"{file}-shm").unlink()  # the other machine has its own
+    assert script(WAITING % ("another", [0, 2, 3], where), env=shim).finish() == [[0, 2, 3]]
+    before = file.read_bytes()
+    (tmp_path / "go").touch()
+    first.process.send_signal(signal.SIGCONT)
+    assert first.finish() == [[0, 1]] and "taken over by another sweep" in first.stderr
+    assert file.read_bytes() == before and isolate.load(file.parent)[:3] == [0, 2, 3]
+
+
+def test_a_disk_that_fails_is_not_called_damage(script, shim, tmp_path):
+    isolate.map(abs, [1], directory=tmp_path / "failing/runs", devices="cpu")
+    code = """
+        for use in (isolate.load, lambda folder: isolate.map(abs, [1], directory=folder)):
+            try:
+                use("failing/runs")
+            except isolate.IsolateError as error:
+                tell(str(error))
+    """
+    told = script(code, env=shim).finish()
+    assert len(told) == 2 and all("Input/output error" in text and "damaged" not in text for text in told)
+    assert isolate.load(tmp_path / "failing/runs") == [1]
+
+
+def test_a_disk_that_hangs_stops_no_timeout(script, shim, tmp_path):
+    code = """
+        def train(_):
+            Path("hang").touch()
+            Path("pid").write_text(str(os.getpid()))
+            while True:
+                isolate.report(step=1)
+                time.sleep(0.01)
+        tell(type(isolate.map(train, [0], directory="hanging/runs", trial_timeout=2, on_error="keep")[0]).__name__)
+    """
+    run = script(code, env=shim)
+    pid = int(wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    wait_for(lambda: not is_alive(pid))
+    assert not run.told  # it is recorded before it is reported
+    (tmp_path / "hang").unlink()
+    assert (
+        run.finish() == ["TrialTimeout"]
+        and type(isolate.load(tmp_path / "hanging/runs")[0]) is isolate.TrialTimeout
+    )
+
+
 def sql(statement):
     def edit(path):
         with contextlib.closing(sqlite3.connect(path)) as db, db:
@@ -252,7 +393,7 @@ def overwrite(start, data=None):
 @pytest.mark.parametrize(
     ("harm", "text"),
     [
-        (sql("PRAGMA user_version = 2"), "has format 2, and this isolate reads up to 1"),
+        (sql("PRAGMA user_version = 4"), "has format 4, and this isolate reads up to 3"),
         (sql("PRAGMA application_id = 7"), "another program's database"),
         (sql("DROP TABLE trials"), "is damaged"),
         (overwrite(0, b"a list of things to do"), "is damaged"),
@@ -274,10 +415,10 @@ def test_a_record_that_cannot_be_used_is_named_and_left_alone(tmp_path, status, 
 def test_a_path_without_a_record(tmp_path, status):
     (tmp_path / "file").write_text("mine")
     assert "holds no record" in status(tmp_path, code=1)
-    for name in ("file", "missing"):
-        with pytest.raises(isolate.IsolateError, match="is not a folder"):
+    for name, cause in (("file", "not a database"), ("missing", "does not exist")):
+        with pytest.raises(isolate.IsolateError, match=cause):
             isolate.load(tmp_path / name)
-    with pytest.raises(isolate.IsolateError, match="it is a file, not a folder"):
+    with pytest.raises(isolate.IsolateError, match="is a file, not a folder"):
         isolate.map(abs, [1], directory=tmp_path / "file")
     assert os.listdir(tmp_path) == ["file"] and (tmp_path / "file").read_text() == "mine"
 

@@ -8,7 +8,6 @@ import pathlib
 import shutil
 import sqlite3
 import textwrap
-import warnings
 
 import numpy as np
 import pytest
@@ -100,8 +99,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_only_that_trial(script, tmp_path)
         tell([sorted(t.value.count(b"x") for t in trials), runs()])
     """)
     script(code).finish(code=-25)
-    assert (tmp_path / "sweep.db").stat().st_size == 10 << 20
-    assert (tmp_path / "sweep.db-journal").stat().st_size
+    assert (tmp_path / "sweep.db-wal").stat().st_size == 10 << 20
     assert script(code).finish() == [[[10, 20 << 20], [10, 20 << 20, 20 << 20]]]
     assert query(tmp_path / "sweep.db", "PRAGMA integrity_check") == [("ok",)]
 
@@ -138,7 +136,7 @@ def test_a_full_disk_costs_no_result_and_writing_resumes_when_there_is_room(scri
         """)
     )
     assert run.finish() == [1, 1500, 5000, [5000]]
-    assert run.stderr.count("Results could not be written") == 1
+    assert run.stderr.count("could not be written") == 1
     assert query(tmp_path / "sweep.db", "PRAGMA integrity_check") == [("ok",)]
 
 
@@ -165,16 +163,16 @@ def test_a_second_writer_is_refused(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "warnings"),
+    ("old", "new", "values"),
     [
-        ("x * 2", "x * 3", 1),
-        ("return 0", "return 1", 1),
-        ("EPOCHS = 0", "EPOCHS = 1", 1),
-        ("fixed=dict(k=0)", "fixed=dict(k=1)", 1),
-        ("def trial", "# a comment\n        def trial", 0),
+        ("x * 2", "x * 3", [3, 6]),
+        ("return 0", "return 1", [3, 5]),
+        ("EPOCHS = 0", "EPOCHS = 1", [3, 5]),
+        ("fixed=dict(k=0)", "fixed=dict(k=1)", [3, 5]),
+        ("def trial", "# a comment\n        def trial", [2, 4]),
     ],
 )
-def test_a_changed_function_keeps_its_results_with_a_warning(script, old, new, warnings):
+def test_a_changed_function_runs_again(script, old, new, values):
     code = """
         EPOCHS = 0
         def helper(): return 0 + EPOCHS
@@ -183,14 +181,14 @@ def test_a_changed_function_keeps_its_results_with_a_warning(script, old, new, w
     """
     script(code).finish()
     run = script(code.replace(old, new))
-    assert run.finish() == [[2, 4]]
-    assert run.stderr.count("have changed since results") == warnings
+    assert run.finish() == [values]
+    assert run.stderr.count("has changed") == (values != [2, 4])
 
 
 def test_files_that_cannot_be_used_are_left_alone(script, tmp_path):
     (tmp_path / "notes.txt").write_text("not a database, but long enough to look like one" * 10)
     query(tmp_path / "other.db", "CREATE TABLE studies (name)")
-    query(shutil.copy(VERSION_1, tmp_path / "newer.db"), "PRAGMA user_version = 3")
+    query(shutil.copy(VERSION_1, tmp_path / "newer.db"), "PRAGMA user_version = 4")
     query(shutil.copy(VERSION_1, tmp_path / "damaged.db"), "UPDATE trials SET facts = '{'")
     names = ["notes.txt", "other.db", "newer.db", "damaged.db"]
     before = [(tmp_path / name).read_bytes() for name in names]
@@ -201,7 +199,7 @@ def test_files_that_cannot_be_used_are_left_alone(script, tmp_path):
             except isolate.IsolateError as error:
                 tell(str(error))
     """).finish()
-    causes = ["not a database", "another program's", "format 3", "is damaged", *["cannot be opened"] * 2]
+    causes = ["not a database", "another program's", "format 4", "is damaged", "a folder", "is a file"]
     assert [cause in text for cause, text in zip(causes, told, strict=True)] == [True] * 6
     assert [(tmp_path / name).read_bytes() for name in names] == before
 
@@ -273,11 +271,7 @@ def test_a_changed_setting_that_is_bound_to_the_function_is_noticed(binding, tmp
         }
         return isolate.map(functions[binding], [2], devices="cpu", resume=tmp_path / "sweep.db")
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", isolate.IsolateWarning)
-        assert sweep(1) == sweep(1) == [2]
-    with pytest.warns(isolate.IsolateWarning, match="changed"):
-        assert sweep(5) == [2]
+    assert [sweep(1), sweep(1), sweep(5)] == [[2], [2], [32 if binding == "partial" else 10]]
 
 
 def test_points_that_differ_only_in_a_mask_or_in_field_names_are_told_apart():

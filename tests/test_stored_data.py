@@ -1,9 +1,12 @@
 """What the released version stored still opens, and its seeds still come out."""
 
+import contextlib
+import fcntl
 import json
 import pickle
 import pickletools
 import shutil
+import sqlite3
 import sys
 from pathlib import Path
 
@@ -29,7 +32,7 @@ def resume(script, tmp_path):
             f"assert all(trial.history[-1].began < began for trial in results.trials)\n{checks}"
         )
         told = running.finish()
-        assert "again" not in running.stderr.replace("delete the file to run them again", "")
+        assert "again" not in running.stderr
         return told
 
     return run
@@ -77,3 +80,69 @@ def test_pickled_results_load_and_are_written_again_under_public_names():
 def test_seeded_trials_keep_their_values(script):
     expected = json.loads((STORED / "seeds.json").read_text())
     assert script(f"{DEFINITIONS}\ntell(seeded_values())").finish() == [expected]
+
+
+SECOND = Path(__file__).parent / "data" / "441672c"
+SECOND_DEFINITIONS = (SECOND / "program.py").read_text().partition('if __name__ == "__main__"')[0]
+CALL = """
+began = time.time()
+trials = sweep(GRID | {"lr": %s}, %s).trials
+assert all(trial.value["seed"] == trial.seed and trial.reports[0]["loss"] == trial.params["lr"] for trial in trials)
+tell([[t.value["score"].accuracy, t.history[-1].began > began, t.value["went_on"], t.outdated] for t in trials])
+"""
+
+
+def test_a_killed_sweeps_folder_opens_goes_on_and_is_checked_from_then_on(script, tmp_path):
+    folder = shutil.copytree(SECOND / "runs", tmp_path / "runs")
+    before = {path: path.read_bytes() for path in folder.glob("isolate.*")}
+    with pytest.warns(isolate.IsolateWarning):
+        trials = isolate.load(folder).trials
+    assert [(type(t.error).__name__, t.outdated, len(t.reports)) for t in trials] == [
+        *[("NoneType", True, 1), ("NoneType", False, 1), ("TrialFailed", False, 1)],
+        *[("TrialCancelled", False, 1), ("TrialCancelled", False, 0)],
+    ]
+    assert trials[1].value == {"score": "Score(accuracy=0.2)", "seed": trials[1].seed, "went_on": False}
+    assert before == {path: path.read_bytes() for path in folder.glob("isolate.*")}
+
+    def run(grid, options=""):
+        running = script(SECOND_DEFINITIONS + CALL % (grid, f"directory='runs'{options}"))
+        return running.finish()[0], running.stderr.count("from before isolate knew")
+
+    old = [[1.0, False, False, True], [0.2, False, False, False]]
+    assert run([0.1, 0.3, 0.4]) == ([old[0], [0.3, True, True, False], [0.4, True, True, False]], 1)
+    assert run([0.1, 0.2]) == (old, 0)
+    assert run([0.1, 0.2], ", scale=2") == ([[0.2, True, False, False], [0.4, True, False, False]], 0)
+
+
+def test_a_folder_in_which_the_last_release_still_runs_is_left_to_it(tmp_path):
+    folder = shutil.copytree(SECOND / "runs", tmp_path / "runs")
+    with open(folder / "isolate.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(isolate.IsolateError, match=r"in use .*older version"):
+            isolate.map(abs, [1], directory=folder)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_resume_file_of_format_2_opens_goes_on_and_is_checked_from_then_on(script, tmp_path, killed):
+    shutil.copy(SECOND / "sweep.db", file := tmp_path / "sweep.db")
+    if killed:  # in the middle of a write, which its journal can undo
+        with contextlib.closing(sqlite3.connect(shutil.copy(file, tmp_path / "open.db"))) as db:
+            db.execute("PRAGMA cache_size = 1")
+            db.execute("UPDATE pieces SET data = zeroblob(1000000)")
+            for ending in ("", "-journal"):
+                shutil.copy(tmp_path / f"open.db{ending}", f"{file}{ending}")
+    with pytest.warns(isolate.IsolateWarning, match="as its text"):
+        assert [t.value["seed"] == t.seed for t in isolate.load(file).trials] == [True] * 3
+
+    def run(grid, options=""):
+        return script(SECOND_DEFINITIONS + CALL % (grid, f"resume='sweep.db'{options}")).finish()[0]
+
+    assert [row[:2] for row in run([0.2, 0.3, 0.2])] == [[0.2, False], [0.3, True], [0.2, False]]
+    assert [row[:2] for row in run([0.1, 0.2], ", scale=2")] == [[0.2, True], [0.4, True]]
+    assert [row[:2] for row in run([0.1, 0.2])] == [[0.1, False], [0.2, False]]
+
+
+def test_results_that_the_last_release_pickled_gain_the_new_fields(script):
+    code = f"results = pickle.loads({(SECOND / 'results.pickle').read_bytes()})\n"
+    code += "tell([[trial.outdated, trial.seed] for trial in results.trials])"
+    assert script(SECOND_DEFINITIONS + code).finish()[0][0] == [False, 1279319601]

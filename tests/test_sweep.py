@@ -55,12 +55,12 @@ def test_ctrl_c_at_any_step_of_the_start_leaves_nothing(script, entry):
         {CALLS[entry]}
         kept = []  # as a notebook keeps a traceback, and with it every frame
         for aim in itertools.count():
-            steps, began = itertools.count(), []
+            steps, began = {{}}, []
             def interrupt(frame, event, arg):
                 if event in ("call", "return") and frame.f_code.co_filename.startswith(OURS):
                     if frame.f_code.co_name in ("start", "shutdown"):
                         sys.setprofile(None)
-                    elif next(steps) == aim:
+                    elif steps.setdefault((frame.f_code, frame.f_lineno, event), len(steps)) == aim:
                         sys.setprofile(None)
                         began.append(frame.f_code.co_name)
                         signal.raise_signal(signal.SIGINT)
@@ -72,7 +72,7 @@ def test_ctrl_c_at_any_step_of_the_start_leaves_nothing(script, entry):
                 kept += [] if began[0] in ("imap", "__init__") and {entry in ("imap", "Pool")} else [error]
             if not began:
                 break
-            ours = ("isolate-supervisor", "isolate-pool")
+            ours = ("isolate-supervisor", "isolate-pool", "isolate-recorder", "isolate-lease")
             wait_for(lambda: not [t for t in threading.enumerate() if t.name in ours], 20)
         tell([len(kept), isolate.map(abs, [-1], resume="sweep.db")])
     """).finish()

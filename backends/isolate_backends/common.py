@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from typing import Any
 
 from isolate import Settings
@@ -43,3 +45,16 @@ class CapBreakers:
         """Call it once the framework is in use: to other trials the variables mean nothing."""
         for name in self._found:
             settings.warn(f"{name} is unset in trials that have a memory cap, which it would lift.")
+
+
+def reveal_opening(kind: Any, flags: Callable[..., int]) -> None:
+    """Have a class that opens its first argument in C say so. `flags` gets its other arguments."""
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def revealing(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args and isinstance(args[0], (str, bytes, os.PathLike)):
+            sys.audit("open", os.fspath(args[0]), None, flags(*args[1:], **kwargs))
+        initialize(self, *args, **kwargs)
+
+    kind.__init__ = revealing

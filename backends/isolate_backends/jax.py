@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
@@ -61,6 +61,12 @@ class JaxBackend(Backend):
         state: dict[Any, Any] = {name: value for name, value in values if not _PER_PROCESS.search(name)}
         nodes = jax._src.tree_util._registry.items()
         return state | {kind: entry[:2] for kind, entry in nodes if is_users(kind) and _is_unimportable(kind)}
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        import jax
+
+        wanted = ("enable_x64", "default_matmul_precision", "default_prng_impl", "threefry_partitionable")
+        return {name: jax.config.values.get(f"jax_{name}") for name in wanted}
 
     def restore(self, state: Any) -> None:
         import jax

@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,10 @@ class KerasBackend(Backend):
         registered = keras.saving.get_custom_objects().items()
         custom = {name: value for name, value in registered if is_users(value)}
         return custom | {"": [read() for read, _ in _settings(keras.config)]}
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        read = (self.capture() or {}).get("", ())
+        return dict(zip(("floatx", "epsilon", "image format", "dtype policy"), read, strict=False))
 
     def restore(self, state: Any) -> None:
         import keras

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from isolate import Backend
+
+from .common import reveal_opening
 
 
 class Row(Backend):
@@ -168,6 +171,24 @@ class PyArrow(Row):
     module, variables = "pyarrow", {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
+class Parquet(Row):
+    module = "pyarrow.parquet"
+
+    def reveal_files(self) -> None:
+        for reader in (self.lib.ParquetDataset, self.lib.ParquetFile):
+            reveal_opening(reader, lambda *_, **__: os.O_RDONLY)
+
+
+class H5py(Row):
+    module = "h5py"
+
+    def reveal_files(self) -> None:
+        def flags(mode: str | None = "r", *_: Any, **__: Any) -> int:
+            return {"r": os.O_RDONLY, "r+": os.O_RDWR, "a": os.O_RDWR}.get(mode or "r", os.O_WRONLY)
+
+        reveal_opening(self.lib.File, flags)
+
+
 class Pandas(Row):
     module, carries = "pandas", ("pandas.*set_option", "pandas.*option_context", "pandas.options.*")
 
@@ -191,6 +212,10 @@ class ScikitLearn(Row):
 
     def capture(self) -> Any:
         return self.lib.get_config()
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        wanted = ("transform_output", "enable_metadata_routing")
+        return {name: value for name, value in self.capture().items() if name in wanted}
 
     def restore(self, state: Any) -> None:
         self.lib.set_config(**state)
@@ -264,6 +289,9 @@ class Absl(Row):
         scripts = {flag.name for flag in flags.flags_by_module_dict().get(sys.argv[0], ())}
         chosen = (flags[name] for name in flags if name in scripts or not flags[name].using_default_value)
         return {flag.name: (flag.value, flag.name in scripts) for flag in chosen} | {"": flags.is_parsed()}
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        return {name: self.lib.FLAGS[name].value for name in self.lib.FLAGS if name in names}
 
     def restore(self, state: Any) -> None:
         flags, define = self.lib.FLAGS, self.lib.FlagValues.__setitem__
@@ -400,6 +428,8 @@ LIBRARIES = tuple(
         NumPy,
         NumPyRandom,
         PyArrow,
+        Parquet,
+        H5py,
         Pandas,
         ScikitLearn,
         XGBoost,

@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
@@ -115,6 +115,9 @@ class TensorFlowBackend(Backend):
             "soft placement": tf.config.get_soft_device_placement(),
             "jit": tf.config.optimizer.get_jit(),
         }
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        return {name: self.capture()[name] for name in ("tf32", "deterministic", "jit")}
 
     def restore(self, state: Any) -> None:
         import tensorflow as tf

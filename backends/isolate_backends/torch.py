@@ -18,7 +18,7 @@ from typing import Any
 from isolate import Backend, Fault, Settings, Usage, device
 
 from . import torch_settings
-from .common import CapBreakers, requested
+from .common import CapBreakers, requested, reveal_opening
 
 _CAP_BREAKERS = CapBreakers("PYTORCH_NO_CUDA_MEMORY_CACHING")
 _ALLOCATOR_OPTIONS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # it reads the first that is set
@@ -131,6 +131,16 @@ class TorchBackend(Backend):
 
     def capture(self) -> Any:
         return torch_settings.read()
+
+    def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
+        harmless = ("anomalies", "printing", "sharing", "safe globals")
+        return {name: value for name, value in self.capture().items() if name not in harmless}
+
+    def reveal_files(self) -> None:
+        import torch
+
+        # What torch.save uses for a path.
+        reveal_opening(torch.serialization._open_zipfile_writer_file, lambda *_, **__: os.O_WRONLY)
 
     def restore(self, state: Any) -> None:
         torch_settings.write(state)

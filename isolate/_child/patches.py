@@ -42,6 +42,21 @@ def guard_environment(allowed: Callable[[Any, Any], bool], pinned: Collection[st
     os.unsetenv = lambda name: unsetenv(name) if allowed(name, None) else None
 
 
+def watch_variables(notice: Callable[[str, types.FrameType], None]) -> None:
+    """Call `notice(name, frame that asks)` whenever a variable is looked up."""
+
+    class Watched(type(os.environ)):  # type: ignore[misc]
+        def __getitem__(self, name: Any) -> Any:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            if type(name) is str:
+                notice(name, frame)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Watched
+
+
 def watch_imports(notice: Callable[[str, str], None]) -> None:
     """Call `notice(module, importing file)` for every import, also of a module that is loaded already."""
 
@@ -87,7 +102,8 @@ def send_with_processes(when_imported: Callable[[str, Callable[[], None]], None]
     """Have each process that multiprocessing spawns unpickle `value` before its target."""
 
     def add() -> None:
-        sys.modules["multiprocessing.process"].current_process()._config["isolate"] = value
+        config = sys.modules["multiprocessing.process"].current_process()._config
+        config[f"isolate {type(value).__name__}"] = value
 
     when_imported("multiprocessing.process", add)
 

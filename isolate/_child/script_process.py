@@ -34,6 +34,7 @@ from .._wire.scripts import PythonScript, RunScript, ScriptEnded
 from . import environment, script
 from .frameworks import Frameworks
 from .imports import ImportHook
+from .observer import Observer
 from .title import set_title
 
 
@@ -86,6 +87,9 @@ class ScriptProcess:
         environment.guard(order.pinned, modules, self._warn, lambda name: self._imports.environment_changed())
         self._frameworks.install(self._imports)
         self._imports.around = contextlib.nullcontext  # what an import draws, it draws from a shell too
+        self._observer = Observer(order.watched, self.send) if order.watched else None
+        if self._observer:
+            self._observer.extend(self._imports.when_imported, backends)
 
     def run(self) -> int:
         """Run the script, and return its exit status."""
@@ -132,6 +136,8 @@ class ScriptProcess:
                 self._channel.send(message)
 
     def report(self, metrics: dict[str, Any]) -> None:
+        if self._observer:
+            self._observer.pass_on()
         self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:

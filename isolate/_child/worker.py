@@ -26,12 +26,14 @@ from .._system import files, stacks
 from .._wire import messages
 from .._wire.channel import Channel
 from .._wire.frames import End
+from .._wire.sightings import Watched
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .command_host import CommandHost
 from .early_context import EarlyContext
 from .frameworks import Frameworks, Seeds, derived_seed
 from .imports import ImportHook
+from .observer import Observer
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
 from .title import set_title
@@ -99,6 +101,7 @@ class Worker:
         self._cells: dict[tuple[int, str], Any] = {}  # the job's
         self._is_repeating = False
         self._seeds_itself = False  # the initializer does
+        self._observer: Observer | None = None
         self.context = _context.Context()
 
     def serve(self, run: Any, preloaded: dict[str, set[str]]) -> None:
@@ -116,6 +119,8 @@ class Worker:
                 self._enter(run)
             done, first = self._attempt(run, first), False
             script.flush_output()
+            if self._observer:
+                self._observer.end()
             if imported := imports.take_imported():
                 self.send(messages.Imported(imported))
             with self._receiving:  # a thread that the trial left behind must not take the next message
@@ -138,6 +143,15 @@ class Worker:
         )  # for its children; `os.environ` stays the caller's
         self._running = True
         set_title(f"isolate trial {run.number}" + f" rank {s.rank}" * (s.world_size > 1))
+        if run.directory and run.parameters:
+            with contextlib.suppress(OSError):  # the log says so
+                _context.write_parameters(run.directory, run.parameters, replace=False)
+        if self._observer:
+            self._observer.begin(self._watched(run))
+
+    def _watched(self, run: messages.Run) -> Watched:
+        start = self._setup.job.script.folder or os.sep
+        return Watched(start, run.directory or os.devnull, time.time_ns(), self._setup.children_file)
 
     def _prepare(self, run: messages.Run, preloaded: dict[str, set[str]]) -> ImportHook:
         setup, job = self._setup, self._setup.job
@@ -169,6 +183,9 @@ class Worker:
                 self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
             )
         self._frameworks.install(imports)
+        if job.is_observed:
+            self._observer = Observer(self._watched(run), self.send)
+            self._observer.extend(imports.when_imported, backends)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
@@ -302,6 +319,8 @@ class Worker:
 
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
+            if self._observer:
+                self._observer.pass_on()
             self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:

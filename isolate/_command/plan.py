@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -38,6 +37,7 @@ class CommandPlan:
     def __init__(self, options: Options, frameworks: Sequence[Backend]) -> None:
         self._options, self._frameworks = options, frameworks
         self._scripts: dict[Head, tuple[PythonScript, list[str]] | None] = {}
+        self._sources: dict[str, bytes] = {}
 
     def require(self, heads: Iterable[Head]) -> None:
         """Raise OSError for a program or a script that is not there. A cluster's nodes may have their own."""
@@ -53,13 +53,9 @@ class CommandPlan:
             tuple(script for script, _ in found), is_alone, tuple(dict.fromkeys([*_OURS, *modules]))
         )
 
-    def version(self, heads: Iterable[Head]) -> str:
-        """Digest the files that the commands run, and the variables that they are given."""
-        texts = {ascii(sorted(self._options.env.items())).encode()}
-        for head in heads:
-            found = self._read(head)
-            texts.update(dict(found[0].sources if found else _files_of(head)).values())
-        return hashlib.sha256(b"".join(sorted(hashlib.sha256(text).digest() for text in texts))).hexdigest()
+    def source_of(self, path: str) -> bytes | None:
+        """Return the text that scripts run for this file, if it was read with one of them."""
+        return self._sources.get(path)
 
     def remarks(self, heads: Iterable[Head]) -> Iterator[str]:
         """Point out a Python that is not ours by accident, and another program that would undo its pinning."""
@@ -97,6 +93,7 @@ class CommandPlan:
 
     def _prepare(self, script: PythonScript) -> tuple[PythonScript, list[str]]:
         script, names = reading.read(script, [backend.module for backend in self._frameworks])
+        self._sources.update((os.path.abspath(path), text) for path, text in script.sources)
         if is_portable() or not _can_fork(script):
             return script, []
         modules = list(script.early)

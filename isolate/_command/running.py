@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import _context
 from .._backend import Backend, Settings, known_backends, known_libraries
-from .._child import command_host
+from .._child import command_host, observer
 from .._child.frameworks import derived_seed
 from .._errors import TrialError, warn
 from .._host import origins, tree
@@ -22,6 +22,7 @@ from .._system import conventions, is_portable, processes
 from .._wire import messages
 from .._wire.blob import Descriptor
 from .._wire.scripts import PythonScript, RunScript, ScriptEnded
+from .._wire.sightings import Saw
 from . import program
 from .failure import LastOutput
 from .metrics import Matcher
@@ -37,7 +38,7 @@ class Run:
     def __init__(
         self, variables: Mapping[str, str], words: list[str], patterns: Mapping[str, re.Pattern[str]]
     ) -> None:
-        self._words, self._patterns = words, patterns
+        self._variables, self._words, self._patterns = variables, words, patterns
         self._head = program.head_of(variables, words)
         self._value: dict[str, Any] = {}
         self._matchers = {1: Matcher(patterns), 2: Matcher(patterns)}
@@ -100,6 +101,8 @@ class Run:
         if host:
             host.rendezvous = None
         script = self._script = self._known_script() or program.locate(self._head, environment)
+        if observer.active:
+            observer.active.command_starts([*self._words, *self._variables.values()], script is not None)
         if script is None:
             if host:
                 self._send(messages.Watch())
@@ -142,6 +145,7 @@ class Run:
             measure=bool(host and host.setup.measure),
             rendezvous=rendezvous,
             stacks=Descriptor(os.dup(host.stacks_fd)) if host else None,
+            watched=observer.active.watched if observer.active else None,
         )
 
     def _known_script(self) -> PythonScript | None:
@@ -176,6 +180,8 @@ class Run:
                 _context.report(**metrics)
             case messages.Warn(text):
                 self._warn(text)
+            case Saw(sightings) if observer.active:
+                observer.active.add(sightings)
             case messages.Imported(modules):
                 # Only parts of what is preloaded anyway: no other run of the script can be harmed by those.
                 if host and script and host.suits(script) and not script.sets_variables:

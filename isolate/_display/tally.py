@@ -14,7 +14,7 @@ _ENOUGH = 10  # successes, after which failures are expected to go on at their r
 
 class Tally:
     def __init__(self) -> None:
-        self.done = self.pruned = self.failed = self.stopped = 0
+        self.done = self.pruned = self.failed = self.stopped = self.outdated = 0
         self.opened = time.time()
         self._latest: deque[int] = deque(maxlen=1024)
         self._timed = self._timed_failures = 0
@@ -27,6 +27,7 @@ class Tally:
 
     def add(self, trial: Trial) -> None:
         self._latest.append(trial.index)
+        self.outdated += trial.outdated
         if trial.pruned:
             self.pruned += 1
         elif trial.error is None:

@@ -99,7 +99,7 @@ def _activity(runs: list[Running], more: str = "") -> str:
 
 def _counts(tally: Tally, total: int | None) -> list[str]:
     done = f"{tally.done} done" if total is None else f"{tally.done} of {total} done"
-    others = (tally.pruned, "pruned"), (tally.failed, "failed")
+    others = (tally.outdated, "outdated"), (tally.pruned, "pruned"), (tally.failed, "failed")
     return [done, *(f"{number} {state}" for number, state in others if number)]
 
 

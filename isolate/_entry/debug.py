@@ -124,7 +124,7 @@ def _check_hashing(fn: Any, replay: Replay) -> None:
 
 def _check_folder(directory: Path | None) -> None:
     found = set(os.listdir(directory)) if directory and os.path.isdir(directory) else set()
-    if left := sorted(found - {names.PARAMETERS, LOG}):
+    if left := sorted(found - {_context.PARAMETERS, LOG}):
         warn(
             f"The trial left {brief(left)} in {directory}. The function finds that there, so it may go on "
             "from a checkpoint where the trial began afresh. Move it away to start from nothing."

@@ -17,7 +17,7 @@ from .._options import MapOptions, parse, takes
 from .._results import latest
 from .._results.results import Results, Trial
 from .._sweep.sizes import NoSizes, Sizes
-from .._sweep.sweep import Sweep
+from .._sweep.sweep import NO_EXTRAS, Extras, Sweep
 from . import spellings
 from .grid import CallBinder, expand, read_whole
 
@@ -54,7 +54,7 @@ def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -
         owner.callback(gathered.publish)  # runs last, and even if a second Ctrl-C cuts the stop short
         sweep = gathered.sweep = Sweep(owner, settings, fn, constants=constants, total=len(points))
         sizes = [sweep.sizes_of(*item) for item in enumerate(points)] if settings.by_point else []
-        sweep.expect(points)
+        sweep.expect(_numbered(points))
         for trial in _Feed(sweep, points, constants, binder, sizes).trials():
             gathered.trials[trial.index] = trial
             if not trial.ok and settings.on_error == "stop":
@@ -83,7 +83,7 @@ def imap(
     binder, grid = CallBinder(fn, settings.fixed, settings.unpack), expand(param_grid)
     points = iter(grid.points)
     at_hand = isinstance(param_grid, (Mapping, list, tuple, range)) and (grid.total or 0) <= _MOST_LISTED
-    listed = bool(settings.directory) and at_hand
+    listed = bool(settings.directory or settings.resume) and at_hand
     first = list(itertools.islice(points, grid.total if listed else 1))
     constants = grid.constants if not first or binder.takes_keywords(first[0]) else {}
     hint = spellings.review(fn, param_grid)
@@ -93,7 +93,7 @@ def imap(
         failed: deque[Trial] = deque(maxlen=100)
         with PlainInterrupt(), owner:
             sweep = Sweep(owner, settings, fn, constants=constants, total=grid.total)
-            sweep.expect(first if listed else ())
+            sweep.expect(_numbered(first) if listed else None)
             yield None
             for trial in _Feed(sweep, itertools.chain(first, points), constants, binder).trials():
                 if trial.error and not isinstance(trial.error, TrialCancelled):
@@ -218,6 +218,10 @@ class _Feed:
             trial = Trial(index, point, error=error)
             self._sweep.refuse(trial)
             return trial
+
+
+def _numbered(points: Iterable[Any]) -> Iterator[tuple[int, Any, Extras]]:
+    return ((index, point, NO_EXTRAS) for index, point in enumerate(points))
 
 
 def _varying(point: Any, constants: Iterable[str]) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from .._command.command import Command
 from .._command.metrics import checked
 from .._command.plan import environment_of
 from .._errors import IsolateError, TrialCancelled
-from .._options import Options, parse
+from .._options import Options, parse, spelt
 from .._record.status import status_of_results
 from .._results.results import Results, SweepError, Trial
+from .._results.table import marks_of
 from .._text import brief, count, duration, one_line, printable, shorten
 from . import flags, written_points
 from .grid import MOST_POINTS, expand
@@ -85,7 +86,8 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout), warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            results = run_sweep(command, [point for _, point in points], **given)
+            with spelt("--{flag} {value}"):
+                results = run_sweep(command, [point for _, point in points], **given)
     except SweepError as error:
         results = error.results
     except KeyboardInterrupt:
@@ -190,7 +192,7 @@ def _show(trials: Sequence[Trial[Any]]) -> None:
         ("GPU", [",".join(map(str, trial.history[-1].indices)) if trial.history else "" for trial in trials]),
         ("attempts", [str(trial.attempts) if trial.attempts > 1 else "" for trial in trials]),
         ("folder", [os.path.relpath(trial.directory) if trial.directory else "" for trial in trials]),
-        ("result", [_cell(trial.error.summary) if trial.error else "ok" for trial in trials]),
+        ("result", [_result(trial) for trial in trials]),
     ]
     filled = [[one_line(name), *cells] for name, cells in columns if any(cells)]
     widths = [max(map(len, column)) for column in filled]
@@ -202,8 +204,13 @@ def _show(trials: Sequence[Trial[Any]]) -> None:
         "succeeded": succeeded,
         "failed": len(errors),
         "cancelled": len(trials) - succeeded - len(errors),
+        "outdated": sum(trial.outdated for trial in trials),
     }
     print(", ".join([count(len(trials), "trial"), *(f"{n} {what}" for what, n in counts.items() if n)]))
+
+
+def _result(trial: Trial[Any]) -> str:
+    return _cell(trial.error.summary) if trial.error else ", ".join(["ok", *marks_of(trial)])
 
 
 def _cell(value: Any) -> str:

@@ -132,6 +132,7 @@ def _heading(sweep: _Status) -> Iterator[str]:
     unread = max((sweep["total"] or 0) - (len(trials) - earlier), 0) if state == "running" else 0
     numbers = {
         "ok": counts["ok"] - pruned,
+        "outdated": outdated,
         "pruned": pruned,
         **{name: counts[name] for name in ("failed", "cancelled", "running")},
         "waiting": counts["waiting"] + unread,

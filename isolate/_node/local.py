@@ -138,7 +138,8 @@ class LocalNode:
             }
             own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
             rest = (placement.imports, placement.measure, self._job.reuse or placement.ranks > 0)
-            setups.append(Setup(self._job, own, pinned, settings, port, *rest))
+            children_file = f"{shared[RERUN_VARIABLE]}.{rank}"
+            setups.append(Setup(self._job, own, pinned, settings, port, *rest, children_file))
             port = None
         return setups
 

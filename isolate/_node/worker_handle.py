@@ -199,6 +199,8 @@ class WorkerHandle:
         with contextlib.suppress(OSError):
             os.unlink(self.setup.variables[RERUN_VARIABLE] or "")
             end = end._replace(reran=True)
+        with contextlib.suppress(OSError):
+            os.unlink(self.setup.children_file)
         self._emit(end)
 
     def _close(self) -> None:

@@ -1,6 +1,6 @@
 """The options that entry points share: their table, their checks, and the checked result."""
 
-from .checked import Options, Request, parse
+from .checked import Options, Request, as_typed, parse, spelt
 from .checks import whole
 from .signatures import takes
 from .table import OPTIONS, LaunchOptions, MapOptions, PoolOptions, SizeOptions
@@ -13,7 +13,9 @@ __all__ = [
     "PoolOptions",
     "Request",
     "SizeOptions",
+    "as_typed",
     "parse",
+    "spelt",
     "takes",
     "whole",
 ]

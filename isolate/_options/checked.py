@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._system import conventions
@@ -10,6 +12,8 @@ from .._text import suggestion
 from .table import OPTIONS, SizeOptions
 
 _SIZES = tuple(SizeOptions.__annotations__)
+# The command line and the Hydra launcher set their own.
+_spelling = ContextVar("spelling", default='{name}="{value}"')
 
 
 class Request(NamedTuple):
@@ -65,6 +69,20 @@ class Options:
         request = self.request._replace(**sizes)
         _check_request(request, self)
         return request, timeout
+
+
+def as_typed(name: str, value: str) -> str:
+    """Spell a setting for a message, as the user of this sweep would give it."""
+    return _spelling.get().format(name=name, flag=name.replace("_", "-"), value=value)
+
+
+@contextlib.contextmanager
+def spelt(pattern: str) -> Iterator[None]:
+    token = _spelling.set(pattern)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
 
 
 def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) -> Options:

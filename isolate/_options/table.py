@@ -144,6 +144,15 @@ class LaunchOptions(_Sizes, total=False):
             None, checks.path, "A folder for the record of the sweep, with a folder in it for each trial."
         ),
     ]
+    on_change: Annotated[
+        Literal["rerun", "keep"],
+        Option(
+            "rerun",
+            checks.one_of("rerun", "keep"),
+            'If the code or the inputs of a recorded trial have changed: "rerun" runs it again in a new folder, '
+            'and "keep" keeps its result or goes on from its files.',
+        ),
+    ]
     progress: Annotated[
         bool | Literal["auto"],
         Option("auto", checks.one_of("auto", True, False), "Whether to show the live view."),

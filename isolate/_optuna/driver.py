@@ -20,7 +20,7 @@ from .._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
 from .._results import latest
 from .._results.results import Results, SweepError, Trial
 from .._sweep.interrupts import interrupt_deferred
-from .._sweep.sweep import Asked, Conclusion, Origin, Sweep
+from .._sweep.sweep import Asked, Conclusion, Extras, Origin, Sweep
 from . import internals, proxy
 from .objective import ObjectiveValue, Runner
 from .plan import Plan
@@ -119,7 +119,7 @@ class Driver:
         self._running[trial.number] = _Running(trial, trial.user_attrs, first.number)
         # A study that is made anew has the same numbers, and may have the same name.
         origin = Origin(first.number, f"{self._study.study_name} {first.number} {first.datetime_start}")
-        self._sweep.submit(trial.number, {}, name=str(trial.number), origin=origin)
+        self._sweep.submit(trial.number, {}, name=str(trial.number), extras=Extras(origin))
 
     def _conclude(self, index: int, returned: ObjectiveValue) -> Conclusion:
         self._running[index].returned = returned

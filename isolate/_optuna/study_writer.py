@@ -10,7 +10,8 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from . import internals, owner
+from .._host import owner
+from . import internals
 from .objective import ObjectiveValue
 
 REASON = "fail_reason"  # a user attribute, so that dashboards and data frames show it

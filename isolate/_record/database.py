@@ -1,211 +1,269 @@
-"""The record's file: its format, its one writer and its readers. docs/formats.md describes it.
+"""The store's file: its one writer, and its readers.
 
-The file is always in WAL mode, where no reader can hold up the writer. Changing the mode would need
-the file alone, so a reader that stayed would keep the next sweep from starting.
+The file is in WAL mode, where no reader can hold up the writer. That mode shares the log's index in a mapped
+file, under locks. Where the file system refuses either, the writer keeps the index to itself, which its
+lease makes safe, and readers take a copy. So do readers on other machines.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import shutil
-import socket
 import sqlite3
 import tempfile
-import time
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._errors import IsolateError
-from .._system import files, processes
+from .._system import files
+from . import lease, migrations, schema
+from .lease import InUse, Lease
 
 NAME = "isolate.sqlite"
-FORMAT = 1
-DAMAGE = (sqlite3.Error, ValueError, LookupError, TypeError)  # what reading a damaged record raises
-_LOCK = "isolate.lock"
-_APPLICATION_ID = 0x69736F72  # "isor"
-_SCHEMA = f"""
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE sweeps (
-    number INTEGER PRIMARY KEY, name TEXT NOT NULL, function TEXT NOT NULL, host TEXT NOT NULL,
-    pid INTEGER NOT NULL, total INTEGER, began REAL NOT NULL, written REAL NOT NULL, state TEXT NOT NULL
-);
-CREATE TABLE trials (
-    id INTEGER PRIMARY KEY, point TEXT NOT NULL, repeat INTEGER NOT NULL,
-    folder TEXT NOT NULL UNIQUE COLLATE NOCASE, params TEXT NOT NULL, exact TEXT NOT NULL,
-    sweep INTEGER NOT NULL, position INTEGER NOT NULL, function TEXT NOT NULL, state TEXT NOT NULL,
-    was TEXT, pruned INTEGER NOT NULL, value TEXT NOT NULL, metrics TEXT NOT NULL, error TEXT NOT NULL,
-    attempts TEXT NOT NULL, facts TEXT NOT NULL, UNIQUE (point, repeat)
-);
-CREATE TABLE reports (
-    trial INTEGER NOT NULL, number INTEGER NOT NULL, report TEXT NOT NULL, PRIMARY KEY (trial, number)
-) WITHOUT ROWID;
-CREATE TABLE pieces (
-    trial INTEGER NOT NULL, part INTEGER NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,
-    PRIMARY KEY (trial, part, position)
-);
-CREATE TABLE parameters (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
-PRAGMA journal_mode = WAL;
-"""
+TROUBLE = (sqlite3.Error, OSError, ValueError, LookupError, TypeError)  # from the disk, or from damage
+_LOGS = ("-wal", "-journal")  # the second is from a resume file of format 1 or 2
 _TRIES = 10
 _T = TypeVar("_T")
-_locks: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
-def damaged(folder: Path, error: BaseException) -> IsolateError:
-    advice = "Restore it from a copy, or run the sweep in another folder."
-    return IsolateError(f"The record {folder / NAME} is damaged, and was left as it is: {error}. {advice}")
+class Location(NamedTuple):
+    file: Path
+    folder: Path | None  # of the trials' folders; a resume file has none
+
+    @classmethod
+    def of_folder(cls, folder: str | os.PathLike[str]) -> Location:
+        return cls(Path(folder, NAME), Path(folder))
+
+    @classmethod
+    def of(cls, given: str | os.PathLike[str]) -> Location:
+        """From what a sweep had as `directory=` or as `resume=`."""
+        path = Path(os.path.abspath(os.path.expanduser(given)))
+        if not path.is_file():
+            return cls.of_folder(path)
+        return cls.of_folder(path.parent) if path.name == NAME else cls(path, None)
+
+    @property
+    def path(self) -> Path:
+        return self.folder or self.file
+
+    @property
+    def option(self) -> str:
+        return f"{'directory' if self.folder else 'resume'}={str(self.path)!r}"
+
+    def is_in_use(self) -> bool:
+        return lease.is_in_use(self.file) or migrations.has_old_writer(self.file)
 
 
-def unusable(folder: Path, error: BaseException) -> IsolateError:
-    reason = "it is a file, not a folder" if isinstance(error, FileExistsError) else error
-    return IsolateError(f"directory={str(folder)!r} cannot be used: {reason}.")
+def explained(error: BaseException, where: Location) -> IsolateError:
+    """Tell trouble with the disk, after which the record is as good as before, from damage."""
+    reason = _disk_trouble(error, where.file)
+    if reason is None:
+        return IsolateError(
+            f"The record {where.file} is damaged, and was left as it is: {error}. Restore it from a copy, or "
+            "run the sweep in another place."
+        )
+    return IsolateError(f"{where.option} cannot be used, and was left as it is: {reason}.")
+
+
+def _disk_trouble(error: BaseException, file: Path) -> str | None:
+    if isinstance(error, FileExistsError):
+        return f"{error.filename} is a file, not a folder"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if isinstance(error, sqlite3.OperationalError) and not str(error).startswith(("no such", "Could not")):
+        return str(error)
+    try:  # SQLite calls a file malformed if reading it fails with EIO
+        for part in filter(Path.exists, (file, *_beside(file, _LOGS))):
+            with open(part, "rb") as opened:
+                while opened.read(1 << 20):
+                    pass
+    except OSError as cause:
+        return cause.strerror
+    return None
+
+
+def _beside(file: Path, endings: tuple[str, ...]) -> list[Path]:
+    return [Path(f"{file}{ending}") for ending in endings]
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[sqlite3.Connection]:
-    """Make the record if there is none, and keep other sweeps out of it."""
-    path = folder / NAME
+def writing(where: Location, notice: Callable[[str], None]) -> Iterator[tuple[sqlite3.Connection, Lease]]:
+    """Make the store if there is none, bring it up to date, and keep other sweeps out of it."""
     with contextlib.ExitStack() as held:
         try:
-            if path.exists():
-                read(folder, lambda db: None)  # first, so that a folder which is refused gains no file
-            folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(_locked(folder))
-            if not path.exists():
-                _create(path)
-            db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            held.callback(db.close)
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute(f"PRAGMA journal_size_limit = {16 << 20}")
-        except (sqlite3.Error, OSError) as error:
-            raise unusable(folder, error) from None
-        yield db
+            if where.file.is_dir():
+                raise IsADirectoryError(0, "it is a folder, not a file")
+            where.file.parent.mkdir(parents=True, exist_ok=True)
+            if migrations.has_old_writer(where.file):
+                raise InUse("an older version of isolate")
+            held.callback((lease := Lease(where.file, notice)).release)
+            # An empty resume file is one that `mkstemp` has made.
+            if not where.file.exists() or not (where.folder or where.file.stat().st_size):
+                _create(where)
+            db = _connect_to_write(where)
+            held.callback(_close, db, lease)
+        except InUse as user:
+            raise IsolateError(
+                f"{where.option} is in use by another sweep ({user}), or by an imap or Pool that is still "
+                "open. Wait, or use another path. `isolate status` shows what runs there."
+            ) from None
+        except TROUBLE as error:
+            raise explained(error, where) from None
+        yield db, lease
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with open(folder / _LOCK, "a+b", buffering=0) as lock:
-        deadline = time.monotonic() + 1  # a reader holds it for an instant, to see whether anyone does
-        while not files.try_lock(lock.fileno(), exclusive=True):
-            if time.monotonic() > deadline:
-                raise IsolateError(
-                    f"directory={str(folder)!r} is in use by another sweep, or by an imap or Pool that is "
-                    "still open. Wait, or use another folder. `isolate status` shows what runs there."
-                )
-            time.sleep(0.005)
-        _locks.add(lock)
-        lock.truncate(0)
-        lock.write(socket.gethostname().encode())
-        yield
-
-
-def _close_locks() -> None:
-    """A forked child of the caller would otherwise keep a sweep that has ended looking alive."""
-    for lock in list(_locks):
-        lock.close()
-
-
-processes.at_fork(after_in_child=_close_locks)
-
-
-def _create(path: Path) -> None:
-    """Have it appear whole, so that neither a reader nor a kill can meet half a record."""
-    draft = path.with_suffix(".new")
-    for stale in (draft, *(Path(f"{file}-{end}") for file in (path, draft) for end in ("wal", "shm"))):
-        stale.unlink(missing_ok=True)
-    with contextlib.closing(sqlite3.connect(draft)) as db:
-        db.executescript(f"PRAGMA journal_mode = OFF; {_SCHEMA}")
-    draft.rename(path)
-
-
-def is_in_use(folder: Path) -> bool:
+def _connect_to_write(where: Location) -> sqlite3.Connection:
     try:
-        with open(folder / _LOCK, "rb") as lock:
-            return not files.try_lock(lock.fileno(), exclusive=False)
-    except OSError:
-        return False
+        return _prepared(_connect(where.file, ""), where)
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error):
+            raise InUse("another program") from None
+    Path(f"{where.file}-shm").unlink(missing_ok=True)  # or a reader would trust it
+    return _prepared(_connect_alone(where.file), where)
 
 
-def read(folder: Path, query: Callable[[sqlite3.Connection], _T]) -> _T:
-    """Run `query` on the record as it is at one moment. Needs no right to write."""
-    path = folder / NAME
+def _connect(file: Path, how: str) -> sqlite3.Connection:
+    uri = f"{file.as_uri()}?{how}"
+    return sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False)
+
+
+def _connect_alone(file: Path) -> sqlite3.Connection:
+    """Connect with no lock and no shared memory, to a file that nobody else has open."""
+    db = _connect(file, f"vfs={files.SQLITE_WITHOUT_LOCKS}")
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return db
+
+
+def _prepared(db: sqlite3.Connection, where: Location) -> sqlite3.Connection:
+    try:
+        if _checked_format(db, where) < schema.FORMAT:
+            migrations.migrate(db)
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute(f"PRAGMA journal_size_limit = {16 << 20}")
+        db.execute("BEGIN IMMEDIATE")  # which needs all that later writes will
+        db.execute("COMMIT")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _close(db: sqlite3.Connection, lease: Lease) -> None:
+    with contextlib.suppress(OSError):
+        if lease.is_held():
+            return db.close()
+    # Closing would copy our old log over what the next writer has done, and delete its log. So it stays open.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(db))
+
+
+def _create(where: Location) -> None:
+    """Have it appear whole, so that neither a reader nor a kill can meet half a store."""
+    draft = Path(f"{where.file}.new")
+    for stale in (draft, *_beside(where.file, (*_LOGS, "-shm"))):
+        stale.unlink(missing_ok=True)
+    try:
+        with contextlib.closing(_connect_alone(draft)) as db:
+            db.execute("PRAGMA journal_mode = OFF")
+            db.execute("BEGIN")
+            db.execute(
+                f"PRAGMA application_id = {schema.RECORD_ID if where.folder else schema.RESUME_FILE_ID}"
+            )
+            schema.create_missing(db)
+            db.execute("COMMIT")
+            db.execute("PRAGMA journal_mode = WAL")
+        draft.replace(where.file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(where: Location, query: Callable[[sqlite3.Connection], _T]) -> _T:
+    """Run `query` on the store as it is at one moment. Needs no right to write."""
+    may_share = True
     for _ in range(_TRIES):
         try:
-            before = _marks(path)
-            try:
-                with _connected(folder, has_log=before[0] is not None) as (db, shared):
-                    db.execute("BEGIN")
-                    _check(db, path)
-                    answer = query(db)
-                if shared or _marks(path) == before:
-                    return answer
-            except (*DAMAGE, FileNotFoundError) as error:
-                if _marks(path) == before:
-                    raise damaged(folder, error) from None
+            before = _marks(where.file)
         except (FileNotFoundError, NotADirectoryError):
-            found = "holds no record" if folder.is_dir() else "is not a folder"
-            raise IsolateError(f"{folder} {found}. Give the path that a sweep had as directory=.") from None
+            found = "holds no record" if where.path.is_dir() else "does not exist"
+            advice = "Give the path that a sweep had as directory= or resume=."
+            raise IsolateError(f"{where.path} {found}. {advice}") from None
         except OSError as error:
-            raise IsolateError(f"The record {path} cannot be read: {error.strerror}.") from None
-    raise IsolateError(f"The record {path} changes too fast to be read from this machine.")
+            raise explained(error, where) from None
+        is_shared = False
+        try:
+            is_shared = may_share and _can_share(where.file)
+            with _reading(where, is_shared) as db:
+                answer = query(db)
+            if is_shared or _marks(where.file) == before:
+                return answer
+        except TROUBLE as error:
+            if is_shared:  # the disk is full, say, and the index cannot grow
+                may_share = False
+            elif not where.file.exists() or _marks(where.file) == before:
+                raise explained(error, where) from None
+    raise IsolateError(f"The record {where.file} changes too fast to be read from this machine.")
 
 
-def _marks(path: Path) -> tuple[bytes | None, int]:
+def _marks(file: Path) -> tuple[bytes | None, int]:
     """Return what changes when a read without locks may have gone wrong.
 
     While the log's header stays, the log still has every page that the file has gained.
     """
     try:
-        with open(f"{path}-wal", "rb") as log:
+        with open(f"{file}-wal", "rb") as log:
             header = log.read(32)
     except FileNotFoundError:
         header = None
-    changed = path.stat().st_mtime_ns  # not opened: closing it would drop this process's locks on it
-    if not os.access(path, os.R_OK):
+    changed = file.stat().st_mtime_ns  # not opened: closing it would drop this process's locks on it
+    if not os.access(file, os.R_OK):
         raise PermissionError(0, "Permission denied")
     return header, 0 if header else changed
 
 
-@contextlib.contextmanager
-def _connected(folder: Path, has_log: bool) -> Iterator[tuple[sqlite3.Connection, bool]]:
-    """Yield a connection, and whether SQLite's own locks protect it."""
-    with contextlib.ExitStack() as held:
-        # With no log nobody is writing, and an ordinary reader would have to make one.
-        path, how = folder / NAME, "mode=ro" if has_log else "immutable=1"
-        if copied := has_log and not _can_share(folder):
-            path = Path(held.enter_context(tempfile.TemporaryDirectory())) / NAME
-            for name in (NAME, f"{NAME}-wal"):
-                shutil.copyfile(folder / name, path.with_name(name))
-        db = sqlite3.connect(f"{path.as_uri()}?{how}", uri=True, isolation_level=None)
-        held.callback(db.close)
-        yield db, has_log and not copied
-
-
-def _can_share(folder: Path) -> bool:
+def _can_share(file: Path) -> bool:
     """The log's index is shared memory. Another machine's reader would not see it change, and might undo it."""
-    try:
-        host = (folder / _LOCK).read_bytes()
-    except OSError:
-        return False
-    return host in (socket.gethostname().encode(), b"") and (folder / f"{NAME}-shm").exists()
+    return lease.was_taken_here(file) and all(map(Path.exists, _beside(file, ("-wal", "-shm"))))
 
 
-def _check(db: sqlite3.Connection, path: Path) -> None:
+@contextlib.contextmanager
+def _reading(where: Location, is_shared: bool) -> Iterator[sqlite3.Connection]:
+    with contextlib.ExitStack() as held:
+        logs = [log for log in _beside(where.file, _LOGS) if log.exists() and log.stat().st_size]
+        if is_shared:
+            db = _connect(where.file, "mode=ro")
+        elif logs:
+            copies = Path(held.enter_context(tempfile.TemporaryDirectory()))
+            for part in (where.file, *logs):
+                shutil.copyfile(part, copies / part.name)
+            db = _connect_alone(copies / where.file.name)
+        else:  # nobody is writing, and an ordinary reader would have to make a log
+            db = _connect(where.file, "immutable=1")
+        held.callback(db.close)
+        db.execute("BEGIN")
+        if _checked_format(db, where) < schema.FORMAT:
+            old, db = db, held.enter_context(contextlib.closing(sqlite3.connect("", isolation_level=None)))
+            old.backup(db)
+            migrations.migrate(db)
+        yield db
+
+
+def _checked_format(db: sqlite3.Connection, where: Location) -> int:
     owner, version, pages = (
         db.execute(f"PRAGMA {name}").fetchone()[0]
         for name in ("application_id", "user_version", "page_count")
     )
     if not pages:
         raise ValueError("it is empty")
-    if owner != _APPLICATION_ID:
-        raise IsolateError(f"{path} is another program's database, and was left as it is.")
-    if version > FORMAT:
+    if owner not in (schema.RECORD_ID, schema.RESUME_FILE_ID):
+        raise IsolateError(f"{where.file} is another program's database, and was left as it is.")
+    if version > schema.FORMAT:
         raise IsolateError(
-            f"The record {path} has format {version}, and this isolate reads up to {FORMAT}. "
+            f"The record {where.file} has format {version}, and this isolate reads up to {schema.FORMAT}. "
             "It was left as it is; upgrade isolate."
         )
-    db.execute("SELECT 1 FROM sweeps, trials, reports, pieces, parameters LIMIT 0")  # that they are all there
+    if version == schema.FORMAT:
+        db.execute(f"SELECT 1 FROM {', '.join(schema.TABLES)} LIMIT 0")  # that they are all there
+    return int(version)

@@ -40,5 +40,5 @@ def _wanted(links: Path) -> dict[Path, Path]:
             if (folder / database.NAME).exists():
                 found.append((link.stat().st_mtime, link, folder))
     found.sort(reverse=True)
-    ended = [link for _, link, folder in found if not database.is_in_use(folder)]
+    ended = [link for _, link, folder in found if not database.Location.of_folder(folder).is_in_use()]
     return {link: folder for _, link, folder in found if link not in ended[_MOST_ENDED:]}

@@ -1,4 +1,4 @@
-"""`load`: a sweep's results, from its folder."""
+"""`load`: a sweep's results, from its folder or its resume file."""
 
 from __future__ import annotations
 
@@ -27,17 +27,19 @@ class _Stored(NamedTuple):
     exact: Any
 
 
-def load(directory: str | os.PathLike[str]) -> Results:
-    """Return every trial in the folder that a sweep had as `directory=`, while it runs or afterwards.
+def load(directory: str | os.PathLike[str], *, replaced: bool = False) -> Results:
+    """Return every trial in what a sweep had as `directory=` or `resume=`, while it runs or afterwards.
 
+    Each point has its latest trial. With `replaced`, those that a rerun has replaced follow.
     Unfinished trials hold `TrialCancelled`, and a value that cannot be rebuilt here is given as its text.
     This loads pickles, which can run any code: load only folders that you trust.
     """
-    snapshot, stored, pickles = look(directory, _read)
-    if outdated := [row.position for row in snapshot.trials if snapshot.is_outdated(row)]:
+    snapshot, stored, pickles = look(directory, _read, replaced=replaced)
+    outdated = [row.position for row in snapshot.trials if row.outdated and row.state == "ok"]
+    if outdated and not replaced:
         warn(
-            f"In {snapshot.folder}, the results of these trials came wholly or partly from other code or inputs "
-            f"than the latest call's: {listed(outdated)}."
+            f"In {snapshot.where.path}, the results of these trials came wholly or partly from other code or "
+            f"inputs than the latest call's: {listed(outdated)}."
         )
     rebuilder = Rebuilder()
     known: dict[str, Any] = {}  # trials share a value, as their points did
@@ -61,7 +63,9 @@ def _read(snapshot: Snapshot, db: sqlite3.Connection) -> tuple[Snapshot, list[_S
     for row in snapshot.trials:
         if row.state in UNFINISHED:
             row = cut_short(row, now, f"is still {row.state}")
-        outcome = outcome_of(db, row, row.position)._replace(directory=str(snapshot.folder / row.folder))
+        outcome = outcome_of(db, row, row.position)
+        if row.folder:
+            outcome = outcome._replace(directory=str(snapshot.where.path / row.folder))
         form = json.loads(row.facts).get("form", "value")
         stored.append(_Stored(outcome, form, *map(json.loads, (row.value, row.params, row.exact))))
     return snapshot, stored, dict(db.execute("SELECT digest, data FROM parameters"))
@@ -73,7 +77,7 @@ def _trial(stored: _Stored, rebuilder: Rebuilder, parameter: Callable[[str, Any]
         params |= {name: parameter(digest, params[name]) for name, digest in exact.items()}
     elif exact:
         params = parameter(exact, params)
-    log = os.path.join(outcome.directory or "", LOG)
+    log = os.path.join(outcome.directory or os.devnull, LOG)
     value = None if outcome.failure else _value(outcome.values, stored.form, stored.value, rebuilder)
     return trial_of(outcome, params, value, log if os.path.exists(log) else None)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from .._display.error_text import details
@@ -16,6 +16,7 @@ from .._system import files
 from .._text import duration
 
 LOG = "trial.log"
+_MARK = re.compile(rb"^=== \S+ \S+ attempt (\d+) (started|ended) .* ===\n", re.MULTILINE)
 
 
 def in_log_dir(folder: str) -> Logs:
@@ -83,11 +84,24 @@ class Logs:
                 self._files.popitem()[1].close()
 
 
-def mark_killed(log: Path, history: Sequence[AttemptRecord]) -> None:
+def mark_killed(log: str, history: Sequence[AttemptRecord]) -> None:
     """End the attempt that was running when its caller was killed."""
     with contextlib.suppress(OSError), open(log, "ab") as file:
         at = history[-1].began + history[-1].seconds
         file.write(b"\n" + _mark(len(history), "ended about now: its caller was killed", at))
+
+
+def attempts_in(log: bytes) -> dict[int, bytes]:
+    """Return the output of each attempt, by its number. The last is left out unless it is whole."""
+    _, *pieces = _MARK.split(log)
+    found: dict[int, bytes] = {}
+    for number, what, output in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        if what == b"started":
+            found = {earlier: text for earlier, text in found.items() if earlier < int(number)}
+            found[int(number)] = output
+    if pieces[-2:-1] != [b"ended"] and found:
+        del found[max(found)]
+    return found
 
 
 def _mark(attempt: int, what: str, at: float | None = None) -> bytes:

@@ -1,4 +1,4 @@
-"""A trial's folder: its name, and the parameters in it."""
+"""A trial's folder: its name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from typing import Any
 
 from .._text import brief
 
-PARAMETERS = "params.json"
 _LONGEST = 60
 _LONGEST_WORD = 24
 _DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)  # to Windows, whatever follows
@@ -29,13 +28,6 @@ def new_root() -> str:
     with contextlib.suppress(FileNotFoundError):  # the working folder has been deleted
         root = os.path.abspath(root)
     return root
-
-
-def write_parameters(folder: str | pathlib.Path, shown: str, replace: bool) -> None:
-    path = pathlib.Path(folder, PARAMETERS)
-    if replace or not os.path.lexists(path):
-        (draft := path.with_name(f".{PARAMETERS}.new")).write_text(shown + "\n", encoding="utf-8")
-        draft.replace(path)
 
 
 def folder_name(point: Any, ending: str, constants: Collection[str] = ()) -> str:

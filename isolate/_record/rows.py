@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .. import _errors
 from .._display import error_text
 from .._display.places import place_of
 from .._errors import TrialCancelled
+from .._results.replay import Replay, Stored
 from .._results.reports import pack
 from .._results.results import AttemptRecord
 from .._supervisor.events import Failure, Outcome
 
 EXCEPTION = -1  # the part of a trial's pickles that holds it; the others are the ranks' values
-MIXED = "mixed"  # the version of a trial that went on from files which another version left
+UNKNOWN_VALUE = json.dumps("<a value that cannot be rebuilt here>")
+Entry = tuple[str, int]  # a point's key, and which repeat of it
+Inputs = dict[str, str]  # digests, by name
 Form = Literal["value", "ranks", "batch"]  # rank 0's value; a list of every rank's; the one in joblib's list
 UNFINISHED = ("waiting", "running")
 _FAILURE = ("cause", "advice", "traceback", "stacks", "output", "code", "raised_by_function", "rank")
@@ -25,7 +28,6 @@ _FAILURE = ("cause", "advice", "traceback", "stacks", "output", "code", "raised_
 class SweepRow(NamedTuple):
     number: int
     name: str  # JSON
-    function: str
     host: str
     pid: int
     total: int | None
@@ -34,21 +36,33 @@ class SweepRow(NamedTuple):
     state: str  # "running" until it has ended, and for good if it was killed
 
 
+class Output(NamedTuple):
+    """A file that trials have written."""
+
+    until: float  # when the last of them was last seen running
+    seen: str | None  # the digest of that one's inputs
+
+
 class TrialRow(NamedTuple):
     """`params`, `exact` and all from `value` on are JSON."""
 
     id: int
     point: str
     repeat: int
-    folder: str
+    version: int  # a trial that runs again after a change has a new row
+    folder: str | None  # a resume file has none
     params: str
     exact: str
     sweep: int
     position: int
-    function: str
+    given: str | None = None  # the digest of its code and values; None if it is from before those were known
+    seen: str | None = None  # the same for the files that it read
     state: str = "waiting"
     was: str | None = None  # the state that it goes back to if it waits in vain
     pruned: bool = False
+    outdated: bool = False
+    seed: int | None = None
+    output_folder: str | None = None  # Hydra's own, for a job
     value: str = "null"
     metrics: str = "{}"
     error: str = "null"
@@ -58,6 +72,24 @@ class TrialRow(NamedTuple):
     @property
     def history(self) -> tuple[AttemptRecord, ...]:
         return history_of(json.loads(self.attempts))
+
+
+INSERT_TRIAL = f"INSERT OR REPLACE INTO trials VALUES ({', '.join('?' * len(TrialRow._fields))})"
+
+
+def age(row: TrialRow) -> tuple[int, int]:
+    """Among a trial's rows, the greatest is the one that the latest call chose."""
+    return row.sweep, row.version
+
+
+def seed_in(replay: Stored | None) -> int | None:
+    return Replay(*replay).seed if replay else None
+
+
+def restarted(row: TrialRow) -> TrialRow:
+    """Return the row without what its last attempt ended with."""
+    ending = ("was", "pruned", "value", "metrics", "error", "facts")
+    return row._replace(state="running", **{name: TrialRow._field_defaults[name] for name in ending})
 
 
 def history_of(attempts: Iterable[dict[str, Any]]) -> tuple[AttemptRecord, ...]:
@@ -88,11 +120,14 @@ def ended(row: TrialRow, outcome: Outcome, form: Form) -> TrialRow:
     failure = outcome.failure
     state = "ok" if not failure else "cancelled" if failure.kind is TrialCancelled else "failed"
     facts = {"peak_memory": outcome.peak, "where": outcome.where, "replay": outcome.replay, "form": form}
+    if row.folder is None:
+        facts["directory"] = outcome.directory
     return row._replace(
         state=state,
         was=None,
         pruned=outcome.pruned,
-        value=json.dumps(None if failure else "<a value that cannot be rebuilt here>"),
+        seed=seed_in(outcome.replay),
+        value="null" if failure else UNKNOWN_VALUE,
         metrics=json.dumps(outcome.metrics or {}),
         error=error_of(failure),
         attempts=attempts_text(outcome.history),
@@ -129,14 +164,18 @@ def outcome_of(db: sqlite3.Connection, row: TrialRow, index: int) -> Outcome:
     ):
         parts.setdefault(part, []).append(data)
     pickles = {part: b"".join(pieces) for part, pieces in parts.items()}
-    exception, failure, facts = pickles.pop(EXCEPTION, None), None, json.loads(row.facts)
+    return outcome_from(row, index, pickles, reports_of(db, row))
+
+
+def outcome_from(row: TrialRow, index: int, pickles: Mapping[int, bytes], reports: bytes) -> Outcome:
+    exception, failure, facts = pickles.get(EXCEPTION), None, json.loads(row.facts)
     if error := json.loads(row.error):
         kind = vars(_errors)[error["type"]]
         fields: dict[str, Any] = {name: error[name] for name in _FAILURE}
         fields["stacks"] = tuple(error["stacks"])
         failure = Failure(kind, exception=None if kind is TrialCancelled else exception, **fields)
-    elif not pickles:
-        raise LookupError(f"the value of {row.folder} is missing")
+    elif 0 not in pickles:
+        raise LookupError(f"the value of trial {row.position} is missing")
     return Outcome(
         index,
         [] if failure else list(pickles.values()),
@@ -146,8 +185,10 @@ def outcome_of(db: sqlite3.Connection, row: TrialRow, index: int) -> Outcome:
         json.loads(row.metrics),
         facts.get("where", ""),
         facts.get("replay"),
-        reports_of(db, row),
+        reports,
+        facts.get("directory"),
         pruned=bool(row.pruned),
+        outdated=bool(row.outdated),
     )
 
 

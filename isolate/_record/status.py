@@ -23,7 +23,9 @@ _decode = json.JSONDecoder(parse_constant=lambda text: repr(float(text))).decode
 
 
 def status_of_folder(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    return look(directory, lambda snapshot, _: _status(snapshot), unread=("point", "exact", "facts"))
+    return look(
+        directory, lambda snapshot, _: _status(snapshot), unread=("point", "exact", "given", "seen", "facts")
+    )
 
 
 def status_of_results(
@@ -43,7 +45,7 @@ def status_of_results(
 
 def _status(snapshot: Snapshot) -> dict[str, Any]:
     sweep, now = snapshot.sweep, time.time()
-    present = set(os.listdir(snapshot.folder))
+    present = set(os.listdir(snapshot.where.folder)) if snapshot.where.folder else set()
     # As one text, which is much quicker.
     texts = (f"[{r.params},{r.value},{r.metrics},{r.error},{r.attempts}]" for r in snapshot.trials)
     trials = [
@@ -53,7 +55,7 @@ def _status(snapshot: Snapshot) -> dict[str, Any]:
     alive = sweep.state == "running"
     return {
         "state": sweep.state,
-        "directory": str(snapshot.folder),
+        "directory": str(snapshot.where.path),
         "function": json.loads(sweep.name),
         "host": sweep.host,
         "pid": sweep.pid,
@@ -81,10 +83,12 @@ def _from_row(
         "metrics": metrics,
         "error": error and f"{error['type']}: {error['summary']}",
         "place": error and error["place"],
-        "directory": f"{snapshot.folder}{os.sep}{row.folder}" if has_folder else None,
+        "directory": f"{snapshot.where.path}{os.sep}{row.folder}" if has_folder else None,
         **_last_attempt(attempts),
         "earlier": row.sweep != snapshot.sweep.number,
-        "outdated": snapshot.is_outdated(row),
+        "outdated": bool(row.outdated) and row.state == "ok",
+        "seed": row.seed,
+        "hydra_directory": row.output_folder,
     }
 
 
@@ -101,6 +105,8 @@ def _from_trial(trial: Trial) -> dict[str, Any]:
         "place": error and error.place,
         "directory": trial.directory and str(trial.directory),
         **_last_attempt([attempt._asdict() for attempt in trial.history]),
+        "outdated": trial.outdated,
+        "seed": trial.seed,
     }
 
 

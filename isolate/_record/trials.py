@@ -17,5 +17,14 @@ def trial_of(outcome: Outcome, params: Any, value: Any, log: str | None, shown: 
     folder = Path(outcome.directory) if outcome.directory and os.path.isdir(outcome.directory) else None
     facts = outcome.peak, outcome.metrics or {}, outcome.history
     return Trial(
-        outcome.trial, params, value, error, *facts, folder, outcome.pruned, outcome.replay, outcome.reports
+        outcome.trial,
+        params,
+        value,
+        error,
+        *facts,
+        directory=folder,
+        pruned=outcome.pruned,
+        replay=outcome.replay,
+        _reports=outcome.reports,
+        outdated=outcome.outdated and not error,
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._errors import require, warn
 from .._text import brief, keywords, one_line, shorten
 from .reports import Report, as_dicts, unpack
-from .table import spread
+from .table import OUTDATED, marks_of, spread
 from .varying import is_same
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def curves(trials: Sequence[Trial]) -> Any:
     ours = [f"isolate_{name}" if f"isolate_{name}" in metrics else name for name in ("attempt", "time")]
     owners = numpy.repeat(numpy.arange(len(trials)), [len(some) for some in reports])
     columns = {"trial": numpy.array([trial.index for trial in trials], dtype=int)[owners]}
+    if any(trial.outdated for trial in trials):
+        columns[OUTDATED] = numpy.array([trial.outdated for trial in trials])[owners]
 
     def add(kind: str, name: str, cells: Any) -> None:
         while name in columns or name in ours:
@@ -170,5 +172,6 @@ def _label(trial: Trial, varying: set[Any]) -> str:
     params = trial.params
     if isinstance(params, Mapping):
         params = {name: value for name, value in params.items() if name in varying}
-    note = " (pruned)" if trial.pruned else "" if trial.ok else f" ({type(trial.error).__name__})"
+    marks = marks_of(trial) if trial.ok else [type(trial.error).__name__]
+    note = f" ({', '.join(marks)})" if marks else ""
     return f"{trial.index}: {keywords(params, 50)}".removesuffix(": ") + note

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from .._errors import IsolateError, TrialCancelled, TrialError
 from .._public import public
 from .._text import brief, count, keywords, suggestion
-from .replay import Stored, attach
+from .replay import Replay, Stored, attach
 from .reports import as_dicts, unpack
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ class Trial(Generic[_T]):
     replay: Stored | None = None
     """What `debug` needs to run it again."""
     _reports: bytes = b""
+    outdated: bool = False
+    """Whether the result is wholly or partly from other code or inputs than the latest call's."""
     _unpacked: list[dict[str, Any]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,11 @@ class Trial(Generic[_T]):
     @property
     def ok(self) -> bool:
         return self.error is None
+
+    @property
+    def seed(self) -> int | None:
+        """What `current().seed` was in the trial: None without `seed=`, or if it never ran."""
+        return Replay(*self.replay).seed if self.replay else None
 
     @property
     def attempts(self) -> int:
@@ -96,7 +103,7 @@ class Trial(Generic[_T]):
 
     def __repr__(self) -> str:
         outcome = f"value={brief(self.value)}" if self.error is None else f"error={self.error!r}"
-        return f"<Trial {self.index} ({keywords(self.params)}) {outcome}>"
+        return f"<Trial {self.index} ({keywords(self.params)}) {outcome}{', outdated' * self.outdated}>"
 
 
 def _state(trial: Trial) -> list[Any]:
@@ -168,7 +175,8 @@ class Results(list[_T]):
         if len(self) <= _FULL_ITEMS:
             with contextlib.suppress(Exception):  # a value's own repr may raise
                 if len(text := super().__repr__()) <= _FULL_TEXT:
-                    return text
+                    is_outdated = any(trial.outdated for trial in self.trials)
+                    return f"{text} ({self._summary()})" if is_outdated else text
         shown = [*map(brief, self[:5]), "...", *map(brief, self[-3:])] if self[10:] else map(brief, self)
         return f"[{', '.join(shown)}] ({self._summary()})"
 
@@ -180,7 +188,8 @@ class Results(list[_T]):
     def _summary(self) -> str:
         errors = [trial.error for trial in self.trials if trial.error is not None]
         cancelled = sum(isinstance(error, TrialCancelled) for error in errors)
-        counts = {"failed": len(errors) - cancelled, "cancelled": cancelled}
+        outdated = sum(trial.outdated for trial in self.trials)
+        counts = {"failed": len(errors) - cancelled, "cancelled": cancelled, "outdated": outdated}
         return ", ".join(
             [count(len(self.trials), "trial"), *(f"{n} {name}" for name, n in counts.items() if n)]
         )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .results import Trial
 
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # or Jupyter typesets whatever lies between two dollar signs
+OUTDATED = "outdated"
 _MISSING = object()
 _FACTS = ("ok", "error", "duration", "attempts", "gpu", "peak_memory", "node")
 _MOST_ROWS = 30
@@ -32,6 +33,8 @@ def frame(trials: Sequence[Trial]) -> Any:
     }
     if any(trial.pruned for trial in trials):
         columns.setdefault("pruned", [trial.pruned for trial in trials])
+    if any(trial.outdated for trial in trials):
+        columns[OUTDATED] = [trial.outdated for trial in trials]
     for trial in trials:
         error = trial.error and f"{type(trial.error).__name__}: {trial.error.summary}"
         facts = trial.ok, error, trial.duration, trial.attempts, _gpu(trial), trial.peak_memory, trial.node
@@ -58,7 +61,7 @@ def html(trials: Sequence[Trial], caption: str) -> str:
     columns = _fitted(params, _MOST_COLUMNS - min(len(outcomes), _MOST_COLUMNS // 2))
     columns += _fitted(outcomes, max(_MOST_COLUMNS - len(params), _MOST_COLUMNS // 2))
     facts = {
-        "state": ["pruned" if trial.pruned else "" for trial in shown],
+        "state": [", ".join(marks_of(trial)) for trial in shown],
         "time": [duration(trial.duration) if trial.history else "" for trial in shown],
         "GPU": [_gpu(trial) or "" for trial in shown],
         "memory": [size(trial.peak_memory) if trial.peak_memory else "" for trial in shown],
@@ -84,6 +87,11 @@ def html(trials: Sequence[Trial], caption: str) -> str:
         settings = keywords({name: cells[0] for name, cells in shared.items()}, 2000)
         caption += f". The same in each: {settings}"
     return f'<div class="{NO_MATH}">{table}<p>{escape(caption)}</p></div>'
+
+
+def marks_of(trial: Trial) -> list[str]:
+    """Return what a reader must know about a trial's value."""
+    return [mark for mark, applies in (("pruned", trial.pruned), (OUTDATED, trial.outdated)) if applies]
 
 
 def _repeats_value(name: str, columns: _Columns) -> bool:
@@ -144,7 +152,7 @@ def _columns(trials: Sequence[Trial], shared: set[Any]) -> tuple[_Columns, _Colu
     params: _Columns = {}
     outcomes: _Columns = {}
     settings: _Columns = {}
-    taken = set(_FACTS)
+    taken = {*_FACTS, *([OUTDATED] if any(trial.outdated for trial in trials) else [])}
     for kind, rows in kinds.items():
         for key in dict.fromkeys(key for row in rows for key in row):
             name = str(key)

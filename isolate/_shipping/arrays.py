@@ -14,8 +14,8 @@ from .._wire.pieces import LARGE
 
 def reduce_array(array: Any, returning: bool, remarks: list[str]) -> Any:
     numpy = sys.modules["numpy"]
-    if not returning and array.size and (window := _window(array, remarks)):
-        return _reopen, (*window, type(array), array.shape, array.dtype, array.strides)
+    if not returning and array.size and (found := window(array, remarks)):
+        return _reopen, (*found, type(array), array.shape, array.dtype, array.strides)
     if type(array) is numpy.memmap and not returning:
         return numpy.asarray, (numpy.asarray(array),)
     if type(array) is numpy.ndarray and array.nbytes >= LARGE and not array.flags.forc:
@@ -23,7 +23,7 @@ def reduce_array(array: Any, returning: bool, remarks: list[str]) -> Any:
     return NotImplemented
 
 
-def _window(array: Any, remarks: list[str]) -> tuple[str, str, int] | None:
+def window(array: Any, remarks: list[str]) -> tuple[str, str, int] | None:
     """Return the file whose memory the array shares, the mode to open it in, and the array's offset."""
     numpy, whole = sys.modules["numpy"], array
     while isinstance(whole.base, numpy.ndarray):
@@ -72,4 +72,4 @@ def is_shared(array: Any) -> bool:
     if callable(ask := getattr(array, "is_shared", None)):
         return bool(ask()) and not getattr(array, "is_cuda", False)
     numpy = sys.modules.get("numpy")
-    return bool(numpy and isinstance(array, numpy.ndarray) and _window(array, []))
+    return bool(numpy and isinstance(array, numpy.ndarray) and window(array, []))

@@ -17,6 +17,14 @@ _LOADERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
 _SHELLS = re.compile(r"In|Out|exit|quit|get_ipython|open|_+|_i+|_i?\d+|_[iod]h|__\w+__")
 
 
+def may_want_any(functions: Sequence[FunctionType]) -> bool:
+    for part in (fn.__code__ for fn in functions if is_the_scripts(fn)):
+        used = code.names(part)
+        if (used & _ANY and code.global_names(part) & _ANY) or {"modules", "__name__"} <= used:
+            return True
+    return False
+
+
 def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[dict[str, Any], set[str]]:
     """Return those globals, and which of them need loading only if `__main__` is asked for them."""
     main = {
@@ -24,10 +32,8 @@ def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[
     }
     names = {name for fn in functions for name in code.names(fn.__code__)}
     scripts = [fn.__code__ for fn in functions if is_the_scripts(fn)]
-    for part in scripts:
-        used = code.names(part)
-        if (used & _ANY and code.global_names(part) & _ANY) or {"modules", "__name__"} <= used:
-            return main, set()
+    if may_want_any(functions):
+        return main, set()
     texts = [text for part in scripts for inner in code.nested(part) for text in inner.co_consts]
     texts = [text for text in texts if isinstance(text, str) and "~" in text]  # a model's formula
     for cls in [cls for cls in classes if cls.__module__ == "__main__"]:

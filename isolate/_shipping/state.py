@@ -195,7 +195,7 @@ class Capture:
             entry = self._entry((backend.name,), {key: state[key] for key in state if key not in lost})
         else:
             lost = {"its state": entry[2][1]} if entry[1] == "unsendable" else {}
-        for key, reason in lost.items() if origins.top(backend.module) in self._packages() else ():
+        for key, reason in lost.items() if origins.top(backend.module) in self.packages() else ():
             self.remarks.append(
                 f"{backend.name}: {key} cannot be sent to trials ({reason}). Fix: {_IN_INITIALIZER}"
             )
@@ -220,12 +220,12 @@ class Capture:
         entry = self._entry((module, steps, in_place, place), value)
         if entry[1] != "unsendable":
             self.assigned.setdefault(module, []).append(entry)
-        elif origins.top(module) in self._packages():
+        elif origins.top(module) in self.packages():
             self.remarks.append(
                 f"{place}: {name} cannot be sent to trials ({entry[2][1]}). Fix: {_IN_INITIALIZER}"
             )
 
-    def _packages(self) -> set[str]:
+    def packages(self) -> set[str]:
         inside = (name for fn in self.called for name in imported_by(fn))
         return set(map(origins.top, (*self.reach.installed, *self.reach.modules, *inside)))
 
@@ -237,7 +237,7 @@ class Capture:
         calls = [call for call in self.set_up.calls if not self._is_carried(call.name)]
         for call in calls:
             package, verb = origins.top(call.name), call.name.rpartition(".")[2]
-            if package in self._packages() and not any(verb in code.names(fn.__code__) for fn in self.called):
+            if package in self.packages() and not any(verb in code.names(fn.__code__) for fn in self.called):
                 self.remarks.append(
                     f"{call.place}: {call.spelling}() sets up {package} in this process only. Trials use {package} "
                     f"too, and start without that. Fix: {_IN_INITIALIZER}"

@@ -18,8 +18,9 @@ from .._options import Options
 from .._results.results import AttemptRecord
 from .._scheduler.slots import AttemptOutcome, Kind, Start
 from .._wire import messages
+from .._wire.sightings import Saw
 from .deadlines import Deadlines, Moment, Progress
-from .events import Asked, Failure, Hung, Reported, Shown
+from .events import Asked, Failure, Hung, Observed, Reported, Shown
 from .evidence import Evidence, crashed, exit_warning
 
 
@@ -71,7 +72,9 @@ class Released(NamedTuple):
     stuck: bool
 
 
-Instruction = Do | Holding | Overdrawn | Ended | Released | Asked | Hung | Reported | Shown | node.Notice
+Instruction = (
+    Do | Holding | Overdrawn | Ended | Released | Asked | Hung | Observed | Reported | Shown | node.Notice
+)
 
 
 class Attempt:
@@ -116,6 +119,8 @@ class Attempt:
                 yield Do.REQUEUE
             case node.Forked() if state in STARTING:
                 self.state, progress.since, progress.heard = State.LOADING, now.watched, now.watched
+            case node.Said(_, _, Saw(sightings)):  # which is no sign of progress
+                yield Observed(self.trial, sightings)
             case node.Said(_, rank, message):
                 progress.heard = now.watched
                 yield from self._hear(rank, message, now)

@@ -10,6 +10,7 @@ from .._options import Request
 from .._results.results import AttemptRecord
 from .._wire.messages import State, StaticImports
 from .._wire.pieces import Parcel
+from .._wire.sightings import Sighting
 
 LOOK_AHEAD = 64  # waiting trials of different sizes among which the scheduler can choose
 
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     directory: str | None = None  # the trial's folder, which need not exist yet
     replay: Any = None
     past: Past = Past()
+    parameters: str | None = None  # for its params.json
 
 
 class Failure(NamedTuple):
@@ -62,6 +64,7 @@ class Outcome(NamedTuple):
     reports: bytes = b""  # packed
     directory: str | None = None  # it may not exist
     pruned: bool = False
+    outdated: bool = False
 
 
 class Retrying(NamedTuple):
@@ -92,6 +95,13 @@ class Reported(NamedTuple):
     attempt: int
     time: float  # time.time()
     metrics: dict[str, Any]
+
+
+class Observed(NamedTuple):
+    """What a process of the trial has opened."""
+
+    trial: int
+    sightings: tuple[Sighting, ...]
 
 
 class Started(NamedTuple):
@@ -166,12 +176,12 @@ class Status(NamedTuple):
     waiting: bool = False  # for memory that someone else has
 
 
-Recorded = Started | Printed | Progress | Retrying | Outcome
+Recorded = Started | Printed | Observed | Progress | Retrying | Outcome
 
 
 class Recorder(Protocol):
-    """Hears events on the supervisor's thread, before anyone else. Returns a warning, or None."""
+    """Hears events on the supervisor's thread, before anyone else. It must not wait, for a disk least of all."""
 
-    def record(self, event: Recorded) -> str | None: ...
+    def record(self, event: Recorded) -> None: ...
 
     def close(self) -> None: ...

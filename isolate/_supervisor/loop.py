@@ -33,13 +33,13 @@ _TICK = 0.25
 
 class Supervisor:
     def __init__(
-        self, options: Options, machine: node.Node, recorders: Sequence[events.Recorder], on_demand: bool
+        self, options: Options, machine: node.Node, recorder: events.Recorder | None, on_demand: bool
     ) -> None:
         self.mailbox = Mailbox()
         self.status = events.Status()
         self._options, self._node, self._on_demand = options, machine, on_demand
         self._scheduler = Scheduler(options, confined=_context.current().memory_limit is not None)
-        self._trials = OpenTrials(self.mailbox, recorders, stream=options.output == "stream")
+        self._trials = OpenTrials(self.mailbox, recorder, stream=options.output == "stream")
         self._deadlines = Deadlines(options)
         self._stopwatch = Stopwatch()
         self._inbox: deque[Callable[[], None]] = deque()
@@ -217,9 +217,8 @@ class Supervisor:
         attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now(), task.timeout)
         place = (slot.node, slot.gpus, attempt.evidence.where, tuple(gpu.index for gpu in slot.readings))
         self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
-        run = messages.Run(
-            task.trial, start.attempt, task.seed, task.call, task.state, start.failures, task.directory
-        )
+        call = (task.seed, task.call, task.state, start.failures, task.directory, task.parameters)
+        run = messages.Run(task.trial, start.attempt, *call)
         if not start.new:
             return self._node.send(slot.number, 0, run)
         booking, cap = slot.share
@@ -252,11 +251,13 @@ class Supervisor:
     def _tell(self, attempt: Attempt, event: node.Event | Cue | Interrupt, now: Moment | None = None) -> None:
         slot = attempt.slot.number
         for instruction in attempt.handle(event, now or self._now()):
-            if not isinstance(instruction, (events.Reported, events.Shown)):
+            if not isinstance(instruction, (events.Observed, events.Reported, events.Shown)):
                 self._review_at = 0.0
             match instruction:
                 case events.Reported():
                     self._trials.reported(instruction)
+                case events.Observed():
+                    self._trials.record(instruction)
                 case events.Shown():
                     self._trials.shown(instruction)
                 case Do.INSPECT:

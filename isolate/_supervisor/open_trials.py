@@ -46,12 +46,12 @@ class _Begun:
 
 
 class OpenTrials:
-    def __init__(self, mailbox: Mailbox, recorders: Sequence[Recorder], stream: bool) -> None:
+    def __init__(self, mailbox: Mailbox, recorder: Recorder | None, stream: bool) -> None:
         self.tasks: dict[int, Task] = {}
         self.failed_to_start: int | None = None  # the latest trial that did
-        self._mailbox, self._recorders, self._stream = mailbox, recorders, stream
+        self._mailbox, self._recorder, self._stream = mailbox, recorder, stream
         self._begun: dict[int, _Begun] = {}
-        self._reported: set[int] = set()  # since the recorders last heard
+        self._reported: set[int] = set()  # since the recorder last heard
         self._heard_at = -math.inf
         self._aborted = ""
         self._warned: set[object] = set()
@@ -63,13 +63,13 @@ class OpenTrials:
         return not self._aborted
 
     def printed(self, trial: int, output: Output) -> None:
-        self._record(printed := Printed(trial, output.rank, output.stream, output.data))
+        self.record(printed := Printed(trial, output.rank, output.stream, output.data))
         if self._stream:
             self._mailbox.post_output(printed)
 
     def shown(self, shown: Shown) -> None:
         if text := shown.bundle.get("data", {}).get("text/plain"):
-            self._record(Printed(shown.trial, shown.rank, 1, f"{text}\n".encode(errors="replace")))
+            self.record(Printed(shown.trial, shown.rank, 1, f"{text}\n".encode(errors="replace")))
         if self._stream:
             self._mailbox.post_output(shown)
 
@@ -78,7 +78,7 @@ class OpenTrials:
             past = self.tasks[started.trial].past
             begun = self._begun[started.trial] = _Begun(past.history, ReportLog(past.reports))
         begun.first_report, begun.metrics = begun.reports.count, {}
-        self._record(started._replace(attempt=len(begun.history) + 1))  # earlier calls count too
+        self.record(started._replace(attempt=len(begun.history) + 1))  # earlier calls count too
 
     def reported(self, reported: Reported) -> None:
         begun = self._begun[reported.trial]
@@ -87,11 +87,11 @@ class OpenTrials:
         self._reported.add(reported.trial)
 
     def tick(self, running: Sequence[Running]) -> None:
-        if self._recorders and (now := time.monotonic()) >= self._heard_at + _PROGRESS_EVERY:
+        if self._recorder and (now := time.monotonic()) >= self._heard_at + _PROGRESS_EVERY:
             begun = {trial: self._begun[trial] for trial in self._reported}
             news = {trial: (each.metrics, dict(each.reports.lines)) for trial, each in begun.items()}
             self._heard_at, self._reported = now, set()
-            self._record(Progress(news, frozenset(run.trial for run in running)))
+            self.record(Progress(news, frozenset(run.trial for run in running)))
 
     def ended(self, attempt: Attempt, ended: Ended, again: bool) -> None:
         trial, (outcome, record, values, failure) = attempt.trial, ended
@@ -137,21 +137,13 @@ class OpenTrials:
             self._mailbox.events.append(Notice(text, warning=True))
 
     def close(self) -> None:
-        self._record(None)
+        if self._recorder:
+            self._recorder.close()
 
     def _publish(self, event: Retrying | Outcome) -> None:
-        self._record(event)
+        self.record(event)
         self._mailbox.events.append(event)
 
-    def _record(self, event: Recorded | None) -> None:
-        for recorder in self._recorders:
-            try:
-                if event is None:
-                    recorder.close()
-                elif warning := recorder.record(event):
-                    self.warn(warning)
-            except Exception as error:  # no listener may end a sweep
-                text = (
-                    f"The sweep goes on, but its record may be incomplete: {type(recorder).__name__} raised"
-                )
-                self.warn(f"{text} {error!r}.", topic=type(recorder))
+    def record(self, event: Recorded) -> None:
+        if self._recorder:
+            self._recorder.record(event)

@@ -9,7 +9,7 @@ import math
 import pathlib
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,7 +19,7 @@ from .._shipping.code import global_names, nested
 SCALARS = frozenset({type(None), bool, int, float, complex, str})
 _HEAP_TYPE = 1 << 9
 _SMALL = 1000  # items in a container or an array that still counts as a setting
-_LARGE = 100_000_000  # elements; more take seconds to read
+_PIECE = 1 << 16  # elements that are gathered at a time, of an array with gaps
 _DEFINITIONS = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _SETTINGS = (*_DEFINITIONS, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
 
@@ -108,26 +108,6 @@ def used_globals(fn: FunctionType) -> dict[str, Any]:
     return {name: setting(value) for name, value in used.items()}
 
 
-def captured_data(functions: Iterable[Any]) -> list[Any]:
-    """Return what has a shape among their globals and closures, and one container down, unless it is huge."""
-    values = []
-    for fn in functions:
-        if isinstance(fn, FunctionType):
-            values += [*cells(fn), *map(fn.__globals__.get, global_names(fn.__code__))]
-    for value in list(values):
-        if isinstance(value, (dict, list, tuple)) and len(value) <= _SMALL:
-            values += value.values() if isinstance(value, dict) else value
-    shaped = {id(value): value for value in values if hasattr(type(value), "shape")}
-    return [value for value in shaped.values() if _size(value) <= _LARGE]
-
-
-def _size(value: Any) -> float:
-    try:
-        return int(math.prod(value.shape))
-    except Exception:  # a placeholder's shape has holes
-        return math.inf
-
-
 def members(cls: type) -> dict[str, Any]:
     """Return what a class's body defined, without Python's own bookkeeping."""
     found = {}
@@ -155,8 +135,11 @@ def attributes(owner: Any, state: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-def data(value: Any) -> Any:
-    """Return the content of an array, tensor, table or sparse matrix, however it is laid out; else None."""
+def data(value: Any, column: Callable[[Any], Any]) -> Any:
+    """Return the content of an array, tensor, table or sparse matrix, however it is laid out; else None.
+
+    `column` gives that of a table's column or index.
+    """
     numpy, kind = sys.modules.get("numpy"), type(value)
     if numpy is None:
         return None
@@ -174,11 +157,11 @@ def data(value: Any) -> Any:
         return value.shape, entries.data, [axis.astype("int64") for axis in places]
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
-        return value.columns, value.index, value.attrs, [(c.dtype, c.to_numpy()) for _, c in value.items()]
+        return value.columns, value.index, value.attrs, [(c.dtype, column(c)) for _, c in value.items()]
     if pandas and isinstance(value, pandas.Series):
-        return value.name, value.index, value.attrs, value.dtype, value.to_numpy()
+        return value.name, value.index, value.attrs, value.dtype, column(value)
     if pandas and isinstance(value, pandas.Index):
-        return list(value.names), value.dtype, getattr(value, "freqstr", None), value.to_numpy()
+        return list(value.names), value.dtype, getattr(value, "freqstr", None), column(value)
     return None
 
 
@@ -189,7 +172,24 @@ def _elements(array: Any) -> Any:
         return str(array.dtype), array.shape, [str(item) for item in array.flat]
     if array.dtype.hasobject:
         return str(array.dtype), array.shape, array.ravel().tolist()
-    return str(array.dtype), array.shape, memoryview(array.ravel().view("uint8") if array.nbytes else b"")
+    return str(array.dtype), array.shape, Elements(array)
+
+
+class Elements:
+    """The bytes of an array in C's order, which are never all copied at once."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def pieces(self) -> Iterator[Any]:
+        array, numpy = self._array, sys.modules["numpy"]
+        if not array.nbytes:
+            return
+        if array.flags.c_contiguous:
+            yield array.ravel().view("uint8")
+            return
+        for piece in numpy.nditer(array, ["external_loop", "buffered"], order="C", buffersize=_PIECE):
+            yield numpy.ascontiguousarray(piece).view("uint8")
 
 
 def configuration(value: Any) -> Any:

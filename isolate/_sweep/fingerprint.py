@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import hashlib
@@ -15,16 +14,16 @@ from typing import Any, Literal
 
 import cloudpickle
 
-from .._backend import Backend
+from .._backend import Backend, imported
 from .._host import origins
 from .._parts import OLD_SPELLING
 from . import anatomy
 from .anatomy import SCALARS, is_named, is_own, setting
 
 _DEEPEST = 100_000  # an object may make new parts for ever
-_Steps = Generator[Any, str, list[str]]  # yields parts, is sent their digests, and returns words to hash
-Reading = Literal["whole", "names", "settings"]
-"""How much of the user's definitions counts: all; only a name that is unique; or the settings they hold."""
+Steps = Generator[Any, str, list[str]]  # yields parts, is sent their digests, and returns words to hash
+Reading = Literal["whole", "names"]
+"""How much of the user's definitions counts: all, or only a name that is unique."""
 
 
 class NoFingerprint(Exception):
@@ -32,7 +31,7 @@ class NoFingerprint(Exception):
 
 
 def fingerprint(value: Any, backends: Sequence[Backend] = (), reading: Reading = "whole") -> str:
-    return _Walk(backends, reading, value).run()
+    return Walk(backends, reading, value).run()
 
 
 def fingerprint_by_value(
@@ -50,38 +49,17 @@ def fingerprint_by_value(
     return fingerprint(digests, backends, reading)
 
 
-def version(functions: Iterable[Any], given: Mapping[str, Any], backends: Sequence[Backend]) -> str:
-    """Digest what an edit or a rerun usually changes: code, the settings bound to it, and `given` values."""
-
-    def as_far_as_known(value: Any, reading: Reading) -> str:
-        try:
-            return fingerprint(value, backends, reading)
-        except NoFingerprint:
-            return type(value).__qualname__
-
-    code = sorted({as_far_as_known(setting(fn), "settings") for fn in functions})
-    return fingerprint((code, {name: as_far_as_known(value, "whole") for name, value in given.items()}))
-
-
-def digest_of_data(functions: Iterable[Any]) -> list[str]:
-    """Digest the arrays and tables that the functions read from their globals and closures."""
-    digests = set()
-    for value in anatomy.captured_data(functions):
-        with contextlib.suppress(Exception):  # its state cannot be read
-            if (content := anatomy.data(value)) is not None:
-                digests.add(fingerprint(content))
-    return sorted(digests)
-
-
-class _Walk:
+class Walk:
     """Has a stack of its own, since values may be deep, and reads a shared part only once."""
 
+    protocol = 4
+
     def __init__(self, backends: Sequence[Backend], reading: Reading, root: Any) -> None:
-        self._backends, self._reading, self._root = backends, reading, root
+        self._backends, self._reading, self._root = imported(backends), reading, root
 
     def run(self) -> str:
         seen: dict[int, tuple[Any, str | int]] = {}  # a digest, or the depth of a part still being read
-        stack: list[tuple[Any, _Steps]] = [(None, _each("", [self._root]))]
+        stack: list[tuple[Any, Steps]] = [(None, _each("", [self._root]))]
         answer: Any = None
         while stack:
             owner, steps = stack[-1]
@@ -92,10 +70,8 @@ class _Walk:
                 seen[id(stack.pop()[0])] = owner, answer
                 continue
             except Exception as error:
-                if not any(isinstance(outer, type) for outer, _ in stack):
-                    raise NoFingerprint(f"a {type(owner).__qualname__} ({error})") from None
-                stack.pop()  # a class's machinery, such as a descriptor or a lock
-                answer = type(owner).__qualname__
+                for _ in range(self._unreadable([outer for outer, _ in stack], error)):
+                    answer = type(stack.pop()[0]).__qualname__
                 continue
             if type(part) in SCALARS:
                 answer = hex(part) if type(part) is int else repr(part)  # repr refuses a huge integer
@@ -103,18 +79,35 @@ class _Walk:
                 known = seen[id(part)][1]
                 answer = known if isinstance(known, str) else f"^{len(stack) - known}"
             elif len(stack) > _DEEPEST:
-                raise NoFingerprint(f"a {type(part).__qualname__} (it is nested without end)")
+                answer = self._endless(part)
             else:
                 seen[id(part)] = part, len(stack)
                 stack.append((part, self._read(part)))
                 answer = None
         return str(answer)
 
-    def _read(self, value: Any) -> _Steps:
+    def _unreadable(self, owners: list[Any], error: Exception) -> int:
+        """Return how many of the innermost parts count as one, by the type of the outermost of them."""
+        if not any(isinstance(owner, type) for owner in owners):
+            raise NoFingerprint(f"a {type(owners[-1]).__qualname__} ({error})") from None
+        return 1  # a class's machinery, such as a descriptor or a lock
+
+    def _endless(self, part: Any) -> str:
+        raise NoFingerprint(f"a {type(part).__qualname__} (it is nested without end)")
+
+    def _hash(self) -> Any:
+        return hashlib.sha256()
+
+    def _column(self, column: Any) -> Any:
+        return column.to_numpy()
+
+    def _read(self, value: Any) -> Steps:
         kind = type(value)
+        if kind is anatomy.Elements:
+            return ["memoryview", self._of_bytes(value.pieces())]
         if kind in (bytes, bytearray, memoryview, pickle.PickleBuffer):
             view = value.raw() if kind is pickle.PickleBuffer else memoryview(value)
-            return [kind.__name__, hashlib.sha256(view if view.c_contiguous else bytes(view)).hexdigest()]
+            return [kind.__name__, self._of_bytes([view if view.c_contiguous else bytes(view)])]
         if kind in (list, tuple):
             if len(value) > 100 and set(map(type, value)) <= SCALARS:
                 return [kind.__name__, repr(value)]  # a column of text
@@ -131,17 +124,20 @@ class _Walk:
             return (yield from _each("definition", self._definition(value)))
         return (yield from _each("object", self._object(value, kind)))
 
+    def _of_bytes(self, pieces: Iterable[Any]) -> str:
+        digest = self._hash()
+        for piece in pieces:
+            digest.update(piece)
+        return str(digest.hexdigest())
+
     def _definition(self, value: Any) -> Sequence[Any]:
         name = OLD_SPELLING.get(value) or (str(value.__module__), value.__qualname__)
         named = is_named(value)
         if named and (self._reading == "names" or not is_own(value.__module__)):
             return name
-        keep: Any = setting if self._reading == "settings" else lambda held: held
         if isinstance(value, type):
-            return *name, value.__bases__, {key: keep(item) for key, item in anatomy.members(value).items()}
-        if self._reading == "settings" and named and value is not self._root:
-            return name  # it is read in its own turn
-        held = [keep(item) for item in (value.__defaults__, value.__kwdefaults__, anatomy.cells(value))]
+            return *name, value.__bases__, anatomy.members(value)
+        held = [value.__defaults__, value.__kwdefaults__, anatomy.cells(value)]
         # A library's globals are its machinery, which changes as it is used.
         library = origins.is_installed_path(value.__code__.co_filename)
         used = None if library else anatomy.used_globals(value)
@@ -164,7 +160,7 @@ class _Walk:
             return kind, value.func, value.args, value.keywords
         if generator := anatomy.shared_generator(value):
             return "generator", generator
-        if (content := anatomy.data(value)) is not None:
+        if (content := anatomy.data(value, self._column)) is not None:
             return kind, content
         if anatomy.has_config(value):
             return kind, anatomy.configuration(value)
@@ -179,7 +175,7 @@ class _Walk:
         reduced = next((answer for answer in answers if answer is not NotImplemented), None)
         if reduced is None:
             reducer = cloudpickle.Pickler.dispatch_table.get(kind)
-            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(self.protocol)
         if isinstance(reduced, str):  # a global, such as a built-in function or a cached one
             return kind, getattr(value, "__module__", None), reduced, getattr(value, "__wrapped__", None)
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
@@ -189,7 +185,7 @@ class _Walk:
         return make, arguments, state, list(items or ()), pairs
 
 
-def _each(label: str, parts: Iterable[Any]) -> _Steps:
+def _each(label: str, parts: Iterable[Any]) -> Steps:
     words = [label]
     for part in parts:
         words.append((yield part))

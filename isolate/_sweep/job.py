@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from .._backend import Backend, known_backends, known_libraries
+from .._backend import Backend, imported, known_backends, known_libraries
 from .._command.command import Command
 from .._command.plan import CommandPlan
 from .._errors import warn
@@ -23,6 +23,7 @@ from .._shipping.reach import Reach, called_from, met_by
 from .._shipping.state import Capture
 from .._wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
 from .._wire.pieces import HUGE, LARGE, Parcel, Pieces
+from .._wire.scripts import Head
 from .keys import digest
 from .rerun import refuse_rerun
 
@@ -56,7 +57,7 @@ class JobBuilder:
             self._chosen = [known[options.backend]]
         else:
             self._chosen = [options.backend] if options.backend else []
-        self.reached: list[Any] = []  # the user's code that the job's function can reach
+        self.heads: list[Head] = []  # of the commands that the job's function runs
         self._plan = CommandPlan(options, self._frameworks)
         self._said: set[str] = set()
         self._state: State | None = None
@@ -73,13 +74,12 @@ class JobBuilder:
         pickled, reach = parcel.serialize(shared, self.backends), Reach()
         self._roots, self._loggers = met_by(pickled.notes), pickled.notes.loggers
         reach.add(self._roots)
-        self.reached = list(reach.functions)
         commands = _commands_in(pickled.notes, reach)
         if heads := [head for command in commands for head in command.heads()]:
             self._plan.require(heads if isinstance(fn, Command) else ())
             self._say(self._plan.remarks(heads))
-            self.reached.append(self._plan.version(heads))
-        self._turns = seeding.turns(self._imported())
+            self.heads = heads
+        self._turns = seeding.turns(imported(self.backends))
         self._first = self._latest = self._capture(self._roots, reach, LARGE)
         self._remark(pickled.notes, entry, self._first.capture)
         self._imports = self._static_imports(entry, reach, commands)
@@ -112,7 +112,15 @@ class JobBuilder:
             threads=o.threads,
             preload=o.preload,
             reuse=o.reuse,
+            is_observed=bool(o.directory or o.resume),
         )
+
+    @property
+    def latest_capture(self) -> Capture:
+        return self._latest.capture
+
+    def script_source(self, path: str) -> bytes | None:
+        return self._plan.source_of(path)
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fn: Any = None) -> PackedCall:
         """Pack one call as it is now, with its own function if it has one. Any thread may call this."""
@@ -167,7 +175,7 @@ class JobBuilder:
     def _capture(
         self, roots: list[Any], reach: Reach, share_from: int, like: _Captured | None = None
     ) -> _Captured:
-        backends = self._imported()
+        backends = imported(self.backends)
         with _capturing:
             capture = Capture(roots, reach, backends, like.capture if like else None)
             interpreter = surroundings.capture(self._loggers)
@@ -200,9 +208,6 @@ class JobBuilder:
         if shares or any(fn.__globals__.get("__name__") in whole for fn in functions):
             return parcel.serialize(values, self.backends, homes, whole)
         return pickled
-
-    def _imported(self) -> list[Backend]:
-        return [backend for backend in self.backends if not backend.module or backend.module in sys.modules]
 
     def _remark(self, notes: Any, fn: Any, capture: Capture, in_call: bool = False) -> None:
         self._say(notes.remarks)

@@ -13,14 +13,13 @@ import numbers
 import pathlib
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
 from .._backend import Fault, Settings, Usage
 from .._parts import OLD_SPELLING
 from .._shipping.code import global_names
-from .._shipping.pickling import is_plain
 from .anatomy import cells, has_config, is_config, is_named, is_own, is_tensor, shared_generator
 
 Use = Literal["seed", "entry"]  # an entry of a resume file must be beyond doubt
@@ -49,24 +48,6 @@ def sound_digest(value: Any, use: Use) -> str | None:
 def trial_seed(seed: int, point: str, repeat: int) -> int:
     """Return a seed that fits every generator, and depends on nothing but these three."""
     return int(digest((seed, point, repeat))[:8], 16) >> 1
-
-
-def function_digest(fn: Any) -> str:
-    """Digest the code, and the settings that are bound to it."""
-    if isinstance(fn, functools.partial):
-        return digest((function_digest(fn.func), _settings(fn.args), _settings(fn.keywords.values())))
-    if not isinstance(fn, FunctionType):
-        return digest(_settings(getattr(getattr(fn, "__self__", fn), "__dict__", {}).values()))
-    used = [
-        fn.__globals__.get(name) for name in sorted(global_names(fn.__code__)) if not name.startswith("__")
-    ]
-    defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    return digest((fn.__code__, _settings([*defaults, *cells(fn), *used])))
-
-
-def _settings(values: Iterable[Any]) -> list[Any]:
-    spread = (item for value in values for item in (vars(value).values() if is_config(value) else [value]))
-    return [item for item in spread if item is not None and is_plain(item)]
 
 
 def _constants(fn: FunctionType) -> dict[str, Any]:

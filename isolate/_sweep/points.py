@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,25 +11,23 @@ from typing import TYPE_CHECKING, Any
 from .._backend import Backend
 from .._errors import warn
 from .._options import Options
-from .._shipping.reach import called_from
 from .._text import keywords
-from .fingerprint import NoFingerprint, Reading, digest_of_data, fingerprint, fingerprint_by_value, version
-from .keys import digest, function_digest, sound_digest, trial_seed
+from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value
+from .keys import digest, sound_digest, trial_seed
 
 if TYPE_CHECKING:
-    from .._record.resume_file import ResumeFile, Stored
+    from .._record.migrations.resume_file import OldRows
+    from .._record.rows import TrialRow
 
 
 class Points:
     """Counts the repeats of each point in one sweep."""
 
     def __init__(self, options: Options, backends: Sequence[Backend]) -> None:
-        self._options, self._all_backends = options, backends
+        self._options, self._backends = options, backends
         self._seeded: Counter[str] = Counter()
-        self._looked_up: Counter[str] = Counter()
         self._lock = threading.RLock()
         self._said: set[str] = set()
-        self._file: ResumeFile | None = None
 
     def seed(self, point: Any, name: str | None = None) -> int | None:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
@@ -43,69 +39,27 @@ class Points:
             self._seeded[key] += 1
         return trial_seed(self._options.seed, key, repeat)
 
-    def version(self, functions: Sequence[Any]) -> str:
-        return version(functions, {**self._options.fixed, "#seed": self._options.seed}, self._backends())
-
-    def version_of_inputs(self, functions: Sequence[Any]) -> str:
-        """Cover what `version` leaves out."""
-        given = {
-            "env": self._options.env,
-            "initargs": self._options.initargs,
-            "data": digest_of_data(functions),
-        }
-        return version((), given, self._backends())
-
-    def version_of_call(self, fn: Any) -> str:
-        return version([fn, *called_from([fn])], {}, self._backends())
-
-    def open_file(self, path: str, functions: Sequence[Any], current: str) -> ResumeFile:
-        """`functions` are all that a trial can reach, and `current` is their `version`."""
-        from .._record.resume_file import ResumeFile
-
-        @functools.cache
-        def as_in_format_1() -> str:
-            with contextlib.suppress(Exception):  # then no such file was written with these values
-                code = sorted(map(function_digest, functions))
-                return digest((code, self._options.fixed, self._options.seed))
-            return ""
-
-        self._file = ResumeFile(path, current, as_in_format_1)
-        return self._file
-
-    def recorded(self, index: int, point: Any) -> Stored | None:
-        """Return what the file holds for the point's next repeat. If trial `index` runs, it takes that place."""
-        if self._file is None or (key := self.fingerprint(point, "whole")) is None:
-            return None
-        entry, shown = (key, self._looked_up[key]), keywords(point, 2000)
-        self._looked_up[key] += 1
-        stored = self._file.find(index, entry)
-        if stored is None and self._file.has_old_entries:
-            if old := sound_digest(point, "entry"):
-                stored = self._file.adopt(index, entry, old, shown)
-            if stored is None and self._file.has_old(_any_digest(point), shown):
-                self._say_once(
-                    "old",
-                    f"Some results in {self._options.resume} were recorded by isolate 0.1.0 under keys that "
-                    f"did not tell their points apart, so those trials run again. The first is trial {index}.",
-                )
-        self._file.expect(index, entry, shown)
-        return stored
-
-    def forget(self, index: int) -> None:
-        if self._file:
-            self._file.forget(index)
-
-    def _backends(self) -> list[Backend]:
-        return [
-            backend for backend in self._all_backends if not backend.module or backend.module in sys.modules
-        ]
+    def under_old_key(self, index: int, point: Any, repeat: int, old: OldRows) -> TrialRow | None:
+        """Take the row that an earlier release's resume file has for the point."""
+        if (key := self.fingerprint(point, "whole")) and (row := old.take_of_format_2(key, repeat)):
+            return row
+        shown = keywords(point, 2000)
+        if (key := sound_digest(point, "entry")) and (row := old.take_of_format_1(key, shown)):
+            return row
+        if old.is_in_doubt(_any_digest(point), shown):
+            self._say_once(
+                "old",
+                f"Some results in {self._options.resume} were recorded by isolate 0.1.0 under keys that "
+                f"did not tell their points apart, so those trials run again. The first is trial {index}.",
+            )
+        return None
 
     def fingerprint(self, point: Any, reading: Reading, known: dict[int, Any] | None = None) -> str | None:
         """Return None, and warn, if it has none. With `known` it is another digest, made value by value."""
         try:
             if known is None or type(point) is not dict:
-                return fingerprint(point, self._backends(), reading)
-            return fingerprint_by_value(point, self._backends(), reading, known)
+                return fingerprint(point, self._backends, reading)
+            return fingerprint_by_value(point, self._backends, reading, known)
         except NoFingerprint as problem:
             effects = (
                 ["runs again on every resume"] if self._options.resume or self._options.directory else []

@@ -1,23 +1,23 @@
-"""What a sweep keeps on disk, and finds there: its folder, its resume file and its logs."""
+"""What a sweep keeps on disk when it has no store: at most logs, and folders that trials ask for."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .._backend import Backend
+from .._context import write_parameters
+from .._node.protocol import Notice
 from .._options import Options
 from .._record import logs
-from .._record.names import folder_name, new_root, write_parameters
+from .._record.ledger import Ledger
+from .._record.names import folder_name, new_root
 from .._record.plain import ParameterPacker
+from .._record.recorder import Recorder
 from .._results.results import Trial
-from .._supervisor.events import Outcome, Past, Recorder
-from .points import Points
-
-if TYPE_CHECKING:
-    from .._record.resume_file import ResumeFile
+from .._supervisor.events import Outcome, Past
 
 
 class Origin(NamedTuple):
@@ -27,53 +27,84 @@ class Origin(NamedTuple):
     identity: str
 
 
-class Records:
-    """For a sweep without `directory=`. A trial that asks for a folder gets one under `isolate-runs/`."""
+class Extras(NamedTuple):
+    """What an entry point knows of a trial besides its point."""
 
+    origin: Origin | None = None
+    given: Mapping[str, Any] | None = None  # further inputs, by name
+    output_folder: str | None = None
+
+
+NO_EXTRAS = Extras()
+
+
+class Place(NamedTuple):
+    directory: str
+    past: Past = Past()
+    parameters: str | None = None  # for its params.json
+
+
+class Records:
     def __init__(
-        self, options: Options, points: Points, backends: Sequence[Backend], constants: Mapping[str, Any]
+        self,
+        options: Options,
+        backends: Sequence[Backend],
+        constants: Mapping[str, Any],
+        notice: Callable[[str], None],
     ) -> None:
-        self._options, self._points, self._constants = options, points, constants
+        self._options, self._constants, self._notice = options, constants, notice
         self._packer = ParameterPacker(backends, constants)
         self._logs = logs.in_log_dir(options.log_dir) if options.log_dir else None
         self._root = new_root()
-        self._file: ResumeFile | None = None
-        self._functions: Sequence[Any] = ()
-        self._file_version = ""
+        self.recorder: Recorder | None = None
 
-    def read_code(self, functions: Sequence[Any]) -> None:
-        """`functions` are all that a trial can reach."""
-        if self._options.resume or self._options.directory:
-            self._functions, self._file_version = functions, self._points.version(functions)
+    def open(self, undo: contextlib.ExitStack) -> None:
+        if self._logs:
+            self._start_recorder(undo, ())
 
-    def open(self, undo: contextlib.ExitStack) -> list[Recorder]:
-        if self._options.resume:
-            self._file = self._points.open_file(self._options.resume, self._functions, self._file_version)
-            undo.callback(self._file.close)
-        return [recorder for recorder in (self._logs, self._file) if recorder]
+    def _start_recorder(self, undo: contextlib.ExitStack, ledgers: Sequence[Ledger]) -> None:
+        self.recorder = recorder = Recorder(ledgers, self._logs, self._notice)
+        undo.callback(recorder.join)
+        undo.callback(recorder.close)
+        undo.callback(recorder.release, finished=False)
 
-    def expect(self, points: Iterable[Any]) -> None:
-        """Hear of the whole grid before any of it runs."""
+    def review(self) -> None:
+        """Compare what is recorded with this call. That reads files, so it comes once Ctrl-C is safe."""
 
-    def enter(self, index: int, params: Any, origin: Origin | None) -> Outcome | None:
+    def flush(self) -> None:
+        if self.recorder:
+            self.recorder.flush()
+
+    def take_notice(self) -> Notice | None:
+        return self.recorder.notices.popleft() if self.recorder and self.recorder.notices else None
+
+    def expect(self, points: Iterable[tuple[int, Any, Extras]], total: int | None) -> None:
+        """Hear of a whole grid before any of it runs."""
+
+    def expect_unknown(self) -> None:
+        """The grid cannot be read ahead."""
+
+    def enter(self, index: int, params: Any, extras: Extras) -> Outcome | None:
         """Return the trial's result if it has one."""
-        stored = self._points.recorded(index, params)
-        return stored.outcome if stored else None
+        return None
 
     def enter_call(self, index: int, fn: Any, params: Any) -> None:
         """As `enter`, for a call that brings its own function."""
 
-    def skipped(self, trial: Trial) -> None:
+    def skipped(self, trial: Trial, outcome: Outcome) -> None:
         """The result from `enter` stands."""
-        self._points.forget(trial.index)
 
-    def place(self, index: int, params: Any, origin: Origin | None = None) -> tuple[str, Past]:
-        """Return the folder of a trial that is to run, and what it goes on from."""
+    def place(self, index: int, params: Any, origin: Origin | None = None) -> Place:
+        """For a trial that is to run."""
         ending = str(origin.number if origin else index)
-        return os.path.join(self._root, folder_name(params, ending, self._constants)), Past()
+        return Place(os.path.join(self._root, folder_name(params, ending, self._constants)))
 
     def log(self, index: int) -> str | None:
         return self._logs.path(index) if self._logs else None
+
+    def is_mixed(self, index: int) -> bool:
+        """Tell whether the trial went on from files of other code or inputs."""
+        return False
 
     def chose(self, index: int, params: Any) -> None:
         """A running objective has these parameters by now."""
@@ -86,7 +117,6 @@ class Records:
 
     def refused(self, trial: Trial) -> None:
         """It failed before it could be submitted."""
-        self._points.forget(trial.index)
 
     def withdrawn(self, index: int) -> None:
         """It was cancelled before it was submitted."""
@@ -96,3 +126,9 @@ class Records:
 
     def release(self, finished: bool) -> None:
         """Nothing more will be said of any trial."""
+        if self.recorder:
+            self.recorder.release(finished)
+
+    def wait_until_closed(self) -> None:
+        if self.recorder:
+            self.recorder.join()

@@ -49,10 +49,10 @@ from .._wire.messages import Job
 from .interrupts import interrupt_deferred
 from .job import JobBuilder, PackedCall
 from .points import Points
-from .records import Origin, Records
+from .records import NO_EXTRAS, Extras, Origin, Records
 from .sizes import Sizer, Sizes
 
-__all__ = ["Asked", "Call", "Conclusion", "Origin", "Sweep", "Vacancy"]
+__all__ = ["NO_EXTRAS", "Asked", "Call", "Conclusion", "Extras", "Origin", "Sweep", "Vacancy"]
 
 _REFRESH = 0.25
 _open_sweeps: weakref.WeakSet[Sweep] = weakref.WeakSet()
@@ -123,23 +123,25 @@ class Sweep:
         self._pid = os.getpid()
         job = self._builder.job(fn, entry or fn, dict(constants or {}))
         self._replays = Replays(options, job.state.random, objective=conclude is not None)
-        shared = options, self._points, self._builder.backends, constants or {}
-        if options.directory:
-            from .in_directory import InDirectory, Kind
+        if job.is_observed:
+            from .recorded import Kind, Recorded
+            from .sweep_inputs import SweepInputs
 
+            inputs = SweepInputs(options, self._builder, job, entry or fn, constants or {})
             name = name_of(entry or fn) if fn is not None else ""
             kind = Kind(name, total, not on_demand and not every_rank, every_rank, conclude is not None)
-            self._records: Records = InDirectory(*shared, kind, self.notice)
+            self._records: Records = Recorded(
+                options, self._points, inputs, constants or {}, kind, self.notice
+            )
         else:
-            self._records = Records(*shared)
-        self._records.read_code([fn, *self._builder.reached])
+            self._records = Records(options, self._builder.backends, constants or {}, self.notice)
         _wait_for_stopping()
         # Reaching a cluster can take long, so that stays open to Ctrl-C.
         guard = contextlib.nullcontext() if options.cluster else interrupt_deferred()
         with guard, contextlib.ExitStack() as undo:
-            recorders = self._records.open(undo)
+            self._records.open(undo)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
-            self._supervisor = Supervisor(options, node, recorders, on_demand)
+            self._supervisor = Supervisor(options, node, self._records.recorder, on_demand)
             self._sizer = Sizer(options, self._supervisor.expect)
             undo.callback(self.interrupt)
             self._supervisor.open()
@@ -147,6 +149,7 @@ class Sweep:
                 undo.pop_all()
                 _open_sweeps.add(self)
                 owner.callback(self.stop)
+        self._records.review()
 
     @property
     def outstanding(self) -> int:
@@ -179,9 +182,18 @@ class Sweep:
         """Return what the point asks for. Raises NoSizes, or DeviceError if that can never fit."""
         return self._sizer.sizes_of(f"Point {index}", point, self.options)
 
-    def expect(self, points: Iterable[Any]) -> None:
-        """Have the record list the whole grid, though `submit` gets only a few points at a time."""
-        self._records.expect(points)
+    def expect(self, points: Iterable[tuple[int, Any, Extras]] | None, total: int | None = None) -> None:
+        """Have the record list a whole grid, though `submit` gets only a few points at a time.
+
+        None stands for a grid that cannot be read ahead. `total` is the new one, if a sweep grows in batches.
+        """
+        if total is not None:
+            self._to_run = (self._to_run or 0) + total - (self._display.total or 0)
+            self._display.total = total
+        if points is None:
+            self._records.expect_unknown()
+        else:
+            self._records.expect(points, total)
 
     def submit(
         self,
@@ -191,7 +203,7 @@ class Sweep:
         kwargs: Mapping[str, Any] | None = None,
         name: str | None = None,
         sizes: Sizes | None = None,
-        origin: Origin | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> Trial | None:
         """Start a call of the sweep's function, or return its trial if it has a recorded result.
 
@@ -199,15 +211,15 @@ class Sweep:
         Raises SerializationError.
         """
         seed = self._points.seed(params, name)
-        if stored := self._records.enter(index, params, origin):
+        if stored := self._records.enter(index, params, extras):
             if (trial := self._trial(stored, params)[0]).error is None:
-                self._records.skipped(trial)
+                self._records.skipped(trial, stored)
                 self._count(trial)
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
         packed = self._builder.call(args, kwargs or {}, None)
         sizes = sizes or self.sizes_of(index, params)
-        self.start(Call(self._task(index, params, args, packed, seed, sizes, origin), params))
+        self.start(Call(self._task(index, params, args, packed, seed, sizes, extras.origin), params))
         return None
 
     def prepare(
@@ -230,9 +242,10 @@ class Sweep:
         sizes: Sizes,
         origin: Origin | None = None,
     ) -> Task:
-        directory, past = self._records.place(index, params, origin)
+        directory, past, parameters = self._records.place(index, params, origin)
         replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
-        return Task(index, packed.call, seed, packed.imports, packed.state, *sizes, directory, replay, past)
+        call = packed.call, seed, packed.imports, packed.state
+        return Task(index, *call, *sizes, directory, replay, past, parameters)
 
     def withdraw(self, call: Call) -> None:
         """The prepared call will never be started."""
@@ -293,8 +306,7 @@ class Sweep:
             if type(event) is Outcome:
                 if event.trial in self._params:
                     if self._offered is None or self._offered.index != event.trial:
-                        trial, outcome = self._trial(event, self._params[event.trial])
-                        self._records.ended(trial, None if outcome is event else outcome)
+                        trial = self._recorded(event)
                         self._offered, quietly = trial, bool(event.failure and event.failure.at_start)
                         self._in_context(event.trial, self._count, trial, quietly)
                     yield self._offered
@@ -312,10 +324,26 @@ class Sweep:
                 self._show(event)
                 continue
             mailbox.done_with_first()
+        self._show_the_records_notices()
         if mailbox.dropped > self._dropped:
             self._display.dropped(mailbox.dropped)
             self._dropped = mailbox.dropped
         self._display.refresh(self._supervisor.status)
+
+    def _recorded(self, event: Outcome) -> Trial:
+        """Return the trial once it is on disk. A sweep that is being stopped waits only once, at its end."""
+        if event.failure and not self._stopping:
+            self._records.flush()  # its error looks for its folder
+        event = event._replace(outdated=self._records.is_mixed(event.trial))
+        trial, outcome = self._trial(event, self._params[event.trial])
+        self._records.ended(trial, None if outcome is event else outcome)
+        if not self._stopping:
+            self._records.flush()
+        return trial
+
+    def _show_the_records_notices(self) -> None:
+        while notice := self._records.take_notice():
+            self._show(notice)
 
     def _pass_on(self, asked: Asked) -> None:
         """Serve a trial that uses the Optuna trial within which this sweep runs."""
@@ -409,15 +437,22 @@ class Sweep:
             self.interrupt()  # in case a second Ctrl-C came before the first line
             with interrupt_deferred():
                 self._records.release(finished=self._to_run == 0)
-            self._display.close(self._supervisor.status)
+            try:
+                if self.closed:
+                    self._records.wait_until_closed()
+                self._show_the_records_notices()
+            finally:
+                self._display.close(self._supervisor.status)
         return list(self._left_over.values())
 
 
 def _wait_for_stopping() -> None:
     """A second Ctrl-C leaves a sweep to end by itself, and until then it holds its resume file and folder."""
     for sweep in list(_open_sweeps):
-        if sweep._pid == os.getpid() and sweep._stopping and not sweep.closed:
+        if sweep._pid == os.getpid() and sweep._stopping:
             sweep._supervisor.join(3)
+            if (recorder := sweep._records.recorder) and recorder.is_released:
+                recorder.join(3)
 
 
 def _node_for(options: Options, job: Job) -> Node:
@@ -434,4 +469,5 @@ def _stop_all() -> None:
     for sweep in list(_open_sweeps):
         if sweep._pid == os.getpid() and not sweep.closed:
             sweep.interrupt()
+            sweep._records.release(finished=sweep._to_run == 0)
     _wait_for_stopping()

@@ -64,6 +64,7 @@ class Job(NamedTuple):
     threads: int | None  # the `threads` option
     preload: bool
     reuse: bool
+    is_observed: bool = False  # the sweep keeps a record, so it needs to know what trials read
 
 
 class StaticImports(NamedTuple):
@@ -89,6 +90,7 @@ class Setup(NamedTuple):
     imports: StaticImports
     measure: bool  # the context overhead is still to be measured
     linger: bool  # the worker waits for another message after its trial
+    children_file: str = ""  # see `Watched`
 
 
 class Run(NamedTuple):
@@ -99,6 +101,7 @@ class Run(NamedTuple):
     state: State | None  # if not the job's
     failures: int  # earlier attempts that used up one of `retries`
     directory: str | None = None  # the trial's folder, which need not exist yet
+    parameters: str | None = None  # for its params.json, if the sweep has a folder
 
 
 class Answer(NamedTuple):

@@ -8,6 +8,7 @@ from .._backend import Fault
 from .._context import Context
 from .blob import Descriptor
 from .pieces import Parcel
+from .sightings import Watched
 
 
 class Head(NamedTuple):
@@ -63,6 +64,7 @@ class RunScript(NamedTuple):
     measure: bool
     rendezvous: Descriptor | None
     stacks: Descriptor | None
+    watched: Watched | None  # if its trial is observed
 
 
 class ScriptEnded(NamedTuple):

@@ -15,7 +15,7 @@ SETTINGS = (
     *("devices", "per_device", "memory", "context_overhead", "n_jobs", "gpus_per_trial", "ranks", "cluster"),
     *("backend", "reuse", "preload", "env", "threads", "seed"),
     *("trial_timeout", "stall_timeout", "exit_timeout", "retries", "on_error", "resume", "directory"),
-    *("progress", "output", "log_dir"),
+    *("on_change", "progress", "output", "log_dir"),
 )
 
 # Hydra runs this file again whenever it looks for plugins.
@@ -45,8 +45,10 @@ class IsolateLauncher(Launcher):  # type: ignore[misc]
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self._application = hydra_context, task_function, config
+        self._multirun: Any = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
-        from isolate._entry.hydra import launch
+        from isolate._entry.hydra import Multirun
 
-        return launch(*self._application, self._settings, job_overrides, initial_job_idx)
+        self._multirun = self._multirun or Multirun(*self._application, self._settings)
+        return list(self._multirun.launch(job_overrides, initial_job_idx))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 _T = TypeVar("_T")
+SQLITE_WITHOUT_LOCKS = "unix-none"
 libc = ctypes.CDLL(None)
 
 

@@ -18,6 +18,7 @@ from .kernel import call, is_loaded
 assert sys.platform == "win32"
 
 _T = TypeVar("_T")
+SQLITE_WITHOUT_LOCKS = "win32-none"
 _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
 _ERROR_LOCK_VIOLATION = 33
 _APPEND = 0x100084  # FILE_APPEND_DATA without FILE_WRITE_DATA, and the rights to wait and to stat

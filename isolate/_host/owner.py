@@ -1,4 +1,4 @@
-"""Which process runs a trial, so that a later call can tell whether it has died."""
+"""Which process runs a trial or writes a store, so that a later call can tell whether it has died."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ def this_process() -> dict[str, Any]:
         "pid": os.getpid(),
         "started": _started(os.getpid()),
     }
+
+
+def is_here(owner: dict[str, Any]) -> bool:
+    """Tell whether its pid means anything to this process."""
+    here = this_process()
+    return all(owner.get(name) == here[name] for name in ("host", "boot", "namespace"))
 
 
 def is_dead(owner: dict[str, Any], since: float) -> bool:

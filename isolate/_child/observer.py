@@ -1,0 +1,291 @@
+"""The file observer: it sees what a trial's processes open, list and import, through Python's audit events.
+
+- Each sighting goes to the caller at once, since a trial that is killed may leave a checkpoint.
+- It only looks at a file's size and time. The caller reads the content, once for all trials.
+- A trial's children have no channel. They append to a file, which their parent passes on.
+- The hook runs for every audited call in the process, and must never raise.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from .._backend import Backend
+from .._errors import PACKAGE_FOLDER
+from .._host import origins
+from .._wire.sightings import How, Saw, Sighting, Stamp, Watched, stamp_of
+from . import patches
+
+MOST_FILES = 1000  # with one suffix; further ones count by their folder
+MOST_FOLDERS = 100
+_MOST_IN_ALL = 10_000
+_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
+_SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/lib", "/usr/share/", "/usr/local/lib", "/usr/local/share/")
+_CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "_CACHE_PATH")
+# What these open is for their own books: an import's search, a traceback's lines, a tracker's runs.
+_BOOKKEEPERS = (
+    *("importlib._bootstrap.", "importlib.metadata.", "importlib_metadata.", "pkg_resources.", "linecache."),
+    *("inspect.", "git.", "aim.", "clearml.", "comet_ml.", "mlflow.", "neptune.", "tensorboard.", "wandb."),
+)
+# These describe the job or the machine, and differ whenever a sweep goes on elsewhere.
+_JOBS_VARIABLES = (
+    "SLURM",
+    "PBS_",
+    "LSB_",
+    "SGE_",
+    "JOB_ID",
+    "CUDA_",
+    "ISOLATE_",
+    "RAY_",
+    "HOSTNAME",
+    "TMPDIR",
+)
+
+active: Observer | None = None  # set in a trial's processes only, if its sweep keeps a record
+
+
+class Observer:
+    def __init__(self, watched: Watched, send: Callable[[Saw], None] | None) -> None:
+        """Without `send`, this process is a child."""
+        global active
+        active = self
+        self._send, self._pid = send, os.getpid()
+        self._busy: set[int] = set()  # threads that are inside the hook
+        self._earlier: dict[Sighting, None] = {}  # what a reused process may still hold in memory
+        self._passed_on = 0  # bytes of the children's file
+        self._system = (*_SYSTEM, os.path.expanduser("~") + os.sep + ".")
+        self.begin(watched)
+        sys.addaudithook(self._hook())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_spawned_child, (self.watched,)
+
+    def extend(
+        self, when_imported: Callable[[str, Callable[[], None]], None], backends: Sequence[Backend]
+    ) -> None:
+        """Also see variables, spawned children, and the files that frameworks open in C."""
+        patches.watch_variables(self._variable_read)
+        patches.send_with_processes(when_imported, self)
+        for backend in backends:
+            when_imported(backend.module, backend.reveal_files)
+
+    def begin(self, watched: Watched) -> None:
+        """Start on a trial."""
+        self.watched, self._is_on = watched, True
+        self._noted: set[tuple[How, str]] = set()
+        self._counts: Counter[tuple[bool, str]] = Counter()  # by whether they were written, and by suffix
+        self._folders = 0
+        # Suffixes that need no more noting, by folder as the trial spells it.
+        self._read_in_bulk: dict[str, tuple[str, ...]] = {}
+        self._written_in_bulk: dict[str, tuple[str, ...]] = {}
+        if self._earlier:
+            self._tell(list(self._earlier))
+
+    def end(self) -> None:
+        self.pass_on()
+        self._is_on = False
+
+    def _hook(self) -> Callable[[str, tuple[Any, ...]], None]:
+        handlers: dict[str, Callable[..., None]] = {
+            "open": self._opened,
+            "exec": self._executed,
+            "import": lambda module, file, *_: self._note("read", file),  # only an extension has one here
+            "sqlite3.connect": lambda file: self._note("opened", file),
+            "os.listdir": self._listed,
+            "os.scandir": self._listed,
+            "os.rename": lambda source, target, *_: self._note("wrote", target),
+            "os.link": lambda source, target, *_: self._note("wrote", target),
+            "os.symlink": lambda source, target, *_: self._note("wrote", target),
+            "os.truncate": lambda file, size: self._note("wrote", file),
+            "os.remove": lambda file, folder: self._note("wrote", file if folder in (None, -1) else None),
+            "subprocess.Popen": self._spawning,
+            "os.system": lambda line: self._spawning(None, line, None, None),
+            "os.chdir": self._moved,
+        }
+        separator = os.sep
+
+        def hook(event: str, args: tuple[Any, ...]) -> None:
+            if event not in handlers:
+                return
+            if event == "open" and type(path := args[0]) is str:  # a dataset's files, as quickly as can be
+                bulk = self._written_in_bulk if args[2] & _WRITING else self._read_in_bulk
+                if path.endswith(bulk.get(path.rpartition(separator)[0], ())):
+                    return
+            if self._is_on and (thread := threading.get_ident()) not in self._busy:
+                self._busy.add(thread)
+                try:
+                    with contextlib.suppress(OSError, ValueError, TypeError):  # the call itself will say so
+                        handlers[event](*args)
+                finally:
+                    self._busy.discard(thread)
+
+        return hook
+
+    def _opened(self, file: Any, mode: str | None, flags: int) -> None:
+        if flags & os.O_EXCL and not isinstance(file, int) and os.path.lexists(file):
+            return  # it is about to fail
+        if flags & _WRITING:
+            self._note("wrote", file)
+        else:
+            self._note("opened" if flags & os.O_RDWR else "read", file)
+
+    def _executed(self, code: Any) -> None:
+        if type(code) is CodeType and code.co_name == "<module>" and code.co_filename.endswith(".py"):
+            self._note("ran", code.co_filename)
+
+    def _listed(self, folder: Any) -> None:
+        self._note("listed", "." if folder is None else folder)
+
+    def _moved(self, folder: Any) -> None:
+        self._read_in_bulk.clear()
+        self._written_in_bulk.clear()
+
+    def _variable_read(self, name: str, frame: FrameType) -> None:
+        # Copying the environment reads every variable, so only those that the code spells out count.
+        if name in frame.f_code.co_consts and _is_users(frame) and not name.startswith(_JOBS_VARIABLES):
+            if self._is_on and ("variable", name) not in self._noted:
+                self._noted.add(("variable", name))
+                self._tell([Sighting("variable", name)])
+
+    def _spawning(self, program: Any, words: Any, folder: Any, environment: Any) -> None:
+        words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
+        self.command_starts(list(map(os.fsdecode, words)), False, os.fsdecode(folder or os.curdir))
+
+    def command_starts(self, words: Sequence[str], is_observed: bool, folder: str = os.curdir) -> None:
+        from .named_files import named_by  # few trials need it
+
+        was_busy = (thread := threading.get_ident()) in self._busy
+        self._busy.add(thread)  # looking into its scripts is not the trial's reading
+        try:
+            for how, file in named_by(words, is_observed, folder):
+                self._note(how, file)
+        finally:
+            if not was_busy:
+                self._busy.discard(thread)
+
+    def _note(self, how: How, file: Any) -> None:
+        if file is None or isinstance(file, int):
+            return
+        path = os.path.abspath(spelling := os.fsdecode(file))
+        if (how, path) in self._noted or ("wrote", path) in self._noted or self._is_left_out(how, path):
+            return
+        if how not in ("wrote", "ran") and _is_bookkeeping():
+            return
+        is_from_start = not os.path.isabs(spelling) and os.getcwd() == self.watched.start
+        name = os.path.normpath(spelling) if is_from_start else path
+        suffix = "" if how == "listed" else os.path.splitext(path)[1]
+        kind = how == "wrote", os.sep if how == "listed" else suffix
+        if how != "ran" and (self._counts[kind] >= MOST_FILES or len(self._noted) >= _MOST_IN_ALL):
+            return None if how == "listed" else self._note_in_bulk(how, spelling, name, suffix)
+        self._counts[kind] += 1
+        self._noted.add((how, path))
+        stamp = None if how in ("wrote", "listed") else stamp_of(path)
+        if how in ("read", "opened"):
+            how = self._way_of_reading(how, stamp)
+        self._tell([Sighting(how, name, stamp)])
+
+    def _way_of_reading(self, how: How, stamp: Stamp | None) -> How:
+        if stamp is None:
+            return "opened"
+        return "fresh" if self.watched.began <= stamp.modified <= time.time_ns() else how
+
+    def _note_in_bulk(self, how: How, spelling: str, name: str, suffix: str) -> None:
+        bulk = self._written_in_bulk if how == "wrote" else self._read_in_bulk
+        folder = spelling.rpartition(os.sep)[0]
+        if suffix not in bulk.get(folder, ()):
+            bulk[folder] = (*bulk.get(folder, ()), suffix)
+            if how != "wrote" and self._folders < MOST_FOLDERS:
+                self._folders += 1
+                self._tell([Sighting("many", os.path.dirname(name) or ".", suffix=suffix)])
+
+    def _is_left_out(self, how: How, path: str) -> bool:
+        inside = path + os.sep
+        if inside.startswith((self.watched.own_folder + os.sep, PACKAGE_FOLDER)) or "__pycache__" in path:
+            return True
+        if origins.is_installed_path(path):
+            return True
+        if path == self.watched.children_file or f"{os.sep}.git{os.sep}" in inside:
+            return True
+        start = self.watched.start + os.sep
+        # A project may itself lie in such a place.
+        places = [*(() if how == "ran" else self._system), *(() if path.startswith(start) else _caches())]
+        return any(path.startswith(place) and not start.startswith(place) for place in places)
+
+    def add(self, sightings: Iterable[Sighting]) -> None:
+        """Take over what a command's script has seen."""
+        self._tell(list(sightings))
+
+    def pass_on(self) -> None:
+        """Send what the trial's children have left."""
+        if self._is_on:
+            self._tell([])
+
+    def _tell(self, sightings: list[Sighting]) -> None:
+        if self._send is None or os.getpid() != self._pid:
+            return self._leave_for_parent(sightings)
+        sightings += self._of_children()
+        self._earlier.update((each, None) for each in sightings if each.how not in ("wrote", "named"))
+        if sightings:
+            self._send(Saw(tuple(sightings)))
+
+    def _leave_for_parent(self, sightings: list[Sighting]) -> None:
+        if sightings:
+            with (
+                contextlib.suppress(OSError),
+                open(self.watched.children_file, "ab", 0, opener=_private) as file,
+            ):
+                file.write("".join(json.dumps(each) + "\n" for each in sightings).encode())
+
+    def _of_children(self) -> list[Sighting]:
+        stamp = stamp_of(self.watched.children_file)
+        if stamp is None or stamp.size <= self._passed_on:
+            return []
+        with open(self.watched.children_file, "rb") as file:
+            start = file.seek(self._passed_on)
+            whole_lines = file.read().rpartition(b"\n")[0].splitlines()
+        self._passed_on = start + sum(len(line) + 1 for line in whole_lines)
+        found = []
+        for line in whole_lines:
+            with contextlib.suppress(ValueError):  # its writer was killed
+                how, name, seen, suffix = json.loads(line)
+                found.append(Sighting(how, name, seen and Stamp(*seen), suffix))
+        # So that the next epoch's forks do not say it all again.
+        self._noted.update((each.how, os.path.join(self.watched.start, each.name)) for each in found)
+        return found
+
+
+def _in_spawned_child(watched: Watched) -> Observer:
+    return active or Observer(watched, None)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _caches() -> list[str]:
+    names = [name for name in os.environ if name.endswith(_CACHE_VARIABLES)]
+    return [os.path.join(folder, "") for name in names if os.path.isabs(folder := os.environ[name])]
+
+
+def _is_bookkeeping() -> bool:
+    """Look at the callers, as far as the nearest one that is the user's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not _is_users(frame):
+        if f"{frame.f_globals.get('__name__')}.".startswith(_BOOKKEEPERS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith((PACKAGE_FOLDER, "<frozen")) and not origins.is_installed_path(file)
