@@ -9,11 +9,13 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 
 import numpy as np
 
 import isolate
+from isolate._sweep.input_digest import digest_of
 
 QUIET = {"devices": "cpu", "progress": False}
 FILES = 100_000
@@ -67,9 +69,11 @@ def main():
         "a mapped file of 20 GB": (np.memmap("mapped.bin", "float32", "r"), 0.1),
     }
     for name, (array, target) in arrays.items():
-        plain, recorded = compare(given(array), rounds=5)
-        beside = f"; the call takes {recorded / plain:.2f} times as long"
-        met.append(show(f"Added for {name}", recorded - plain, target, " s", beside))
+        # Timed alone, since sending such an array takes seconds, and varies by more than this.
+        checking = min(timeit.repeat(lambda array=array: digest_of(array, [], []), number=1, repeat=3))
+        plain, recorded = compare(given(array), rounds=3)
+        beside = f"; the whole call takes {recorded:.2f} s, and {plain:.2f} s without a record"
+        met.append(show(f"Checking {name}", checking, target, " s", beside))
         met.append(show(f"The caller's allocations for {name}", peak_mib(given(array)), 50, " MiB"))
 
     for number in range(FILES):

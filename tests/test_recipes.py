@@ -1,6 +1,7 @@
 """The recipes for PyTorch and Lightning. `.ci/recipes` runs the others."""
 
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,49 @@ def test_the_first_example_of_the_folders_page(script):
     run = script(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     run.finish()
     assert re.match(r".*/runs/lr/lr=0.3-\w{8}\n", run.stdout) and run.stdout.splitlines()[0][-15:] in page
+
+
+KILL_THE_CALLER = """
+import functools, signal
+def kill_the_caller():
+    worker = isolate._context.worker
+    send = worker.report
+    def report(metrics):
+        send(metrics)
+        if (isolate.current().index, metrics["epoch"]) == (1, 2) and not os.path.exists("killed"):
+            os.mkdir("killed")
+            os.kill(int(next(iter(Path().glob("pid.*"))).suffix[1:]), signal.SIGKILL)
+            time.sleep(600)
+    worker.report = report
+if not os.path.exists("killed"):
+    Path(f"pid.{os.getpid()}").touch()
+BEGAN, plain_map = time.time(), isolate.map
+isolate.map = functools.partial(plain_map, initializer=kill_the_caller, directory="runs", seed=0, n_jobs=1)
+"""
+COMPARE = """
+anew = plain_map(train, [trial.params for trial in results.trials], seed=0, n_jobs=1)
+tell([results, anew, [trial.history[-1].began > BEGAN for trial in results.trials]])
+"""
+
+
+@pytest.mark.parametrize("name", ["quickstart", "Lightning"])
+def test_killed_resumed_edited_and_run_again(script, name):
+    if name == "quickstart":
+        code, edit = (Path(__file__).parent.parent / "examples/quickstart.py").read_text(), ("ReLU", "Tanh")
+    else:
+        code, edit = (
+            recipes.block("Lightning").replace("n_jobs=4", "n_jobs=1"),
+            ("batch.square()", "batch.abs()"),
+        )
+
+    def run(code):
+        running = script(KILL_THE_CALLER + code + COMPARE, name="main.py")
+        return *running.finish()[0], running.stderr
+
+    script(KILL_THE_CALLER + code, name="main.py").finish(-signal.SIGKILL)
+    resumed, anew, ran, said = run(code)
+    assert ran == [False] + [True] * (len(ran) - 1) and "changed" not in said
+    # Lightning goes on from its checkpoint, which has no random state.
+    assert resumed[:1] + resumed[2:] == anew[:1] + anew[2:] and (resumed == anew or name == "Lightning")
+    edited, anew, ran, said = run(code.replace(*edit))
+    assert edited == anew != resumed and all(ran) and "() has changed" in said

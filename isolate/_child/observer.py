@@ -1,6 +1,7 @@
 """The file observer: it sees what a trial's processes open, list and import, through Python's audit events.
 
-- Each sighting goes to the caller at once, since a trial that is killed may leave a checkpoint.
+- A trial that is killed may leave a checkpoint. So a sighting goes to the caller at once, or if it is one of
+  a dataset's many, before the next write or report.
 - It only looks at a file's size and time. The caller reads the content, once for all trials.
 - A trial's children have no channel. They append to a file, which their parent passes on.
 - The hook runs for every audited call in the process, and must never raise.
@@ -28,6 +29,8 @@ from . import patches
 MOST_FILES = 1000  # with one suffix; further ones count by their folder
 MOST_FOLDERS = 100
 _MOST_IN_ALL = 10_000
+_FEW = 16  # files with one suffix, after which they are sent in batches
+_BATCH = 250
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/lib", "/usr/share/", "/usr/local/lib", "/usr/local/share/")
 _CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "_CACHE_PATH")
@@ -61,6 +64,10 @@ class Observer:
         self._send, self._pid = send, os.getpid()
         self._busy: set[int] = set()  # threads that are inside the hook
         self._earlier: dict[Sighting, None] = {}  # what a reused process may still hold in memory
+        self._held: list[Sighting] = []
+        # Suffixes that need no more noting, by folder as the trial spells it.
+        self._read_in_bulk: dict[str, tuple[str, ...]] = {}
+        self._written_in_bulk: dict[str, tuple[str, ...]] = {}
         self._passed_on = 0  # bytes of the children's file
         self._system = (*_SYSTEM, os.path.expanduser("~") + os.sep + ".")
         self.begin(watched)
@@ -84,9 +91,7 @@ class Observer:
         self._noted: set[tuple[How, str]] = set()
         self._counts: Counter[tuple[bool, str]] = Counter()  # by whether they were written, and by suffix
         self._folders = 0
-        # Suffixes that need no more noting, by folder as the trial spells it.
-        self._read_in_bulk: dict[str, tuple[str, ...]] = {}
-        self._written_in_bulk: dict[str, tuple[str, ...]] = {}
+        self._forget_spellings()
         if self._earlier:
             self._tell(list(self._earlier))
 
@@ -109,17 +114,19 @@ class Observer:
             "os.remove": lambda file, folder: self._note("wrote", file if folder in (None, -1) else None),
             "subprocess.Popen": self._spawning,
             "os.system": lambda line: self._spawning(None, line, None, None),
-            "os.chdir": self._moved,
+            "os.chdir": lambda folder: self._forget_spellings(),
         }
-        separator = os.sep
+        separator, read, written = os.sep, self._read_in_bulk, self._written_in_bulk
 
         def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event not in handlers:
+            if event == "open":
+                path, _, flags = args
+                if type(path) is str:  # a dataset's files, as quickly as can be
+                    bulk = written if flags & _WRITING else read
+                    if path.endswith(bulk.get(path.rpartition(separator)[0], ())):
+                        return
+            elif event not in handlers:
                 return
-            if event == "open" and type(path := args[0]) is str:  # a dataset's files, as quickly as can be
-                bulk = self._written_in_bulk if args[2] & _WRITING else self._read_in_bulk
-                if path.endswith(bulk.get(path.rpartition(separator)[0], ())):
-                    return
             if self._is_on and (thread := threading.get_ident()) not in self._busy:
                 self._busy.add(thread)
                 try:
@@ -134,6 +141,7 @@ class Observer:
         if flags & os.O_EXCL and not isinstance(file, int) and os.path.lexists(file):
             return  # it is about to fail
         if flags & _WRITING:
+            self.pass_on()
             self._note("wrote", file)
         else:
             self._note("opened" if flags & os.O_RDWR else "read", file)
@@ -145,7 +153,7 @@ class Observer:
     def _listed(self, folder: Any) -> None:
         self._note("listed", "." if folder is None else folder)
 
-    def _moved(self, folder: Any) -> None:
+    def _forget_spellings(self) -> None:
         self._read_in_bulk.clear()
         self._written_in_bulk.clear()
 
@@ -175,12 +183,13 @@ class Observer:
     def _note(self, how: How, file: Any) -> None:
         if file is None or isinstance(file, int):
             return
-        path = os.path.abspath(spelling := os.fsdecode(file))
+        folder, spelling = os.getcwd(), os.fsdecode(file)
+        path = os.path.normpath(os.path.join(folder, spelling))
         if (how, path) in self._noted or ("wrote", path) in self._noted or self._is_left_out(how, path):
             return
         if how not in ("wrote", "ran") and _is_bookkeeping():
             return
-        is_from_start = not os.path.isabs(spelling) and os.getcwd() == self.watched.start
+        is_from_start = not os.path.isabs(spelling) and folder == self.watched.start
         name = os.path.normpath(spelling) if is_from_start else path
         suffix = "" if how == "listed" else os.path.splitext(path)[1]
         kind = how == "wrote", os.sep if how == "listed" else suffix
@@ -191,7 +200,9 @@ class Observer:
         stamp = None if how in ("wrote", "listed") else stamp_of(path)
         if how in ("read", "opened"):
             how = self._way_of_reading(how, stamp)
-        self._tell([Sighting(how, name, stamp)])
+        self._held.append(Sighting(how, name, stamp))
+        if how != "read" or self._counts[kind] <= _FEW or len(self._held) >= _BATCH or self._is_child():
+            self._tell([])
 
     def _way_of_reading(self, how: How, stamp: Stamp | None) -> How:
         if stamp is None:
@@ -225,12 +236,17 @@ class Observer:
         self._tell(list(sightings))
 
     def pass_on(self) -> None:
-        """Send what the trial's children have left."""
+        """Send what has been held back, and what the trial's children have left."""
         if self._is_on:
             self._tell([])
 
+    def _is_child(self) -> bool:
+        return self._send is None or os.getpid() != self._pid
+
     def _tell(self, sightings: list[Sighting]) -> None:
-        if self._send is None or os.getpid() != self._pid:
+        held, self._held = self._held, []
+        sightings = held + sightings
+        if self._send is None or self._is_child():
             return self._leave_for_parent(sightings)
         sightings += self._of_children()
         self._earlier.update((each, None) for each in sightings if each.how not in ("wrote", "named"))

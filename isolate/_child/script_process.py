@@ -117,6 +117,8 @@ class ScriptProcess:
         if error and not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):  # its own __str__ may raise
                 summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
+        if self._observer:
+            self._observer.end()
         self.send(messages.Imported(self._imports.take_imported()))
         self.send(
             ScriptEnded(summary, self._frameworks.diagnose(error), usage.peak if usage else None, overhead)
