@@ -36,6 +36,19 @@ class SerializationError(IsolateError):
 
 
 @public
+class StateError(IsolateError):
+    """Something of the caller's cannot reach the trials, or what they change cannot come back."""
+
+    results: Any = ()
+    """Whatever had finished."""
+
+    def __init__(self, text: str = "", name: str = "") -> None:
+        super().__init__(text)
+        self.name = name
+        """Of the variable, package or file, as `may_differ=` takes it."""
+
+
+@public
 class TrialError(IsolateError):
     """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""
 
@@ -98,7 +111,27 @@ def warn(text: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         level, frame = level + 1, frame.f_back
     with contextlib.suppress(OSError, ValueError):  # a closed stream must not end a sweep
-        warnings.warn(text, IsolateWarning, stacklevel=level)
+        if _is_ignored_with_all_others(text):
+            warnings.showwarning(
+                IsolateWarning(text), IsolateWarning, frame.f_code.co_filename, frame.f_lineno
+            )
+        else:
+            warnings.warn(text, IsolateWarning, stacklevel=level)
+
+
+def _is_ignored_with_all_others(text: str) -> bool:
+    """Many notebooks switch all warnings off. Only a filter that names ours, or their words, may hide them."""
+    is_ignored = False
+    for action, words, category, module, _ in warnings.filters:
+        if not issubclass(IsolateWarning, category) or (words and not re.match(words, text)):
+            continue
+        if category is IsolateWarning or (words and not re.match(words, "")):
+            return is_ignored and action != "ignore"
+        if not module and not is_ignored:
+            if action != "ignore":
+                return False
+            is_ignored = True
+    return is_ignored
 
 
 def require(extra: str, purpose: str) -> Any:

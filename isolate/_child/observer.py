@@ -1,5 +1,7 @@
 """The file observer: it sees what a trial's processes open, list and import, through Python's audit events.
 
+That tells the caller a result's inputs, and `claims.py` which files a trial is about to overwrite.
+
 - A trial that is killed may leave a checkpoint. So a sighting goes to the caller at once, or if it is one of
   a dataset's many, before the next write or report.
 - It only looks at a file's size and time. The caller reads the content, once for all trials.
@@ -23,15 +25,18 @@ from typing import Any
 from .._backend import Backend
 from .._errors import PACKAGE_FOLDER
 from .._host import origins
-from .._wire.sightings import How, Saw, Sighting, Stamp, Watched, stamp_of
+from .._wire.sightings import SEEN, How, Saw, Sighting, Stamp, Watched, stamp_of
 from . import patches
+from .claims import Claims
 
 MOST_FILES = 1000  # with one suffix; further ones count by their folder
 MOST_FOLDERS = 100
+_MOST_UNRECORDED = 50  # only to tell a file that is read, changed and written back
 _MOST_IN_ALL = 10_000
 _FEW = 16  # files with one suffix, after which they are sent in batches
 _BATCH = 250
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
+_UNLOCK = 8  # fcntl.LOCK_UN, which Windows lacks
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/lib", "/usr/share/", "/usr/local/lib", "/usr/local/share/")
 _CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "_CACHE_PATH")
 # What these open is for their own books: an import's search, a traceback's lines, a tracker's runs.
@@ -53,11 +58,11 @@ _JOBS_VARIABLES = (
     "TMPDIR",
 )
 
-active: Observer | None = None  # set in a trial's processes only, if its sweep keeps a record
+active: Observer | None = None  # set in a trial's processes only
 
 
 class Observer:
-    def __init__(self, watched: Watched, send: Callable[[Saw], None] | None) -> None:
+    def __init__(self, watched: Watched, send: Callable[[object], None] | None) -> None:
         """Without `send`, this process is a child."""
         global active
         active = self
@@ -80,7 +85,9 @@ class Observer:
         self, when_imported: Callable[[str, Callable[[], None]], None], backends: Sequence[Backend]
     ) -> None:
         """Also see variables, spawned children, and the files that frameworks open in C."""
-        patches.watch_variables(self._variable_read)
+        if self.watched.is_recorded:
+            patches.watch_variables(self._variable_read)
+        patches.watch_managers_locks(when_imported, self._count_lock)
         patches.send_with_processes(when_imported, self)
         for backend in backends:
             when_imported(backend.module, backend.reveal_files)
@@ -91,13 +98,35 @@ class Observer:
         self._noted: set[tuple[How, str]] = set()
         self._counts: Counter[tuple[bool, str]] = Counter()  # by whether they were written, and by suffix
         self._folders = 0
+        self._most = MOST_FILES if watched.is_recorded else _MOST_UNRECORDED
+        self._as_read: dict[str, Stamp | None] = {}
+        self._claims = Claims(watched, self._tell_caller)
+        self._passed_over: tuple[str, ...] = ()  # suffixes of which no more reads count
         self._forget_spellings()
         if self._earlier:
             self._tell(list(self._earlier))
 
-    def end(self) -> None:
+    def end(self, releasing: bool) -> None:
+        """Without `releasing`, its files stay its own until its processes are gone: exit hooks may write too."""
         self.pass_on()
-        self._is_on = False
+        if releasing:
+            self._is_on = False
+            self._claims.end()
+
+    def reporting(self) -> None:
+        self._claims.has_reported = True
+        self.pass_on()
+
+    def _count_lock(self, change: int) -> None:
+        self._claims.other_locks += change
+
+    def _tell_caller(self, message: object | None) -> bool:
+        """Returns whether this process can."""
+        if self._send is None or self._is_child():
+            return False
+        if message is not None:
+            self._send(message)
+        return True
 
     def _hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         handlers: dict[str, Callable[..., None]] = {
@@ -107,7 +136,10 @@ class Observer:
             "sqlite3.connect": lambda file: self._note("opened", file),
             "os.listdir": self._listed,
             "os.scandir": self._listed,
-            "os.rename": lambda source, target, *_: self._note("wrote", target),
+            "os.rename": self._renamed,
+            "fcntl.flock": lambda fd, how: self._claims.locking(fd, bool(how & _UNLOCK)),
+            "fcntl.lockf": lambda fd, how, *_: self._claims.locking(fd, bool(how & _UNLOCK)),
+            "msvcrt.locking": lambda fd, how, size: self._claims.locking(fd, not how),
             "os.link": lambda source, target, *_: self._note("wrote", target),
             "os.symlink": lambda source, target, *_: self._note("wrote", target),
             "os.truncate": lambda file, size: self._note("wrote", file),
@@ -122,8 +154,10 @@ class Observer:
             if event == "open":
                 path, _, flags = args
                 if type(path) is str:  # a dataset's files, as quickly as can be
+                    if not flags & _WRITING and path.endswith(self._passed_over):
+                        return
                     bulk = written if flags & _WRITING else read
-                    if path.endswith(bulk.get(path.rpartition(separator)[0], ())):
+                    if bulk and path.endswith(bulk.get(path.rpartition(separator)[0], ())):
                         return
             elif event not in handlers:
                 return
@@ -138,13 +172,24 @@ class Observer:
         return hook
 
     def _opened(self, file: Any, mode: str | None, flags: int) -> None:
-        if flags & os.O_EXCL and not isinstance(file, int) and os.path.lexists(file):
-            return  # it is about to fail
-        if flags & _WRITING:
-            self.pass_on()
-            self._note("wrote", file)
-        else:
-            self._note("opened" if flags & os.O_RDWR else "read", file)
+        if isinstance(file, int):
+            return
+        if not flags & _WRITING:
+            return self._note("opened" if flags & os.O_RDWR else "read", file)
+        path = os.path.abspath(os.fsdecode(file))
+        if flags & os.O_EXCL:
+            if os.path.lexists(path):
+                return  # it is about to fail
+            self._claims.creating(path)
+        elif not flags & os.O_APPEND and not self._claims.is_settled(path):
+            if not self._is_left_out("wrote", path) and not _is_bookkeeping():
+                self._claims.overwriting(path, self._as_read.get(path))
+        self.pass_on()
+        self._note("wrote", file)
+
+    def _renamed(self, source: Any, target: Any, *folders: Any) -> None:
+        self._claims.release(os.path.abspath(os.fsdecode(source)))
+        self._note("wrote", target)
 
     def _executed(self, code: Any) -> None:
         if type(code) is CodeType and code.co_name == "<module>" and code.co_filename.endswith(".py"):
@@ -169,6 +214,8 @@ class Observer:
         self.command_starts(list(map(os.fsdecode, words)), False, os.fsdecode(folder or os.curdir))
 
     def command_starts(self, words: Sequence[str], is_observed: bool, folder: str = os.curdir) -> None:
+        if not self.watched.is_recorded:
+            return
         from .named_files import named_by  # few trials need it
 
         was_busy = (thread := threading.get_ident()) in self._busy
@@ -181,10 +228,16 @@ class Observer:
                 self._busy.discard(thread)
 
     def _note(self, how: How, file: Any) -> None:
-        if file is None or isinstance(file, int):
+        if (
+            file is None
+            or isinstance(file, int)
+            or not (self.watched.is_recorded or how in ("read", "wrote"))
+        ):
             return
         folder, spelling = os.getcwd(), os.fsdecode(file)
         path = os.path.normpath(os.path.join(folder, spelling))
+        if how == "read" and path in self._as_read:
+            self._as_read[path] = stamp_of(path)
         if (how, path) in self._noted or ("wrote", path) in self._noted or self._is_left_out(how, path):
             return
         if how not in ("wrote", "ran") and _is_bookkeeping():
@@ -193,11 +246,13 @@ class Observer:
         name = os.path.normpath(spelling) if is_from_start else path
         suffix = "" if how == "listed" else os.path.splitext(path)[1]
         kind = how == "wrote", os.sep if how == "listed" else suffix
-        if how != "ran" and (self._counts[kind] >= MOST_FILES or len(self._noted) >= _MOST_IN_ALL):
+        if how != "ran" and (self._counts[kind] >= self._most or len(self._noted) >= _MOST_IN_ALL):
             return None if how == "listed" else self._note_in_bulk(how, spelling, name, suffix)
         self._counts[kind] += 1
         self._noted.add((how, path))
         stamp = None if how in ("wrote", "listed") else stamp_of(path)
+        if how == "read":
+            self._as_read[path] = stamp
         if how in ("read", "opened"):
             how = self._way_of_reading(how, stamp)
         self._held.append(Sighting(how, name, stamp))
@@ -214,9 +269,11 @@ class Observer:
         folder = spelling.rpartition(os.sep)[0]
         if suffix not in bulk.get(folder, ()):
             bulk[folder] = (*bulk.get(folder, ()), suffix)
-            if how != "wrote" and self._folders < MOST_FOLDERS:
+            if how != "wrote" and self.watched.is_recorded and self._folders < MOST_FOLDERS:
                 self._folders += 1
                 self._tell([Sighting("many", os.path.dirname(name) or ".", suffix=suffix)])
+            elif how != "wrote" and suffix and suffix not in self._passed_over:
+                self._passed_over += (suffix,)
 
     def _is_left_out(self, how: How, path: str) -> bool:
         inside = path + os.sep
@@ -224,7 +281,7 @@ class Observer:
             return True
         if origins.is_installed_path(path):
             return True
-        if path == self.watched.children_file or f"{os.sep}.git{os.sep}" in inside:
+        if path.startswith(os.path.dirname(self.watched.scratch)) or f"{os.sep}.git{os.sep}" in inside:
             return True
         start = self.watched.start + os.sep
         # A project may itself lie in such a place.
@@ -246,6 +303,8 @@ class Observer:
     def _tell(self, sightings: list[Sighting]) -> None:
         held, self._held = self._held, []
         sightings = held + sightings
+        if not self.watched.is_recorded:
+            return
         if self._send is None or self._is_child():
             return self._leave_for_parent(sightings)
         sightings += self._of_children()
@@ -255,17 +314,16 @@ class Observer:
 
     def _leave_for_parent(self, sightings: list[Sighting]) -> None:
         if sightings:
-            with (
-                contextlib.suppress(OSError),
-                open(self.watched.children_file, "ab", 0, opener=_private) as file,
-            ):
-                file.write("".join(json.dumps(each) + "\n" for each in sightings).encode())
+            with contextlib.suppress(OSError):
+                os.makedirs(os.path.dirname(self.watched.scratch), 0o700, exist_ok=True)
+                with open(self.watched.scratch + SEEN, "ab", buffering=0) as file:
+                    file.write("".join(json.dumps(each) + "\n" for each in sightings).encode())
 
     def _of_children(self) -> list[Sighting]:
-        stamp = stamp_of(self.watched.children_file)
+        stamp = stamp_of(self.watched.scratch + SEEN)
         if stamp is None or stamp.size <= self._passed_on:
             return []
-        with open(self.watched.children_file, "rb") as file:
+        with open(self.watched.scratch + SEEN, "rb") as file:
             start = file.seek(self._passed_on)
             whole_lines = file.read().rpartition(b"\n")[0].splitlines()
         self._passed_on = start + sum(len(line) + 1 for line in whole_lines)
@@ -281,10 +339,6 @@ class Observer:
 
 def _in_spawned_child(watched: Watched) -> Observer:
     return active or Observer(watched, None)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _caches() -> list[str]:

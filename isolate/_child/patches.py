@@ -57,6 +57,25 @@ def watch_variables(notice: Callable[[str, types.FrameType], None]) -> None:
     os.environ.__class__ = Watched
 
 
+def watch_managers_locks(
+    when_imported: Callable[[str, Callable[[], None]], None], count: Callable[[int], None]
+) -> None:
+    """Call `count(1)` when a lock of a multiprocessing manager is taken, and `count(-1)` when it is released."""
+
+    def watch() -> None:
+        proxy = sys.modules["multiprocessing.managers"].AcquirerProxy
+        call = proxy._callmethod
+
+        def counting(self: Any, method: str, *args: Any) -> Any:
+            answer = call(self, method, *args)
+            count(-1 if method == "release" else int(method == "acquire" and answer is not False))
+            return answer
+
+        proxy._callmethod = counting
+
+    when_imported("multiprocessing.managers", watch)
+
+
 def watch_imports(notice: Callable[[str, str], None]) -> None:
     """Call `notice(module, importing file)` for every import, also of a module that is loaded already."""
 

@@ -118,7 +118,7 @@ class ScriptProcess:
             with contextlib.suppress(Exception):  # its own __str__ may raise
                 summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
         if self._observer:
-            self._observer.end()
+            self._observer.pass_on()
         self.send(messages.Imported(self._imports.take_imported()))
         self.send(
             ScriptEnded(summary, self._frameworks.diagnose(error), usage.peak if usage else None, overhead)
@@ -139,7 +139,7 @@ class ScriptProcess:
 
     def report(self, metrics: dict[str, Any]) -> None:
         if self._observer:
-            self._observer.pass_on()
+            self._observer.reporting()
         self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:

@@ -120,7 +120,7 @@ class Worker:
             done, first = self._attempt(run, first), False
             script.flush_output()
             if self._observer:
-                self._observer.end()
+                self._observer.end(releasing=self._setup.job.reuse)
             if imported := imports.take_imported():
                 self.send(messages.Imported(imported))
             with self._receiving:  # a thread that the trial left behind must not take the next message
@@ -150,8 +150,17 @@ class Worker:
             self._observer.begin(self._watched(run))
 
     def _watched(self, run: messages.Run) -> Watched:
-        start = self._setup.job.script.folder or os.sep
-        return Watched(start, run.directory or os.devnull, time.time_ns(), self._setup.children_file)
+        job, scratch = self._setup.job, self._setup.scratch
+        return Watched(
+            start=job.script.folder or os.sep,
+            own_folder=run.directory or os.devnull,
+            began=time.time_ns(),
+            scratch=scratch,
+            number=run.number,
+            holder=f"{os.path.basename(scratch).partition('.')[0]} {run.number} {run.attempt}",
+            is_recorded=job.is_recorded,
+            may_differ=job.may_differ,
+        )
 
     def _prepare(self, run: messages.Run, preloaded: dict[str, set[str]]) -> ImportHook:
         setup, job = self._setup, self._setup.job
@@ -183,9 +192,8 @@ class Worker:
                 self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
             )
         self._frameworks.install(imports)
-        if job.is_observed:
-            self._observer = Observer(self._watched(run), self.send)
-            self._observer.extend(imports.when_imported, backends)
+        self._observer = Observer(self._watched(run), self.send)
+        self._observer.extend(imports.when_imported, backends)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
@@ -320,7 +328,7 @@ class Worker:
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
             if self._observer:
-                self._observer.pass_on()
+                self._observer.reporting()
             self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:

@@ -180,6 +180,8 @@ class Run:
                 _context.report(**metrics)
             case messages.Warn(text):
                 self._warn(text)
+            case messages.Paused() | messages.StartAgain():
+                self._send(message)
             case Saw(sightings) if observer.active:
                 observer.active.add(sightings)
             case messages.Imported(modules):

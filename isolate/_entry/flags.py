@@ -22,6 +22,7 @@ _HELP = {name: option.help for name, option in OPTIONS.items()} | {  # where tha
     "reuse": "Keep a slot's process for the next trial. Each run of the command is a new process all the same.",
     "env": "A variable for every trial; may be repeated.",
     "fixed": "A placeholder's value for every trial; may be repeated.",
+    "may_differ": "Files that trials may overwrite at the same time, separated by commas. * stands for any text.",
     "on_error": '"stop" ends the sweep at the first failure.',
 }
 
@@ -65,7 +66,7 @@ def pair(text: str) -> tuple[str, str]:
 
 def _value(name: str, text: str) -> Any:
     value: Any = None if name == "backend" and text.lower() == "none" else text
-    for number in (float, int) if name != "devices" else ():  # `--devices 1` is that GPU
+    for number in (float, int) if name not in ("devices", "may_differ") else ():  # `--devices 1` is that GPU
         with contextlib.suppress(ValueError):
             value = number(text)
     OPTIONS[name].check(name, value)

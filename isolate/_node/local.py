@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import selectors
+import shutil
 import socket
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,8 @@ class LocalNode:
     ) -> None:
         self.name = name or socket.gethostname()
         self._job = job
+        # Trials make it if they need it.
+        self._scratch = os.path.join(conventions.temporary_folder(), f"isolate-{os.urandom(8).hex()}")
         self._events: list[Event] = []
         self._gpus = Gpus(devices, warn=lambda text: self._events.append(Notice(text, warning=True)))
         self._stopwatch = Stopwatch()
@@ -138,8 +141,8 @@ class LocalNode:
             }
             own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
             rest = (placement.imports, placement.measure, self._job.reuse or placement.ranks > 0)
-            children_file = f"{shared[RERUN_VARIABLE]}.{rank}"
-            setups.append(Setup(self._job, own, pinned, settings, port, *rest, children_file))
+            scratch = os.path.join(self._scratch, f"{token}.{rank}")
+            setups.append(Setup(self._job, own, pinned, settings, port, *rest, scratch))
             port = None
         return setups
 
@@ -245,5 +248,6 @@ class LocalNode:
         for worker in self._workers():
             worker.gone(None)
         self._gpus.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
         for resource in (self._selector, self._bell, self._clapper):
             resource.close()

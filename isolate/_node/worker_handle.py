@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import selectors
@@ -12,10 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._host import tree
-from .._system import pipes, processes, stacks
+from .._system import files, pipes, processes, stacks
 from .._wire import messages
 from .._wire.blob import Descriptor, memory_file
 from .._wire.frames import WatchedEnd
+from .._wire.sightings import ALIVE, SEEN, WAITING
 from .learned_imports import learned_for
 from .protocol import Event, Exited, Forked, Garbled, Output, Said
 from .template_handle import TemplateKey
@@ -199,8 +201,9 @@ class WorkerHandle:
         with contextlib.suppress(OSError):
             os.unlink(self.setup.variables[RERUN_VARIABLE] or "")
             end = end._replace(reran=True)
-        with contextlib.suppress(OSError):
-            os.unlink(self.setup.children_file)
+        for ending in (ALIVE, WAITING, SEEN):
+            with contextlib.suppress(OSError):
+                files.when_free(functools.partial(os.unlink, self.setup.scratch + ending))
         self._emit(end)
 
     def _close(self) -> None:

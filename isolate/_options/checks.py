@@ -12,7 +12,7 @@ from typing import Any
 
 from .._backend import Backend, known_backends
 from .._errors import missing
-from .._text import MIB
+from .._text import MIB, brief
 
 _UNITS = {"k": 10, "m": 20, "g": 30, "t": 40}
 
@@ -144,6 +144,14 @@ def env(name: str, value: Any) -> dict[str, str | None]:
             raise ValueError(f"env[{key!r}] = {setting!r} is not a legal environment variable")
         variables[key] = None if setting is None else str(setting)
     return variables
+
+
+def names(name: str, value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    items = list(items) if isinstance(items, Iterable) and not isinstance(items, (bytes, Mapping)) else [None]
+    if not all(isinstance(item, (str, os.PathLike)) for item in items):
+        raise TypeError(f'{name} takes names, in quotes, such as ["scores", "last.png"]; got {brief(value)}')
+    return tuple(os.fspath(item).strip() for item in items)
 
 
 def function(name: str, value: Any) -> Any:

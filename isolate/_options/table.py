@@ -130,6 +130,15 @@ class LaunchOptions(_Sizes, total=False):
         Mapping[str, Any] | None,
         Option(None, checks.keywords, "Keywords for every trial, sent once and kept out of its parameters."),
     ]
+    may_differ: Annotated[
+        str | Iterable[_Path],
+        Option(
+            (),
+            checks.names,
+            "Variables, packages and files that are meant to differ from a loop. They get no error, no warning "
+            "and no waiting.",
+        ),
+    ]
     stall_timeout: Annotated[
         float | None,
         Option(None, checks.optional_seconds, "Seconds that a trial may go without output or a report."),

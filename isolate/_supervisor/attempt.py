@@ -61,6 +61,12 @@ class Overdrawn(NamedTuple):
     text: str
 
 
+class TakingTurns(NamedTuple):
+    """A notice that the trial waits for another's file."""
+
+    text: str
+
+
 class Ended(NamedTuple):
     outcome: AttemptOutcome
     record: AttemptRecord
@@ -73,7 +79,18 @@ class Released(NamedTuple):
 
 
 Instruction = (
-    Do | Holding | Overdrawn | Ended | Released | Asked | Hung | Observed | Reported | Shown | node.Notice
+    Do
+    | Holding
+    | Overdrawn
+    | TakingTurns
+    | Ended
+    | Released
+    | Asked
+    | Hung
+    | Observed
+    | Reported
+    | Shown
+    | node.Notice
 )
 
 
@@ -166,6 +183,7 @@ class Attempt:
                 if evidence.ready and self.state is State.LOADING:
                     self._deadlines.started(now.watched - self._progress.since)
                     self.state, self._progress.since, self.began = State.RUNNING, now.watched, now.wall
+                    self._progress.credit = 0.0
                     yield Do.COUNT_READY
             case messages.Report(dict(metrics)):
                 if rank == 0:
@@ -181,6 +199,15 @@ class Attempt:
                 yield Asked(self.trial, self.number, self.slot.number, rank, data)
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
+            case messages.Paused(is_waiting, notice):
+                if is_waiting:
+                    self._progress.asked = now.watched
+                else:
+                    self._progress.answered(now.watched)
+                yield from [TakingTurns(notice)] if notice else ()
+            case messages.StartAgain():
+                failure = Failure(TrialCrashed, "kept picking the names of other trials' files")
+                yield from self._interrupt("stale", failure)
             case messages.Stale(package):
                 failure = Failure(TrialCrashed, f"could not get a fresh start of {package or 'CUDA'}")
                 yield from self._interrupt("stale", failure)

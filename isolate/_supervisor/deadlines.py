@@ -27,7 +27,7 @@ class Progress:
     since: float  # when it began to load, and later when it began to run
     heard: float  # output, a report or a question
     timeout: float | None = None  # its `trial_timeout`
-    asked: float | None = None  # a question is waiting for its answer
+    asked: float | None = None  # it waits for an answer, or for another trial
     credit: float = 0.0
     busy: float = 0.0  # last seen using the CPU
     cpu: tuple[float, float] | None = None  # the last sample, and when it was taken
@@ -63,7 +63,7 @@ class Deadlines:
         if loading:
             # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
             allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
-            if now - progress.since > max(allowed, shortest):
+            if progress.asked is None and now - progress.since - progress.credit > max(allowed, shortest):
                 return f"was still loading or in its initializer after {duration(now - progress.since)}"
         elif progress.asked is None or now - progress.asked <= _PATIENT_WAIT:
             if timeout and now - progress.since - progress.credit > timeout:

@@ -22,7 +22,20 @@ from .._scheduler.slots import Abandon, Evict, GiveUp, OpenNext, Retire, Start
 from .._wire import messages
 from .._wire.pieces import Parcel
 from . import events
-from .attempt import ENDED, STARTING, Attempt, Cue, Do, Ended, Holding, Interrupt, Overdrawn, Released, State
+from .attempt import (
+    ENDED,
+    STARTING,
+    Attempt,
+    Cue,
+    Do,
+    Ended,
+    Holding,
+    Interrupt,
+    Overdrawn,
+    Released,
+    State,
+    TakingTurns,
+)
 from .deadlines import Deadlines, Moment
 from .events import Failure, Task
 from .mailbox import Mailbox
@@ -273,6 +286,8 @@ class Supervisor:
                     self._scheduler.refused(slot)
                 case Overdrawn(text):
                     self._trials.warn(text, topic=Overdrawn)
+                case TakingTurns(text):
+                    self._trials.warn(text, topic=TakingTurns, is_warning=False)
                 case Holding(used):
                     self._scheduler.holding(slot, used)
                 case Ended(outcome):

@@ -131,10 +131,10 @@ class OpenTrials:
         for trial in waiting:
             self.give_up(trial, self._aborted)
 
-    def warn(self, text: str, topic: object = None) -> None:
+    def warn(self, text: str, topic: object = None, is_warning: bool = True) -> None:
         if (topic or text) not in self._warned:
             self._warned.add(topic or text)
-            self._mailbox.events.append(Notice(text, warning=True))
+            self._mailbox.events.append(Notice(text, is_warning))
 
     def close(self) -> None:
         if self._recorder:

@@ -112,7 +112,8 @@ class JobBuilder:
             threads=o.threads,
             preload=o.preload,
             reuse=o.reuse,
-            is_observed=bool(o.directory or o.resume),
+            is_recorded=bool(o.directory or o.resume),
+            may_differ=o.may_differ,
         )
 
     @property

@@ -123,7 +123,7 @@ class Sweep:
         self._pid = os.getpid()
         job = self._builder.job(fn, entry or fn, dict(constants or {}))
         self._replays = Replays(options, job.state.random, objective=conclude is not None)
-        if job.is_observed:
+        if job.is_recorded:
             from .recorded import Kind, Recorded
             from .sweep_inputs import SweepInputs
 

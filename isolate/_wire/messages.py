@@ -64,7 +64,8 @@ class Job(NamedTuple):
     threads: int | None  # the `threads` option
     preload: bool
     reuse: bool
-    is_observed: bool = False  # the sweep keeps a record, so it needs to know what trials read
+    is_recorded: bool = False  # the sweep has a store, so it needs to know what trials read
+    may_differ: tuple[str, ...] = ()
 
 
 class StaticImports(NamedTuple):
@@ -90,7 +91,7 @@ class Setup(NamedTuple):
     imports: StaticImports
     measure: bool  # the context overhead is still to be measured
     linger: bool  # the worker waits for another message after its trial
-    children_file: str = ""  # see `Watched`
+    scratch: str = ""  # see `Watched`
 
 
 class Run(NamedTuple):
@@ -148,6 +149,17 @@ class Stale(NamedTuple):
     """The trial changed a variable and then imported a package that had been preloaded without it."""
 
     package: str | None  # None: it was the context that had been opened too early
+
+
+class Paused(NamedTuple):
+    """The trial waits for another, or has stopped waiting. That time is not its own."""
+
+    is_waiting: bool
+    notice: str = ""
+
+
+class StartAgain(NamedTuple):
+    """The trial has picked the name of another trial's file, and may pick a new one."""
 
 
 class Raised(NamedTuple):

@@ -17,6 +17,8 @@ How = Literal[
     "many",  # a folder's files with one suffix, too many to note one by one
     "variable",  # of the environment
 ]
+# The endings of a rank's files: what its children have seen, its trial's marker, and what that waits for.
+SEEN, ALIVE, WAITING = ".seen", ".alive", ".waiting"
 
 
 class Stamp(NamedTuple):
@@ -50,4 +52,8 @@ class Watched(NamedTuple):
     start: str  # the caller's working folder
     own_folder: str
     began: int  # time.time_ns()
-    children_file: str  # where processes without a channel leave their sightings
+    scratch: str  # how the paths of this rank's files begin, in the node's folder for the sweep
+    number: int
+    holder: str  # the same in all ranks, and another after a restart
+    is_recorded: bool  # or else the caller needs no sightings
+    may_differ: tuple[str, ...]
