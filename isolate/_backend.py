@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -108,6 +109,14 @@ class Backend:
     def random_state(self) -> Any:
         """In the caller: return the global generator's state as plain data, without advancing it."""
         return None
+
+    def advance_random(self) -> None:
+        """In the caller: draw once from the global generator, as a loop would have, so that the next sweep differs."""
+        self.seed(zlib.crc32(repr(self.random_state()).encode()) >> 1)
+
+    def chosen_gpus(self) -> Sequence[int]:
+        """In the caller: return the GPUs that the program has picked in the framework's own way. Start nothing."""
+        return ()
 
     def capture(self) -> Any:
         """In the caller: return global settings that trials should inherit."""

@@ -19,7 +19,7 @@ def is_users(definition: Any) -> bool:
     """Tell a class or a function of the user's from one that its own package will register again."""
     module = str(getattr(definition, "__module__", ""))
     path = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = "-packages/" in path or path.startswith(sysconfig.get_path("stdlib"))
+    installed = f"-packages{os.sep}" in path or path.startswith(sysconfig.get_path("stdlib"))
     return module == "__main__" or (bool(path) and not installed)
 
 
@@ -47,14 +47,14 @@ class CapBreakers:
             settings.warn(f"{name} is unset in trials that have a memory cap, which it would lift.")
 
 
-def reveal_opening(kind: Any, flags: Callable[..., int]) -> None:
-    """Have a class that opens its first argument in C say so. `flags` gets its other arguments."""
-    initialize = kind.__init__
+def reveal_opening(kind: Any, flags: Callable[..., int], method: str = "__init__") -> None:
+    """Have a method that opens its first argument in C say so. `flags` gets its other arguments."""
+    original = getattr(kind, method)
 
-    @functools.wraps(initialize)
-    def revealing(self: Any, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(original)
+    def revealing(self: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], (str, bytes, os.PathLike)):
             sys.audit("open", os.fspath(args[0]), None, flags(*args[1:], **kwargs))
-        initialize(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
-    kind.__init__ = revealing
+    setattr(kind, method, revealing)

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
@@ -53,6 +53,12 @@ class JaxBackend(Backend):
             return
         if settings.world_size > 1:
             jax.config.update("jax_cuda_visible_devices", str(settings.rank))
+
+    def chosen_gpus(self) -> Sequence[int]:
+        import jax
+
+        device = jax.config.values.get("jax_default_device")
+        return [device.id] if getattr(device, "platform", "") == "gpu" else []
 
     def capture(self) -> Any:
         import jax

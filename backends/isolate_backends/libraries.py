@@ -41,6 +41,9 @@ class Random(Row):
     def random_state(self) -> Any:
         return random.getstate()
 
+    def advance_random(self) -> None:
+        random.random()
+
     def reduce(self, obj: Any, returning: bool) -> Any:
         return (getattr, (random, "_inst")) if obj is vars(random)["_inst"] else NotImplemented
 
@@ -158,6 +161,9 @@ class NumPyRandom(Row):
     def random_state(self) -> Any:
         state = self.lib.get_state(legacy=False)["state"]
         return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
+
+    def advance_random(self) -> None:
+        self.lib.random_sample()
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         return (getattr, (self.lib.mtrand, "_rand")) if obj is self.lib.mtrand._rand else NotImplemented
@@ -279,6 +285,16 @@ class OmegaConf(Row):
             return register(name, *args, **(kwargs | {"replace": True} if name in state else kwargs))
 
         self.lib.OmegaConf.register_new_resolver = staticmethod(register_again)
+
+
+class Hydra(Row):
+    module, carries = "hydra.core.hydra_config", ("hydra.main",)
+
+    def capture(self) -> Any:
+        return self.lib.HydraConfig.instance().cfg
+
+    def restore(self, state: Any) -> None:
+        self.lib.HydraConfig.instance().cfg = state
 
 
 class Absl(Row):
@@ -436,6 +452,7 @@ LIBRARIES = tuple(
         Matplotlib,
         Gymnasium,
         OmegaConf,
+        Hydra,
         Absl,
         Transformers,
         Helpers,

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import random
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from isolate import Backend, Fault, Settings, Usage
 
 from . import xla
-from .common import CapBreakers
+from .common import CapBreakers, reveal_opening
 
 _MIB = 1 << 20
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -47,7 +48,7 @@ class TensorFlowBackend(Backend):
         ),
         "tensorflow.*_parallelism_threads",
     )
-    _takes_its_cap = False
+    _takes_its_cap = _is_capped = False
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
         if settings.memory_limit:
@@ -63,6 +64,7 @@ class TensorFlowBackend(Backend):
                 tf.config.threading.set_intra_op_parallelism_threads(settings.threads)
             if "TF_NUM_INTEROP_THREADS" not in os.environ:
                 tf.config.threading.set_inter_op_parallelism_threads(min(2, settings.threads))
+        self._is_capped = bool(settings.memory_limit)
         if settings.gpus:
             at_once = bool(settings.memory_limit) and not settings.measuring
             self._takes_its_cap = _at_first_use(settings, at_once) and at_once
@@ -86,7 +88,7 @@ class TensorFlowBackend(Backend):
     def save_random(self) -> Callable[[], object]:
         import tensorflow as tf
 
-        seed, stream = self.random_state(), getattr(_eager_context(), "_rng", None)
+        seed, stream = getattr(_eager_context(), "_seed", None), getattr(_eager_context(), "_rng", None)
         state = stream and stream.getstate()
         generators = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
         generator, getter = getattr(generators, "global_generator", None), tf.random.get_global_generator
@@ -102,7 +104,25 @@ class TensorFlowBackend(Backend):
         return restore
 
     def random_state(self) -> Any:
-        return getattr(_eager_context(), "_seed", None)
+        seed, stream = (getattr(_eager_context(), name, None) for name in ("_seed", "_rng"))
+        if seed is None or stream is None or stream.getstate() == random.Random(seed).getstate():
+            return seed
+        return seed, stream.getstate()
+
+    def advance_random(self) -> None:
+        if stream := getattr(_eager_context(), "_rng", None):  # from which each operation gets its seed
+            stream.random()
+
+    def chosen_gpus(self) -> Sequence[int]:
+        import tensorflow as tf
+
+        if not (visible := _visible_gpus()) or visible == (present := tf.config.list_physical_devices("GPU")):
+            return ()
+        return [present.index(gpu) for gpu in visible]
+
+    def reveal_files(self) -> None:
+        if module := sys.modules.get("tensorflow.python.checkpoint.checkpoint"):
+            reveal_opening(module.TrackableSaver, lambda *_, **__: os.O_WRONLY, method="save")
 
     def capture(self) -> Any:
         import tensorflow as tf
@@ -114,6 +134,8 @@ class TensorFlowBackend(Backend):
             "eager": tf.config.functions_run_eagerly(),
             "soft placement": tf.config.get_soft_device_placement(),
             "jit": tf.config.optimizer.get_jit(),
+            "hidden": _visible_gpus() == [] and bool(tf.config.list_physical_devices("GPU")),
+            "growth": any((getattr(_eager_context(), "_memory_growth_map", None) or {}).values()),
         }
 
     def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
@@ -126,6 +148,11 @@ class TensorFlowBackend(Backend):
         tf.config.run_functions_eagerly(state["eager"])
         if state["soft placement"] != tf.config.get_soft_device_placement():
             tf.config.set_soft_device_placement(state["soft placement"])
+        if state["hidden"] and not is_started():
+            tf.config.set_visible_devices([], "GPU")
+        elif state["growth"] and not is_started() and not self._is_capped:
+            for gpu in tf.config.list_physical_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
         if state["jit"]:
             tf.config.optimizer.set_jit(state["jit"])
         if state["deterministic"]:
@@ -198,6 +225,14 @@ class TensorFlowBackend(Backend):
 def _eager_context() -> Any:
     module = sys.modules.get("tensorflow.python.eager.context")
     return module.context() if module else None
+
+
+def _visible_gpus() -> list[Any] | None:
+    """Return None unless the program has looked at its devices. Looking would start the driver."""
+    import tensorflow as tf
+
+    has_looked = getattr(_eager_context(), "_physical_devices", None) is not None
+    return list(tf.config.get_visible_devices("GPU")) if has_looked else None
 
 
 def is_started() -> bool:

@@ -11,6 +11,7 @@ import pickle
 import re
 import socket
 import sys
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -129,6 +130,21 @@ class TorchBackend(Backend):
 
         return bytes(torch.default_generator.get_state().tolist())
 
+    def advance_random(self) -> None:
+        import torch
+
+        torch.rand((), device="cpu", dtype=torch.float32)
+
+    def chosen_gpus(self) -> Sequence[int]:
+        import torch
+
+        modes = torch.overrides._get_current_function_mode_stack()
+        default = next((mode.device for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None)
+        if default is not None and default.type == "cuda" and default.index:
+            return [default.index]
+        # The first GPU is current by default, so it shows no choice.
+        return [index] if torch.cuda.is_initialized() and (index := torch.cuda.current_device()) else []
+
     def capture(self) -> Any:
         return torch_settings.read()
 
@@ -189,6 +205,11 @@ class TorchBackend(Backend):
         import torch
 
         kind = type(obj)
+        if isinstance(obj, torch.Tensor) and not returning and any(hooks := _hooks_of(obj)):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that PyTorch's own pickling drops them
+                make, arguments = obj.__reduce_ex__(5)[:2]
+            return make, arguments, hooks, None, None, _add_hooks
         if kind is torch.Tensor and _is_small_view(obj, returning):
             # Plain pickle would write the whole storage of a view.
             return _same, (obj.detach().cpu().clone().requires_grad_(obj.requires_grad),)
@@ -307,6 +328,18 @@ def _host_rendezvous(fd: int) -> None:
             **server,
         )
         _kept_alive.append(store)
+
+
+def _hooks_of(tensor: Any) -> list[list[Any]]:
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return [list((getattr(tensor, name, None) or {}).values()) for name in names]
+
+
+def _add_hooks(tensor: Any, hooks: list[list[Any]]) -> None:
+    for hook in hooks[0]:
+        tensor.register_hook(hook)
+    for hook in hooks[1]:
+        tensor.register_post_accumulate_grad_hook(hook)
 
 
 def _is_small_view(tensor: Any, returning: bool) -> bool:

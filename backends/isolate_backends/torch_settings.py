@@ -81,7 +81,8 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
         },
         **{
             kernel: (getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"))
-            for kernel in ("flash", "math", "mem_efficient")
+            for kernel in ("flash", "math", "mem_efficient", "cudnn")
+            if hasattr(cuda, f"{kernel}_sdp_enabled")
         },
     }
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._backend import Backend
 from .._shipping import functions, places, surroundings
-from .._shipping.module_state import Entries, ModuleState, refill
-from .._wire.messages import Entry, State
+from .._shipping.entries import Entries, Entry
+from .._shipping.module_state import ModuleState, refill
+from .._shipping.remarks import Remark
+from .._wire.messages import Path, State
 from . import environment
 from .imports import ImportHook
-
-if TYPE_CHECKING:
-    from .._shipping.provenance import Provenance
 
 
 class Carried:
@@ -30,17 +28,19 @@ class Carried:
         imports: ImportHook,
         backends: Sequence[Backend],
         caller_environment: Mapping[str, str],
-        warn: Callable[[str], None],
+        ask_reference: Callable[[Path], int | None],
+        differs: Callable[[Remark], None],
     ) -> None:
         self._entries = Entries(state)
-        self._modules = ModuleState(self._entries, backends, self._provenance, warn)
-        self.find = self._modules.find
+        self._modules = ModuleState(self._entries, backends, self._reference, differs)
+        self.find, self.own_generators = self._modules.find, self._modules.own_generators
+        self.answers: dict[Path, int | None] = {}  # of the reference import
+        self._ask_reference = ask_reference
         self._imports = imports
         self._backends = backends
         self._caller_environment = caller_environment
-        self._warn = warn
+        self._differs = differs
         self._awaited: set[str] = set()
-        self._known: Provenance | None = None
         self._is_loaded = False
 
     @property
@@ -77,19 +77,19 @@ class Carried:
             if entry and (not earlier or entries.has_changed(entry, earlier, old or None)):
                 self._imports.when_imported(backend.module, functools.partial(self._restore, backend))
         for module, assigned in entries.assigned.items():
-            before = {entry[0]: entry for entry in earlier.assigned.get(module, ())} if earlier else {}
+            before = {entry.path: entry for entry in earlier.assigned.get(module, ())} if earlier else {}
             for entry in assigned:
-                if not earlier or entries.has_changed(entry, earlier, before.get(entry[0])):
+                if not earlier or entries.has_changed(entry, earlier, before.get(entry.path)):
                     self._imports.when_imported(module, functools.partial(self._assign, entries, entry))
         for name in entries.state.imports:
             with contextlib.suppress(ImportError):  # the function may well do without it, on another machine
                 importlib.import_module(name)
         main = vars(sys.modules["__main__"])
         for name, entry in entries.by_name.items():
-            if entry[0][1]:
+            if entry.path[1]:
                 main["__getattr__"] = self._global
             elif not earlier or entries.has_changed(entry, earlier, earlier.by_name.get(name)):
-                with self._saying(f"The script's {name}"):
+                with self._saying(f"The script's {name}", name):
                     value = entries.load(entry, self.find)
                     main[name] = value if earlier else main.get(name, value)
 
@@ -100,13 +100,13 @@ class Carried:
 
     def _restore(self, backend: Backend) -> None:
         if entry := self._entries.libraries.get(backend.name):
-            with self._saying(f"The caller's settings of {backend.name}"):
+            with self._saying(f"The caller's settings of {backend.name}", backend.name):
                 backend.restore(self._entries.load(entry, self.find))
 
     def _assign(self, entries: Entries, entry: Entry) -> None:
-        module, steps, in_place, place = entry[0]
+        module, steps, in_place, place = entry.path
         name = ".".join(str(key) for _, key in steps)
-        with self._saying(f"{place}: {module}.{name}"):
+        with self._saying(f"{place}: {module}.{name}", module.partition(".")[0]):
             value = entries.load(entry, self.find)
             holder = functools.reduce(places.follow, steps[:-1], sys.modules[module])
             own = places.MISSING
@@ -120,27 +120,17 @@ class Carried:
                 )
 
     @contextlib.contextmanager
-    def _saying(self, what: str) -> Any:
+    def _saying(self, what: str, name: str) -> Any:
         try:
             yield
         except Exception as error:
-            self._warn(
+            text = (
                 f"{what} could not be set in a trial ({type(error).__name__}: {error}). Fix: set it inside the "
                 "function, or in one that you pass as initializer=."
             )
+            self._differs(Remark((name,), text))
 
-    def _provenance(self) -> Provenance:
-        from .._shipping.provenance import Provenance  # few workers need it
-
-        self._known = self._known or Provenance(
-            self._imports.source_of, self._entries.state.texts, self._differs
-        )
-        return self._known
-
-    def _differs(self, variable: str) -> bool:
-        if not variable.isidentifier():
-            return False
-        elsewhere = self._entries.state.on_cluster  # the caller's variables are not known there
-        return os.environ.get(variable) != self._caller_environment.get(variable) or (
-            elsewhere and variable.isupper() and variable in os.environ
-        )
+    def _reference(self, path: Path) -> int | None:
+        if path not in self.answers:
+            self.answers[path] = self._ask_reference(path)
+        return self.answers[path]

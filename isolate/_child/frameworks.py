@@ -35,7 +35,7 @@ class Frameworks:
         self.backends = backends
         self._chosen = chosen
         self._settings = settings
-        self._active: list[Backend] = []
+        self.active: list[Backend] = []
         self._seeds = seeds
 
     def environment(self) -> dict[str, str | None]:
@@ -52,11 +52,11 @@ class Frameworks:
         if _others_may_draw():  # it would undo their draws too
             yield
             return
-        restorers = [backend.save_random() for backend in self._active]
+        restorers = [backend.save_random() for backend in self.active]
         try:
             yield
         finally:
-            for backend in self._active[len(restorers) :]:
+            for backend in self.active[len(restorers) :]:
                 backend.seed(self._seeds(backend.name))
             for restore in restorers:
                 restore()
@@ -65,29 +65,29 @@ class Frameworks:
         if any(backend is chosen for chosen in self._chosen):
             backend.configure(self._settings)
         backend.seed(self._seeds(backend.name))
-        self._active.append(backend)
+        self.active.append(backend)
 
     def seed(self, seeds: Seeds) -> None:
         self._seeds = seeds
-        for backend in self._active:
+        for backend in self.active:
             backend.seed(seeds(backend.name))
 
     def random_states(self) -> dict[str, str]:
-        return {backend.name: repr(backend.random_state()) for backend in self._active}
+        return {backend.name: repr(backend.random_state()) for backend in self.active}
 
     def begin(self) -> None:
-        for backend in self._active:
+        for backend in self.active:
             backend.begin()
 
     def finish(self) -> None:
-        for backend in self._active:
+        for backend in self.active:
             backend.finish()
 
     def usage(self) -> Usage | None:
         if not self._settings.gpus:
             return None
         try:
-            used = [usage for backend in self._active if (usage := backend.usage())]
+            used = [usage for backend in self.active if (usage := backend.usage())]
         except Exception:  # after a sticky CUDA error every call fails; the trial's own error matters more
             return None
         if len(used) > 1:

@@ -9,6 +9,7 @@ import contextlib
 import io
 import os
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -46,10 +47,13 @@ class _Files:
         return not any(path == made or path.startswith(made + os.sep) for made in self._made)
 
     def open(self, real: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        if not (
-            set(mode) & set("wxa") and "+" not in mode and self._is_old(file, {}) and os.path.isfile(file)
-        ):
+        if not (set(mode) & set("wxa") and self._is_old(file, {}) and os.path.isfile(file)):
             return real(file, mode, *args, **options)
+        if set(mode) >= set("b+"):  # it may be mapped next, and then the caller's map takes its place
+            self._muted.append(
+                (weakref.ref(spare := tempfile.TemporaryFile()), os.path.abspath(file), spare.fileno())
+            )
+            return spare
         # What the import writes is in the file already. What the trial writes goes after it.
         opened = real(file, mode.replace("w", "a").replace("x", "a"), *args, **options)
         self._muted.append((weakref.ref(opened), os.path.abspath(file), opened.fileno()))
@@ -72,5 +76,5 @@ class _Files:
 
 
 def _redirect(fd: int, path: str) -> None:
-    with io.FileIO(path, "a") as other:
+    with io.FileIO(path, "a+") as other:
         os.dup2(other.fileno(), fd, inheritable=False)

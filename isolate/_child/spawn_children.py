@@ -55,6 +55,7 @@ class Inheritance:
             self._sources._replace(texts=_inline(self._sources.texts)),
             self._backends,
             self._environment,
+            self._carried.answers,
         )
 
 
@@ -62,15 +63,22 @@ def _inline(pieces: Pieces) -> Pieces:
     return Pieces.of([memoryview(piece) for piece in pieces.open()], sys.maxsize)
 
 
-def _inherit(state: State, sources: Sources, packed: Parcel, environment: Mapping[str, str]) -> Inheritance:
-    def silent(text: str) -> None:
+def _inherit(
+    state: State,
+    sources: Sources,
+    packed: Parcel,
+    environment: Mapping[str, str],
+    answers: Mapping[Any, int | None],
+) -> Inheritance:
+    def silent(text: object) -> None:
         """The trial has said it."""
 
     imports = ImportHook(sources, set(), silent)
     imports.around_repeated = sparing_files
     patches.serve_spawned_children(imports.when_imported)
     backends: Sequence[Backend] = parcel.unpack(packed)[0]
-    carried = Carried(state, imports, backends, environment, silent)
+    carried = Carried(state, imports, backends, environment, answers.get, silent)
+    carried.answers.update(answers)
     carried.begin()
     carried.loaded()
     return Inheritance(carried, sources, packed, environment, silent)

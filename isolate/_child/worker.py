@@ -22,8 +22,10 @@ from .._errors import PACKAGE_FOLDER, IsolateError
 from .._host import origins, tree
 from .._shipping import bindings, functions, pickling
 from .._shipping.parcel import unpack
+from .._shipping.remarks import Remark
 from .._system import files, stacks
 from .._wire import messages
+from .._wire.changes import Change
 from .._wire.channel import Channel
 from .._wire.frames import End
 from .._wire.sightings import Watched
@@ -37,6 +39,7 @@ from .observer import Observer
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
 from .title import set_title
+from .watching import Watch
 
 
 def main(
@@ -196,7 +199,9 @@ class Worker:
         self._observer.extend(imports.when_imported, backends)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
-        self._carried = Carried(job.state, imports, backends, job.environment, self._warn)
+        self._carried = Carried(
+            job.state, imports, backends, job.environment, self._ask_reference, self._differs
+        )
         inheritance = Inheritance(self._carried, job.sources, job.backends, job.environment, self._warn)
         patches.send_with_processes(imports.when_imported, inheritance)
         self._carried.begin()
@@ -252,16 +257,20 @@ class Worker:
         # The caller's filters are in force, and it made these imports before it set them.
         with bindings.keeping(self._initialized), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return (*unpack(run.call, self._carried.find), self._function)[:3]
+            *own, args, kwargs = unpack(run.call, self._carried.find)
+        return args, kwargs, own[0] if own else self._function
 
     def _attempt(self, run: messages.Run, first: bool) -> messages.Returned:
         frameworks, stage, data, raised, concluded = self._frameworks, "loading", None, None, False
+        changes: tuple[Change, ...] = ()
         try:
             args, kwargs, function = self._load(run, first)
             if run.seed is not None or not (first or self._seeds_itself):
                 frameworks.seed(self._seeds(run))
             if not first:
                 frameworks.begin()
+            given = {"function": function, "args": args, "kwargs": {**self._fixed, **kwargs}}
+            watch = Watch(run.watched, given, frameworks.active, self._carried.own_generators)
             stage = "running"
             try:
                 value = function(*args, **{**self._fixed, **kwargs})
@@ -271,6 +280,7 @@ class Worker:
                 if os.getpid() != self._pid:
                     _end_forked_child()
             frameworks.finish()
+            changes = watch.changes()
             stage = "returning"
             data = pickling.dumps(value, frameworks.backends)
         except BaseException as error:
@@ -283,7 +293,7 @@ class Worker:
             overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
         peak, refused = (usage.peak, usage.refused) if usage else (None, False)
         suits = self._early.ended(failed=raised is not None) and not refused
-        return messages.Returned(data, raised, peak, overhead, concluded, suits, refused)
+        return messages.Returned(data, raised, peak, overhead, concluded, suits, refused, changes)
 
     def _describe(self, error: BaseException, stage: str) -> messages.Raised:
         at, frames = time.monotonic(), error.__traceback__
@@ -320,6 +330,18 @@ class Worker:
             self._warned.add(text)
             self.send(messages.Warn(text))
 
+    def _differs(self, remark: Remark) -> None:
+        """End the trial, where an exception could be caught by the import that led here."""
+        if not remark.is_allowed(self._setup.job.may_differ) and os.getpid() == self._pid:
+            self.send(messages.Returned(None, self._describe(remark.error(), "loading"), None, None))
+            script.flush_output()
+            os._exit(0)
+
+    def _ask_reference(self, path: messages.Path) -> Any:
+        with contextlib.suppress(IsolateError):  # in a child, which has no channel
+            return self.ask(path, is_for_reference=True)
+        return None
+
     def _restart(self, package: str | None) -> None:
         if os.getpid() == self._pid:
             self.send(messages.Stale(package))
@@ -331,13 +353,15 @@ class Worker:
                 self._observer.reporting()
             self.send(messages.Report(metrics))
 
-    def ask(self, question: Any) -> Any:
+    def ask(self, question: Any, is_for_reference: bool = False) -> Any:
         if os.getpid() != self._pid:
             raise IsolateError("only the trial's own process can use its Optuna trial, not a child of it")
         with self._receiving:
             if not self._running:
                 raise IsolateError("this trial has ended")
-            self.send(messages.Question(pickling.dumps(question, self._frameworks.backends)))
+            self.send(
+                messages.Question(pickling.dumps(question, self._frameworks.backends), is_for_reference)
+            )
             answer = self._channel.receive()
         if type(answer) is not messages.Answer:
             os._exit(1)  # the caller is gone

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._display.interrupt import KEPT, PlainInterrupt
 from .._display.sweep_error import sweep_error
-from .._errors import DeviceError, SerializationError, TrialCancelled, TrialFailed
+from .._errors import DeviceError, SerializationError, StateError, TrialCancelled, TrialFailed
 from .._host.collector import collector_paused
 from .._options import MapOptions, parse, takes
 from .._results import latest
@@ -51,7 +51,7 @@ def map(fn: Callable[..., _T], param_grid: Any, **options: Unpack[MapOptions]) -
     Sweep.check(settings, (_varying(point, constants) for point in points) if constants else points)
     with PlainInterrupt(KEPT), contextlib.ExitStack() as owner:
         gathered = _Gathered(points)
-        owner.callback(gathered.publish)  # runs last, and even if a second Ctrl-C cuts the stop short
+        owner.push(gathered.publish)  # runs last, and even if a second Ctrl-C cuts the stop short
         sweep = gathered.sweep = Sweep(owner, settings, fn, constants=constants, total=len(points))
         sizes = [sweep.sizes_of(*item) for item in enumerate(points)] if settings.by_point else []
         sweep.expect(_numbered(points))
@@ -131,11 +131,13 @@ class _Gathered:
         self._why = "was never started"
         self._results: Results | None = None
 
-    def publish(self) -> None:
+    def publish(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self.sweep:
             latest.results = self.results
             if self.sweep.closed:
                 self._collect()  # and so let go of the sweep's data
+            if isinstance(error, StateError):
+                error.results = self.results()
 
     def _collect(self) -> None:
         if sweep := self.sweep:

@@ -16,7 +16,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .._display.interrupt import PlainInterrupt
-from .._errors import SerializationError, TrialCancelled, TrialError
+from .._errors import SerializationError, StateError, TrialCancelled, TrialError
 from .._options import Options, PoolOptions, Request, SizeOptions, parse, takes
 from .._results.results import Trial
 from .._sweep.interrupts import interrupt_deferred
@@ -119,7 +119,7 @@ class _Dispatcher:
         future: Future[Any] = waits.Future()
         try:
             call = self.sweep.prepare(fn, point_of(args, kwargs), args, kwargs, sized)
-        except SerializationError as error:
+        except (SerializationError, StateError) as error:
             future.set_exception(error)
             return future
         with self._lock:
@@ -191,14 +191,20 @@ class _Dispatcher:
                     self._settle(event)
                 elif isinstance(event, Vacancy):
                     vacancy = event
-            while ready := self._take(vacancy):
-                call, future = ready
-                if future.set_running_or_notify_cancel():
-                    self._running[call.number] = future
-                    sweep.start(call)
-                    vacancy = None
-                else:
-                    sweep.withdraw(call)
+                del event  # it holds a call's arguments and its value
+            vacancy = self._start_ready(vacancy)
+
+    def _start_ready(self, vacancy: Vacancy | None) -> Vacancy | None:
+        """Returns the vacancy if it is still open. Apart from `_serve`, whose variables would keep a call alive."""
+        while ready := self._take(vacancy):
+            call, future = ready
+            if future.set_running_or_notify_cancel():
+                self._running[call.number] = future
+                self.sweep.start(call)
+                vacancy = None
+            else:
+                self.sweep.withdraw(call)
+        return vacancy
 
     def _take(self, vacancy: Vacancy | None) -> tuple[Call, Future[Any]] | None:
         """Remove the oldest call that need not wait any longer."""
@@ -217,6 +223,9 @@ class _Dispatcher:
 
     def _settle(self, trial: Trial) -> None:
         future, error = self._running.pop(trial.index), trial.error
+        if difference := self.sweep.differences.pop(trial.index, None):
+            future.set_exception(difference)
+            return
         if error is None:
             future.set_result(trial.value)
             return

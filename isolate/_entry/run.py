@@ -18,7 +18,7 @@ from .._command import program, shell_lines, template
 from .._command.command import Command
 from .._command.metrics import checked
 from .._command.plan import environment_of
-from .._errors import IsolateError, TrialCancelled
+from .._errors import IsolateError, StateError, TrialCancelled
 from .._options import Options, parse, spelt
 from .._record.status import status_of_results
 from .._results.results import Results, SweepError, Trial
@@ -90,6 +90,9 @@ def _run(args: argparse.Namespace) -> int:
                 results = run_sweep(command, [point for _, point in points], **given)
     except SweepError as error:
         results = error.results
+    except StateError as error:
+        _refuse(error)
+        return 1
     except KeyboardInterrupt:
         results, interrupted = last_results() or Results(), True
     except (IsolateError, OSError) as error:

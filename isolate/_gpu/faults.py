@@ -32,6 +32,18 @@ _FAULTS = {
 }
 
 
+_NO_SUCH_GPU = re.compile(r"invalid device ordinal|CUDA_ERROR_INVALID_DEVICE|on CUDA device \d+ but")
+
+
+def advice_on(text: str) -> str:
+    if not _NO_SUCH_GPU.search(text):
+        return ""
+    return (
+        "A trial sees only its own GPU, which is cuda:0 there. Fix: use isolate.device() in place of a GPU's "
+        "number, and choose GPUs with devices=."
+    )
+
+
 def of_text(text: str) -> Fault | None:
     return next((fault for pattern, fault in _FAULTS.items() if pattern.search(text)), None)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import glob
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -15,11 +16,6 @@ from .._system import conventions
 _users: dict[str, tuple[int, bool]] = {}  # each module's id, and whether it is the user's
 _PACKAGES = [f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist")]
 _DEPENDENCIES = ("cloudpickle", "psutil", "pynvml", "tblib")
-# Words in the names of calls that ask about the process, in any library.
-PROCESS = re.compile(
-    r"(?i)cuda|gpu|nvml|nvidia-smi|device|accelerator|strategy|(?<![a-z])(?:rank|pid|node|current)(?![a-z])|getp?pid"
-    r"|world_size|process_(?:index|count)|is_main|is_master|hostname|uname|cpu_count|affinity|num_threads|default_backend"
-)
 
 
 @functools.cache
@@ -33,7 +29,24 @@ def installed_folders() -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1 << 14)
 def is_installed_path(path: str) -> bool:
     path = os.path.normcase(os.path.join(path, ""))
-    return path.startswith(installed_folders()) or any(name in path for name in _PACKAGES)
+    if path.startswith(installed_folders()) or any(name in path for name in _PACKAGES):
+        return True
+    roots = (
+        os.path.normcase(os.path.join(os.path.abspath(root), ""))
+        for root in sys.path
+        if isinstance(root, str)
+    )
+    return any(path.startswith(root) and path.startswith(_installed_into(root)) for root in roots)
+
+
+@functools.cache
+def _installed_into(root: str) -> tuple[str, ...]:
+    """Return what `pip install --target`, or a cluster's module system, has put into a folder on the path."""
+    tops: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(root), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
+            tops.update(line.partition(",")[0].partition("/")[0].strip() for line in lines)
+    return tuple(os.path.normcase(os.path.join(root, top, "")) for top in tops - {"", "..", "__pycache__"})
 
 
 def location(module: object) -> str | None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._display.sweep_error import debug_advice, other_failures
-from .._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from .._errors import StateError, TrialCancelled, TrialCrashed, TrialError, TrialFailed
 from .._results import latest
 from .._results.results import Results, SweepError, Trial
 from .._sweep.interrupts import interrupt_deferred
@@ -75,6 +75,9 @@ class Driver:
                 self._loop()
             except BaseException as error:
                 reason = f"the study ended with {type(error).__name__}"
+                if isinstance(error, StateError):
+                    owner.close()
+                    error.results = _results(self._ended)
                 raise
 
     def _loop(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import hashlib
-import io
 import json
 import math
 import pathlib
@@ -100,7 +99,9 @@ class ParameterPacker:
         shown = simplifier.run(value)
         if not simplifier.exact:
             with contextlib.suppress(Exception):  # then its text has to do
-                _ByName(file := _Limited(), self._backends, returning=True).dump(value)
+                _ByName(file := pickling.Limited(LARGEST_PARAMETER), self._backends, returning=True).dump(
+                    value
+                )
                 digest = hashlib.sha256(data := file.getvalue()).hexdigest()
                 pickles[digest] = data
         if id(value) in self._constants:
@@ -113,10 +114,3 @@ class _ByName(pickling.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         return NotImplemented if isinstance(obj, (type, FunctionType)) else super().reducer_override(obj)
-
-
-class _Limited(io.BytesIO):
-    def write(self, data: Any, /) -> int:
-        if self.tell() + memoryview(data).nbytes > LARGEST_PARAMETER:
-            raise OverflowError
-        return super().write(data)

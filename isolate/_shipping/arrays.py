@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import mmap
 import os
+import socket
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from .._wire.pieces import LARGE
 
 
-def reduce_array(array: Any, returning: bool, remarks: list[str]) -> Any:
+class Window(NamedTuple):
+    """The file whose memory an array shares."""
+
+    path: str
+    mode: str
+    offset: int
+    identity: tuple[str, int]  # the machine and the inode: another file may take its path
+
+
+def reduce_array(array: Any, returning: bool) -> Any:
     numpy = sys.modules["numpy"]
-    if not returning and array.size and (found := window(array, remarks)):
+    if not returning and array.size and (found := window(array)):
         return _reopen, (*found, type(array), array.shape, array.dtype, array.strides)
     if type(array) is numpy.memmap and not returning:
         return numpy.asarray, (numpy.asarray(array),)
@@ -23,44 +33,60 @@ def reduce_array(array: Any, returning: bool, remarks: list[str]) -> Any:
     return NotImplemented
 
 
-def window(array: Any, remarks: list[str]) -> tuple[str, str, int] | None:
-    """Return the file whose memory the array shares, the mode to open it in, and the array's offset."""
+def window(array: Any) -> Window | None:
     numpy, whole = sys.modules["numpy"], array
     while isinstance(whole.base, numpy.ndarray):
         whole = whole.base
-    if not isinstance(mapping := getattr(whole.base, "obj", whole.base), mmap.mmap):
+    if not isinstance(getattr(whole.base, "obj", whole.base), mmap.mmap):
         return None
+    mapped = _mapping_at(array.ctypes.data) if psutil.LINUX else None
     if isinstance(whole, numpy.memmap) and whole.filename:
         path, start = os.fspath(whole.filename), whole.ctypes.data - whole.offset
         mode = {"w+": "r+"}.get(whole.mode, whole.mode)
-    elif psutil.LINUX:
-        path, start, mode = _mapping_at(array.ctypes.data)
-    else:  # nothing tells its file, and only its repr tells its access
-        path, start, mode = "", 0, "c" if "ACCESS_COPY" in repr(mapping) else "r+"
-    if mode != "c" and os.path.isfile(path):
-        return path, mode if array.flags.writeable else "r", array.ctypes.data - start
-    if mode == "r+" and array.flags.writeable:
-        remarks.append(
-            "An array in shared memory that has no file reaches each trial as a copy, so what trials write to "
-            "it is lost. Fix: return the values, use numpy.memmap, or make the array inside the trial from a "
-            "multiprocessing.shared_memory.SharedMemory."
-        )
-    return None
+    elif mapped and mapped.is_writable:
+        path, start, mode = mapped.path, mapped.start, "r+"
+    else:
+        return None
+    is_replaced = mapped is not None and mapped.path.endswith(" (deleted)")
+    if mode == "c" or is_replaced or not os.path.isfile(path):
+        return None
+    identity = socket.gethostname(), os.stat(path).st_ino
+    return Window(path, mode if array.flags.writeable else "r", array.ctypes.data - start, identity)
 
 
-def _mapping_at(address: int) -> tuple[str, int, str]:
+class _Mapping(NamedTuple):
+    path: str
+    start: int  # where the file's first byte would be
+    is_writable: bool
+
+
+def _mapping_at(address: int) -> _Mapping | None:
+    """Return the shared mapping that has this address."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         for span, rights, offset, _, _, *path in (line.rstrip("\n").split(None, 5) for line in maps):
             low, high = (int(edge, 16) for edge in span.split("-"))
-            if low <= address < high and rights == "rw-s":
-                return "".join(path), low - int(offset, 16), "r+"
-    return "", 0, "c"
+            if low <= address < high and rights.endswith("s"):
+                return _Mapping("".join(path), low - int(offset, 16), rights == "rw-s")
+    return None
 
 
-def _reopen(path: str, mode: str, offset: int, kind: Any, shape: Any, dtype: Any, strides: Any) -> Any:
+def _reopen(
+    path: str,
+    mode: str,
+    offset: int,
+    identity: tuple[str, int],
+    kind: Any,
+    shape: Any,
+    dtype: Any,
+    strides: Any,
+) -> Any:
     import numpy
 
     file = numpy.memmap(path, mode=mode)
+    if identity[0] == socket.gethostname() and identity[1] != os.stat(path).st_ino:
+        raise OSError(
+            f"{path} was replaced after the sweep began, so it no longer has the data that the caller maps"
+        )
     array = numpy.ndarray.__new__(kind, shape, dtype, file, offset, strides)
     if kind is numpy.memmap:
         vars(array).update(vars(file), offset=offset)
@@ -72,4 +98,4 @@ def is_shared(array: Any) -> bool:
     if callable(ask := getattr(array, "is_shared", None)):
         return bool(ask()) and not getattr(array, "is_cuda", False)
     numpy = sys.modules.get("numpy")
-    return bool(numpy and isinstance(array, numpy.ndarray) and window(array, []))
+    return bool(numpy and isinstance(array, numpy.ndarray) and window(array))

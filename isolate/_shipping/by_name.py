@@ -14,6 +14,7 @@ from .functions import is_the_scripts
 
 _ANY = {"globals", "eval", "exec"}
 _LOADERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
+_FINDERS = {"instantiate", "get_class", "get_method", "get_object", "locate", "import_module", "resolve_name"}
 _SHELLS = re.compile(r"In|Out|exit|quit|get_ipython|open|_+|_i+|_i?\d+|_[iod]h|__\w+__")
 
 
@@ -51,4 +52,6 @@ def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[
     }
     found |= classes_here if "__subclasses__" in names else set()
     late = classes_here if names & _LOADERS else set()  # a saved object may be of one of them
+    if names & _FINDERS:  # a config names them, as in `_target_: __main__.Wide`
+        late |= classes_here | {name for name, value in main.items() if is_the_scripts(value)}
     return {name: value for name, value in main.items() if name in found | late}, late - found

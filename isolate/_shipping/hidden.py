@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import gc
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +15,46 @@ CACHED: Any = type(functools.lru_cache(len))
 Calls = list[tuple[tuple[Any, ...], dict[str, Any], Any]]  # arguments, keywords and the result
 
 
+# A cache of such a function holds a device, a rank or a pid. No import shows that, so here the words decide.
+_PROCESS = re.compile(
+    r"(?i)cuda|gpu|nvml|nvidia-smi|device|accelerator|strategy|(?<![a-z])(?:rank|pid|node|current)(?![a-z])|getp?pid"
+    r"|world_size|process_(?:index|count)|is_main|is_master|hostname|uname|cpu_count|affinity|num_threads|default_backend"
+)
+
+
+def asks_its_process(cached: Any) -> bool:
+    code = getattr(cached.__wrapped__, "__code__", None)
+    texts = (text for text in code.co_consts if isinstance(text, str) and text.isupper()) if code else ()
+    return any(map(_PROCESS.search, (*(code.co_names if code else ()), *texts)))
+
+
 def cached_calls(cached: Any) -> Calls:
-    """Return what `functools.lru_cache` holds. Only the collector can see its keys."""
+    """Return what `functools.lru_cache` holds, without calling it. Only the collector can see that."""
     if not cached.cache_info().currsize or cached.cache_parameters()["typed"]:
         return []
-    tables = [part for part in gc.get_referents(cached) if type(part) is dict and part is not vars(cached)]
     calls = []
-    for key in list(tables[-1]) if tables else ():
+    for key, result in _held_by(cached):
         parts = key if type(key) is tuple else (key,)
-        mark = next((at for at, part in enumerate(parts) if type(part) is object), len(parts))
-        args, kwargs = parts[:mark], dict(zip(parts[mark + 1 :: 2], parts[mark + 2 :: 2], strict=False))
-        calls.append((args, kwargs, cached(*args, **kwargs)))
+        mark = next((at for at, part in enumerate(parts) if part is _keywords_mark()), len(parts))
+        calls.append(
+            (parts[:mark], dict(zip(parts[mark + 1 :: 2], parts[mark + 2 :: 2], strict=True)), result)
+        )
     return calls
+
+
+def _held_by(cached: Any) -> list[tuple[Any, Any]]:
+    parts = gc.get_referents(cached)
+    table = [part for part in parts if type(part) is dict and part is not vars(cached)][-1]
+    if cached.cache_parameters()["maxsize"] is None:
+        return list(table.items())
+    link = type(next(iter(table.values())))  # each shows as its key, its result and its type
+    return [(parts[at - 2], parts[at - 1]) for at, part in enumerate(parts) if part is link][: len(table)]
+
+
+@functools.cache
+def _keywords_mark() -> object:
+    (probe := functools.cache(lambda name: None))(name=0)
+    return _held_by(probe)[0][0][0]
 
 
 def cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -51,7 +80,7 @@ def fill(cached: Any, calls: Calls) -> Any:
 def steps(value: Any) -> list[str]:
     """Return the names under which `read` and `write` get at this object's hidden state."""
     if type(value) is CACHED:
-        return ["__cache__"] if value.cache_info().currsize else []
+        return ["__cache__"] if value.cache_info().currsize and not asks_its_process(value) else []
     if type(value) is contextvars.ContextVar:
         return ["__context__"] if value in contextvars.copy_context() else []
     return ["__overloads__"] if callable(value) and read(value, "__overloads__") else []

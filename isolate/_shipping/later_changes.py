@@ -9,6 +9,7 @@ from typing import Any
 from .._host import origins
 from . import code, places
 from .pickling import is_plain
+from .remarks import Remark
 
 
 class LaterChanges:
@@ -26,16 +27,17 @@ class LaterChanges:
                         if (text := _text(namespace[name])) is not None:
                             self._watched[id(namespace), name] = fn, namespace, text
 
-    def find(self) -> Iterator[str]:
+    def find(self) -> Iterator[Remark]:
         for key, (fn, namespace, text) in list(self._watched.items()):
             if _text(namespace.get(name := key[1])) != text:
                 del self._watched[key]
                 reads = namespace is not fn.__globals__ or name in code.global_names(fn.__code__)
                 if reads and name not in code.operands(fn.__code__, "STORE_GLOBAL"):
-                    yield (
+                    yield Remark(
+                        (name,),
                         f"{fn.__code__.co_filename}, line {fn.__code__.co_firstlineno}: {fn.__name__}() reads "
                         f"`{name}`, which has changed since the sweep began. Trials keep the value that it had then. "
-                        "Fix: put it in the point; with Optuna, read trial.study.user_attrs."
+                        "Fix: put it in the point; with Optuna, read trial.study.user_attrs.",
                     )
 
 

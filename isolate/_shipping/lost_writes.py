@@ -1,79 +1,150 @@
-"""Finding what a function stores outside itself for others to read. A trial stores it in its own copy."""
+"""Whether a change that a trial was seen to make to its own copy of a value would have mattered in a loop.
+
+| The trial                                                                    | Outcome    |
+| Filled, rebound or advanced what the caller or a later trial reads           | StateError |
+| Overwrote a setting, reset something before using it, or filled a cache      | Nothing    |
+| Trained a model that the caller uses afterwards                              | A warning  |
+
+The trial tells what changed. The text tells only who reads it, and which line to name.
+"""
 
 from __future__ import annotations
 
 import ast
 import functools
 import sys
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 from .._host import origins
+from .._wire.changes import Change, Target
 from . import code, program, writes
 from .arrays import is_shared
-from .places import MISSING, fields
-from .program import FUNCTIONS, Text
-from .writes import Write, spelling
-
-_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
-
-
-def find(functions: Sequence[FunctionType], entry: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a warning for each variable. `functions` are those that `entry` may call."""
-    functions = _without_other_methods(functions, code.underlying(entry))
-    called = {id(fn) for fn in functions}
-    queue = [(fn, _passed(entry, fn, fixed)) for fn in functions]
-    said: set[str] = set()
-    for turn, (fn, passed) in enumerate(queue):
-        assigned = code.operands(fn.__code__, "STORE_GLOBAL")
-        own = {name for part in code.nested(fn.__code__) for name in (*part.co_varnames, *part.co_cellvars)}
-        outer = {name: fn.__globals__.get(name, MISSING) for name in code.names(fn.__code__) - own}
-        outer |= code.closure(fn) | passed
-        stores = code.has(fn.__code__, *_STORES)
-        copied = [value for value in outer.values() if _is_copied(value)]
-        if not assigned and not (stores and (copied or fn.__closure__)) and all(map(_is_definition, copied)):
-            continue  # which spares parsing its file
-        text, node = program.definition(fn.__code__)
-        is_handed_on = turn >= len(functions)
-        if node and not is_handed_on:
-            queue += [call for call in _handed_on(node, outer) if id(call[0]) in called]
-        for write in writes.of(node) if node else ():
-            # A helper that is handed the object may be given a trial's own elsewhere, so only growth counts.
-            if write.variable in said or (is_handed_on and write.kind != "accumulates"):
-                continue
-            rebinds = write.variable in (*assigned, *fn.__code__.co_freevars)
-            lost = _changes_a_copy(write, outer) if write.holder else rebinds
-            if lost and _is_missed(write, text, functions, write.variable in passed):
-                said.add(write.variable)
-                yield (
-                    f"{text.place(write.target)}: {fn.__name__}() changes `{write.spelling}`, but each trial has "
-                    "its own copy, so neither the caller nor later trials see the change. Fix: have the function "
-                    f"return what it found{', or use trial.set_user_attr' if 'optuna' in sys.modules else ''}, "
-                    "and compare or collect it in the caller."
-                )
+from .pickling import SCALARS
+from .places import MISSING
+from .readers import Read, Readers
+from .remarks import Remark
+from .writes import Write, spelling, words
 
 
-def _is_definition(value: Any) -> bool:
-    return issubclass(type(value), (type, ModuleType))
+class Variable(NamedTuple):
+    """It holds no value, since a trial may outlive the caller's need of one."""
+
+    target: Target
+    name: str  # as the trial knows it
+    reads: Sequence[Read]
+    is_notebooks: bool = False  # so any later cell may read it
 
 
-def _handed_on(function: ast.AST, outer: Mapping[str, Any]) -> Iterator[tuple[FunctionType, dict[str, Any]]]:
-    """Yield the functions that this one passes outside data to, each with the parameters that get it."""
-    for call in [node for node in program.nodes(function) if isinstance(node, ast.Call)]:
-        if type(callee := program.value_of(call.func, outer)) is FunctionType:
-            owner = program.value_of(call.func.value, outer) if isinstance(call.func, ast.Attribute) else ast
-            values = [
-                *([] if _is_definition(owner) else [owner]),
-                *(program.value_of(a, outer) for a in call.args),
-            ]
-            given = dict(
-                zip(callee.__code__.co_varnames[: callee.__code__.co_argcount], values, strict=False)
+class Watched(NamedTuple):
+    variables: list[Variable]
+    trial: tuple[CodeType, ...]  # the function, and those that it may call
+
+    def targets(self, is_early: bool) -> tuple[Target, ...]:
+        """Only the first few trials pay for a thorough look, and only at what may be read."""
+        return tuple(
+            each.target._replace(is_thorough=is_early and (bool(each.reads) or each.is_notebooks))
+            for each in self.variables
+        )
+
+    def remarks(self, changes: Sequence[Change]) -> Iterator[Remark]:
+        for change in changes:
+            if remark := _Lost(self.variables[change.target], change, self.trial).remark():
+                yield remark
+
+
+class Watcher:
+    """Finds what to watch of one function's trials. `is_direct` is whether trials call it, not a wrapper."""
+
+    def __init__(self, fn: Any, functions: Sequence[FunctionType], is_direct: bool) -> None:
+        entry = code.underlying(fn)
+        owner = fn.__self__ if isinstance(fn, MethodType) else None if isinstance(fn, FunctionType) else fn
+        self._entry, self._functions = entry, _without_other_methods(functions, entry)
+        self._trial = tuple(each.__code__ for each in self._functions)
+        self._readers = Readers(set(self._trial), owner)
+        self._main = vars(sys.modules["__main__"]) if program.is_interactive() else {}
+        self._is_fillable: dict[Target, bool] = {}
+        self._shared = list({each.target: each for each in self._of_functions()}.values())
+        if owner is not None:
+            reads = self._readers.of("self", owner)
+            self._shared.append(Variable(Target("function", is_direct), "self", reads))
+
+    def _of_functions(self) -> Iterator[Variable]:
+        for fn in self._functions:
+            module, cells = (
+                fn.__globals__.get("__name__"),
+                dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)),
             )
-            given |= {k.arg: program.value_of(k.value, outer) for k in call.keywords if k.arg}
-            if passed := {name: v for name, v in given.items() if _is_copied(v) and not _is_definition(v)}:
-                yield callee, passed
+            stored, closure = code.operands(fn.__code__, "STORE_GLOBAL", "STORE_DEREF"), code.closure(fn)
+            for name in sorted(code.names(fn.__code__) | cells.keys()):
+                value = closure.get(name, MISSING) if name in cells else fn.__globals__.get(name, MISSING)
+                if type(value) is ModuleType and origins.is_users(value.__name__):
+                    for part in sorted(code.names(fn.__code__) & vars(value).keys()):
+                        if _may_change(held := vars(value)[part]) or part in code.operands(
+                            fn.__code__, "STORE_ATTR"
+                        ):
+                            yield self._variable(Target("module", (value.__name__, part)), part, held)
+                elif name in stored or _may_change(value):
+                    key = (id(cells[name]), name) if name in cells else (module, name)
+                    yield self._variable(Target("cell" if name in cells else "module", key), name, value)
+
+    def _variable(self, target: Target, name: str, value: Any) -> Variable:
+        self._is_fillable[target] = type(value) in (list, set) or (
+            type(value).__name__ == "ndarray" and not is_shared(value)
+        )
+        is_global = target.holder == "module" and target.key[0] == "__main__"
+        is_notebooks = bool(self._main) and (is_global or any(value is each for each in self._main.values()))
+        return Variable(
+            target,
+            name,
+            self._readers.of(name, value),
+            is_notebooks and (is_global or type(value) not in SCALARS),
+        )
+
+    def for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], fixed: Mapping[str, Any]) -> Watched:
+        names = self._entry.__code__.co_varnames[: self._entry.__code__.co_argcount] if self._entry else ()
+        names = names[names[:1] == ("self",) :]
+        given = [
+            (Target("args", at), names[at] if names[at:] else "", value) for at, value in enumerate(args)
+        ]
+        given += [(Target("kwargs", name), name, value) for name, value in {**fixed, **kwargs}.items()]
+        own = (self._variable(*each) for each in given if _may_change(each[2]))
+        # Nobody else has a point's values, unless the caller reads them.
+        kept = [each for each in own if each.reads or each.is_notebooks or each.target.key in fixed]
+        return Watched([*self._shared, *kept], self._trial)
+
+    def plain_changes(self, watched: Watched) -> list[Change]:
+        """Return those that every trial is sure to make, by a statement of its function's own body."""
+        node = program.definition(self._entry.__code__)[1] if self._entry and watched.variables else None
+        numbers = {each.name: number for number, each in enumerate(watched.variables)}
+        local = (
+            set(self._entry.__code__.co_varnames[self._entry.__code__.co_argcount :])
+            if self._entry
+            else set()
+        )
+        found = []
+        for statement in node.body if isinstance(node, ast.FunctionDef) else ():
+            if isinstance(statement, (ast.Return, ast.If, ast.Try)):
+                break
+            for write in (
+                writes.of(statement) if isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)) else ()
+            ):
+                number = numbers.get(write.spelling)
+                if number is not None and write.holder and write.variable not in local and not write.resets:
+                    if self._is_fillable.get(watched.variables[number].target):
+                        found.append(Change(number, (), "filled"))
+        return found
+
+
+def _may_change(value: Any) -> bool:
+    if issubclass(type(value), type):
+        return origins.is_own(value.__module__)
+    return (
+        type(value) not in SCALARS
+        and value is not MISSING
+        and not issubclass(type(value), (FunctionType, ModuleType))
+    )
 
 
 def _without_other_methods(
@@ -81,124 +152,152 @@ def _without_other_methods(
 ) -> list[FunctionType]:
     """Leave out those methods of an objective's class that only the caller uses, such as a callback."""
     owner = first.__qualname__.rpartition(".")[0] if first else ""
-    siblings = [
-        fn for fn in functions if owner and fn is not first and fn.__qualname__ == f"{owner}.{fn.__name__}"
-    ]
-    if owner.endswith(">"):  # a function, not a class
+    if not owner or owner.endswith(">"):  # a function, not a class
         return list(functions)
+    siblings = [fn for fn in functions if fn is not first and fn.__qualname__ == f"{owner}.{fn.__name__}"]
     names = {name for fn in functions for name in code.names(fn.__code__)}
     return [fn for fn in functions if fn not in siblings or fn.__name__ in names]
 
 
-def _passed(entry: Any, fn: FunctionType, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the function's parameters that would hold the same object in every turn of a loop."""
-    if code.underlying(entry) is not fn:
-        return {}
-    passed = dict(fixed)
-    while isinstance(entry, functools.partial):
-        passed, entry = entry.keywords | passed, entry.func
-    if entry is not fn and fn.__code__.co_argcount:
-        passed[fn.__code__.co_varnames[0]] = getattr(entry, "__self__", entry)
-    return passed
+class _Lost:
+    """One change, beside what the trial's text does with the same name."""
 
+    def __init__(self, variable: Variable, change: Change, trial: Sequence[CodeType]) -> None:
+        self._variable, self._how, self._trial = variable, change.how, trial
+        self._path = tuple(step for step in change.path if step not in ("__self__", "func"))
+        self._words = [variable.name, *(step for step in self._path if isinstance(step, str))]
+        self._writes: list[tuple[str, Write]] = []  # each after its place
+        self._loaded: set[Any] = (
+            set()
+        )  # the last words of what the trial uses for more than storing or printing
+        for part in trial:
+            if part.co_name != "__init__" and not set(self._words[-2:]).isdisjoint(_mentioned(part)):
+                self._read(part)
 
-def _changes_a_copy(write: Write, outer: Mapping[str, Any]) -> bool:
-    holder = write.holder
-    while (value := program.value_of(holder, outer)) is MISSING and isinstance(holder, ast.Subscript):
-        holder = holder.value
-    if isinstance(root := outer.get(write.variable), ModuleType) and not origins.is_own(root.__name__):
-        return False  # a trial sets a library up for itself
-    by_method = write.target is write.holder and not any(
-        hasattr(type(value), name) for name in ("__len__", "__next__")
-    )
-    return _is_copied(value) and not by_method  # `add` may mean anything to an object of the user's
-
-
-def _is_copied(value: Any) -> bool:
-    """Tell data from what trials share with the caller, such as a memmap, a manager's list or a library."""
-    kind = type(value)
-    if issubclass(kind, (type, ModuleType)):
-        return origins.is_own(value.__name__ if kind is ModuleType else value.__module__)
-    if hasattr(kind, "__array__") and hasattr(kind, "__setitem__"):
-        return not is_shared(value)
-    if kind.__module__ == "itertools":
-        return True
-    if issubclass(kind, (dict, list, set, deque)):
-        return kind.__module__ in ("builtins", "collections") or origins.is_own(kind.__module__)
-    return value is not MISSING and fields(value) is not None
-
-
-def _is_missed(write: Write, text: Text, functions: Sequence[FunctionType], passed: bool) -> bool:
-    """Tell whether anyone would have read it: a later trial, or the caller."""
-    words = {write.variable, getattr(write.target, "attr", write.variable)}
-    involved = [fn.__code__ for fn in functions if not words.isdisjoint(code.variables(fn.__code__))]
-    inside = [node for part in involved if (node := program.definition(part)[1])]
-    mentioned = {name for fn in functions for name in code.names(fn.__code__)} - {"__init__"}
-    run = [node for node in inside if write.variable != "self" or getattr(node, "name", "") in mentioned]
-    alike = [other for node in run for other in writes.of(node) if other.spelling == write.spelling]
-    if write.kind == "accumulates" and all(other.kind != "overwrites" for other in alike):
-        return True
-    written = {other.root for node in inside for other in writes.of(node)}
-    loads = [part for node in inside for part in _loads(node) if part not in written]
-    if write.kind != "caches" and not any(writes.last_word(part) in words for part in loads):
-        return (
-            program.is_interactive()
-            or write.target is write.holder
-            or _is_read_outside(write, text, inside, True)
-        )
-    return _is_read_outside(write, text, inside, passed)
-
-
-def _is_read_outside(write: Write, text: Text, inside: list[ast.AST], loosely: bool) -> bool:
-    """Look for a scope of the caller's that reads the target after the sweep, without having set it anew."""
-    trials = {part for node in inside for part in program.nodes(node)}
-    running = {program.definition(frame.f_code)[1]: frame.f_lineno for frame in program.frames()}
-
-    def means_it(node: ast.AST) -> bool:
-        if loosely and isinstance(write.target, ast.Attribute) and isinstance(node, ast.Attribute):
-            return node.attr == write.target.attr  # others know the object by another name
-        return spelling(node) in (write.spelling, write.variable if loosely else write.spelling)
-
-    for scope in [n for t in {text, *program.texts()} for n in program.nodes(t.tree) if n not in trials]:
-        if isinstance(scope, FUNCTIONS) or scope in running:
-            if scope not in running and write.variable in _locals(scope) - {"self"}:
-                continue
-            after = _end_of_call(scope, running[scope]) if scope in running else (0, 0)
-            uses = [node for node in _own_nodes(scope) if spelling(node) and means_it(node)]
-            first = min((node for node in uses if _position(node) > after), key=_position, default=None)
-            if (
-                first
-                and isinstance(first.ctx, ast.Load)
-                and all(first is not w.root for w in writes.of(scope))
+    def _read(self, part: CodeType) -> None:
+        text, node = program.definition(part)
+        own = set(part.co_varnames[part.co_argcount + part.co_kwonlyargcount :]) | set(
+            part.co_cellvars
+        ) - set(part.co_varnames)
+        for write in writes.of(node) if node else ():
+            last = words(write.target)[-1]
+            is_on_holder = write.target is write.holder and last in self._words[-2:]
+            if (last == self._words[-1] or is_on_holder) and not (
+                write.variable in own and write.spelling == write.variable
             ):
-                return True
+                self._writes.append((f"{text.place(write.target)}: {part.co_name}()", write))
+        for used in writes.used(node) if node else ():
+            if not (words(used)[0] in own and len(words(used)) == 1):
+                self._loaded.update(words(used)[1:], words(used)[-1:])
+
+    def remark(self) -> Remark | None:
+        reads, shown = self._variable.reads, self._shown()
+        if self._how == "trained":
+            text = (
+                f"Each trial trains its own copy of `{shown}`, so the caller goes on with it as it was. Fix, if you "
+                "need the trained one: return it, or save it."
+            )
+            return (
+                Remark(self._names(), text, is_error=False)
+                if self._are_exact(reads) or self._are_whole(reads)
+                else None
+            )
+        if self._how.startswith("drawn"):
+            text = (
+                f"{self._place()} draws from the random generator in `{shown}`. Every trial gets a copy in the same "
+                "state, so they all draw the same numbers. Fix: create or seed it inside the function."
+            )
+            return (
+                None if _seeds_a_generator(self._trial) else Remark(self._names(), text, self._how == "drawn")
+            )
+        if not self._matters():
+            return None
+        instead = ", or use trial.set_user_attr" if "optuna" in sys.modules else ""
+        text = (
+            f"{self._place()} changes `{shown}`, but each trial has its own copy, so neither the caller nor later "
+            f"trials see the change. Fix: have the function return what it found{instead}, and compare or collect "
+            "it in the caller."
+        )
+        return Remark(self._names(), text, is_error=True)
+
+    def _matters(self) -> bool:
+        mine, reads = [write for _, write in self._writes], self._variable.reads
+        resets, is_used = any(write.resets for write in mine), self._words[-1] in self._loaded
+        if any(write.kind == "shuffles" for write in mine):
+            return False  # a later trial would shuffle it again
+        if self._how == "advanced" or (is_used and not resets and any(w.kind == "accumulates" for w in mine)):
+            return True
+        if self._are_exact(reads):
+            return not (self._how in ("set", "added") and self._path and is_used)  # or it is a setting
+        if not (self._are_whole(reads) or self._variable.is_notebooks):
+            return False
+        if any(write.kind == "caches" for write in mine) or (resets and is_used):
+            return False
+        if self._how == "filled":
+            return True
+        if self._how == "added to an empty one" and not mine:  # a helper did it, under another name
+            return not any(write.kind == "caches" for part in self._trial for write in _writes_in(part))
+        # What the trial goes on to use is a setting. Anything else can only be meant for others.
+        return self._loaded.isdisjoint(self._words[-2:])
+
+    def _are_exact(self, reads: Sequence[Read]) -> list[Read]:
+        return [read for read in reads if read.steps[: len(self._path)] == self._path]
+
+    def _are_whole(self, reads: Sequence[Read]) -> list[Read]:
+        return [read for read in reads if self._path[: len(read.steps)] == read.steps]
+
+    def _shown(self) -> str:
+        if self._variable.target.holder in ("args", "function") and self._variable.reads and not self._path:
+            return self._variable.reads[0].name
+        is_argument = self._variable.target.holder == "args" and self._variable.reads
+        if self._writes and not is_argument:
+            return self._writes[0][1].spelling
+        return self._variable.reads[0].name if is_argument else self._variable.name
+
+    def _names(self) -> tuple[str, ...]:
+        """Return all that a user may call it in `may_differ=`, the likeliest first."""
+        target = self._variable.target
+        dotted = [".".join(target.key), target.key[0]] if target.holder == "module" else []
+        aliases = [read.name for read in self._variable.reads]
+        return self._shown(), *self._words, ".".join(self._words), *dotted, *aliases
+
+    def _place(self) -> str:
+        if self._writes:
+            return self._writes[0][0]
+        for part in self._trial:
+            if self._variable.name in _mentioned(part):
+                text, node = program.definition(part)
+                uses = (
+                    each for each in program.nodes(node) if getattr(each, "id", "") == self._variable.name
+                )
+                return f"{text.place(next(uses, node) if node else None)}: {part.co_name}()"
+        return "The function"
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentioned(part: CodeType) -> frozenset[Any]:
+    texts = (text for inner in code.nested(part) for text in inner.co_consts if type(text) is str)
+    return code.variables(part).union(texts)
+
+
+def _writes_in(part: CodeType) -> list[Write]:
+    node = program.definition(part)[1]
+    return writes.of(node) if node else []
+
+
+def _seeds_a_generator(trial: Sequence[CodeType]) -> bool:
+    """Tell whether the trial seeds something that it was given, as in `rng.seed(n)` or `env.reset(seed=n)`."""
+    for part in trial:
+        node = program.definition(part)[1]
+        for call in program.nodes(node) if node and part.co_name != "__init__" else ():
+            if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and spelling(call.func):
+                given = [call.func.attr, *(str(keyword.arg) for keyword in call.keywords)]
+                root = words(call.func)[0]
+                is_library = root in sys.modules or isinstance(
+                    vars(sys.modules["__main__"]).get(root), ModuleType
+                )
+                if not is_library and any(
+                    "seed" in word or word.endswith(("set_state", "setstate")) for word in given
+                ):
+                    return True
     return False
-
-
-def _own_nodes(scope: ast.AST) -> Iterator[Any]:
-    for child in ast.iter_child_nodes(scope):
-        if not isinstance(child, FUNCTIONS):
-            yield from (child, *_own_nodes(child))
-
-
-def _locals(function: ast.AST) -> set[str]:
-    nodes = list(_own_nodes(function))
-    names = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    declared = {name for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
-    return (names | {n.arg for n in nodes if isinstance(n, ast.arg)}) - declared
-
-
-def _end_of_call(scope: ast.AST, line: int) -> tuple[int, int]:
-    calls = [
-        n for n in _own_nodes(scope) if isinstance(n, ast.Call) and n.lineno <= line <= (n.end_lineno or 0)
-    ]
-    first = min(calls, key=_position, default=None)
-    return (first.end_lineno or line, first.end_col_offset or 0) if first else (line + 1, -1)
-
-
-def _loads(scope: ast.AST) -> list[ast.AST]:
-    return [node for node in program.nodes(scope) if isinstance(getattr(node, "ctx", None), ast.Load)]
-
-
-def _position(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset

@@ -1,64 +1,30 @@
-"""Giving the user's modules, as a worker imports them, the values that they have in the caller."""
+"""Giving the user's modules, as a worker imports them, the values that they have in the caller.
+
+Each value is a three-way merge. Where the worker's import differs from the caller's value, a reference import
+in the caller's surroundings is asked. If the caller still has what that has, the value belongs to the process,
+as a rank or a device does, and the worker keeps its own. Otherwise the caller has changed it, and wins.
+Assigning the very value that the import gave would be invisible, so what is assigned by name always wins.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import importlib
-import pickle
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._backend import Backend
-from .._host import origins
-from .._wire.blob import same_bytes
-from .._wire.messages import Entry, Path, State
-from . import bindings, functions, hidden, parcel, pickling, places
+from .._wire.messages import Path
+from . import functions, hidden, parcel, pickling, places, reference
+from .entries import Entries, Entry, same_pickle
 from .pickling import SCALARS
 from .places import MISSING, ROOT
+from .remarks import Remark
 
-if TYPE_CHECKING:
-    from .provenance import Provenance
-
-
-class Entries:
-    """Reads the entries of one `State`."""
-
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.assigned, self.by_name, self.libraries = pickle.loads(state.others)
-
-    @functools.cached_property
-    def _pieces(self) -> Sequence[Any]:
-        return self.state.pieces.open()
-
-    def of_module(self, name: str) -> list[Entry]:
-        return list(pickle.loads(self.state.modules[name])) if name in self.state.modules else []
-
-    def pickle_of(self, entry: Entry) -> list[Any]:
-        stream, *buffers = (self._pieces[position] for position in entry[2][0])
-        return [stream[: entry[2][1]], *buffers]
-
-    def load(self, entry: Entry, find: Callable[[Path], Any], parts: dict[int, Any] | None = None) -> Any:
-        _, how, content = entry
-        if how == "plain":
-            return content
-        if how == "same":
-            return find(content)
-        if how == "named":
-            module = importlib.import_module(content[0])
-            return getattr(module, content[1]) if content[1] else module
-        stream, *buffers = (self._pieces[position] for position in content[0])
-        with bindings.keeping():
-            return parcel.load(stream, buffers, find, parts)[0]
-
-    def has_changed(self, entry: Entry, earlier: Entries, old: Entry | None) -> bool:
-        if old and entry[1] == old[1] == "pickled":
-            return not _same_pickle(self.pickle_of(entry), earlier.pickle_of(old))
-        return not old or repr(old[1:]) != repr(entry[1:])
+_DATASET = 1 << 20  # bytes of pickle, from which a value's parts are listed only if something refers to one
 
 
 class ModuleState:
@@ -66,14 +32,16 @@ class ModuleState:
         self,
         entries: Entries,
         backends: Sequence[Backend],
-        provenance: Callable[[], Provenance],
-        warn: Callable[[str], None],
+        ask_reference: Callable[[Path], int | None],
+        differs: Callable[[Remark], None],
     ) -> None:
         self.entries = entries
+        self.own_generators: set[int] = set()  # by id: unseeded, so that each process draws other numbers
         self._backends = backends
-        self._provenance = provenance
-        self._warn = warn
+        self._ask_reference = ask_reference
+        self._differs = differs
         self._objects: dict[Path, dict[int, Any]] = {}  # what the caller's objects and their parts are here
+        self._unlisted: dict[Path, Any] = {}  # datasets that are as imported
         self._contents: dict[Path, Any] = {}  # of containers, as the caller has them
         self._homes: dict[int, Path] = {}
         self._unsettled: list[tuple[str, list[Entry], list[int]]] = []
@@ -82,8 +50,11 @@ class ModuleState:
     def find(self, home: Path) -> Any:
         """Return one of the caller's objects. Its module is not imported just for that."""
         path, number = home
+        if number not in self._objects.get(path, ()) and path in self._unlisted:
+            dataset = self._unlisted.pop(path)
+            self._note(path, parcel.dump((dataset,), self._backends).parts() | {ROOT: dataset})
         if number not in self._objects.get(path, ()):
-            entry = next(entry for entry in self.entries.of_module(path[0]) if entry[0] == path)
+            entry = next(entry for entry in self.entries.of_module(path[0]) if entry.path == path)
             parts: dict[int, Any] = {}
             parts[ROOT] = self.entries.load(entry, self.find, parts)
             self._note(path, parts)  # unless loading has imported the module, and that got there first
@@ -129,18 +100,19 @@ class ModuleState:
         changed: list[Entry] = []
         stale: set[Path] = set()
         for name in entries.state.modules:
-            old = {entry[0]: entry for entry in earlier.of_module(name)}
+            old = {entry.path: entry for entry in earlier.of_module(name)}
             for entry in entries.of_module(name):
                 path, how, content = entry
-                sources = content[3] if how == "pickled" else content[:1] if how == "same" else ()
+                sources = content.refers_to if how == "pickled" else content[:1] if how == "same" else ()
                 if entries.has_changed(entry, earlier, old.get(path)) or not stale.isdisjoint(sources):
                     changed.append(entry)
                     stale.add(path)
                     self._contents.pop(path, None)
+                    self._unlisted.pop(path, None)
                     for part in self._objects.pop(path, {}).values():
                         self._homes.pop(id(part), None)
         for entry in changed:
-            if entry[0][0] in self._applied:
+            if entry.path[0] in self._applied:
                 self._apply_or_say(entry)
 
     def _is_inside_another(self) -> bool:
@@ -157,28 +129,23 @@ class ModuleState:
         try:
             self._apply(entry)
         except Exception as error:
-            self._say_lost(entry[0], f"{type(error).__name__}: {error}")
+            self._say_lost(entry.path, f"{type(error).__name__}: {error}")
 
     def _apply(self, entry: Entry) -> None:
         path, how, content = entry
-        own, state = places.get(path), self.entries.state
+        own = places.get(path)
         if how in ("unsendable", "parts"):
-            if content and (type(own).__name__ != content[0] or (how != "parts" and self._is_assigned(path))):
-                self._say_lost(path, content[1])
+            is_alike = type(own).__name__ == content.kind and content.outline in ("", reference.outline(own))
+            if content.is_missed and (not is_alike or (how != "parts" and self._is_assigned(path))):
+                self._say_lost(path, content.reason)
             return
         parts: dict[int, Any] = {}
-        is_edited = path[0] in state.edited and not self._is_assigned(path)
-        if (value := own if is_edited else self._value_for(own, entry, parts)) is not own:
+        if (value := self._value_for(own, entry, parts)) is not own:
             if callable(own):
                 functions.replaced.setdefault((path[0], places.spelling(path[1:])), own)
             places.put(path, value)
         if how in ("plain", "pickled") and value is not MISSING:
             self._note(path, parts | {ROOT: value})
-        if how == "pickled" and content[2] == (True, True) and not self._draws_afresh(own, entry):
-            self._warn(
-                f"{places.spelling(path)} holds a random generator. Every trial starts with it in the same state, "
-                "so they all draw the same numbers. Fix: create it inside the function."
-            )
 
     def _value_for(self, own: Any, entry: Entry, parts: dict[int, Any]) -> Any:
         path, how, _ = entry
@@ -188,7 +155,7 @@ class ModuleState:
             if known is own and path in self._contents:  # later imports may have added to it again
                 return refill(own, self._contents[path])
             return self._choose(own, known, path)
-        if how == "pickled" and (self._is_as_imported(own, entry, parts) or self._draws_afresh(own, entry)):
+        if how == "pickled" and self._is_as_imported(own, entry, parts):
             value = own
         else:
             value = self._choose(own, self.entries.load(entry, self.find, parts), path)
@@ -211,21 +178,23 @@ class ModuleState:
         """Tell whether the caller has left the value alone. Then no copy, however faithful, is as good."""
         if own is MISSING or type(own) in SCALARS:
             return False
+        is_dataset = entry.content.length > _DATASET and not entry.content.refers_to
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                mine = parcel.dump((own,), self._backends, self._homes, self.entries.state.whole)
+                homes = (
+                    None if is_dataset else self._homes
+                )  # looking each part up takes longer than the import
+                mine = parcel.dump((own,), self._backends, homes, self.entries.state.whole)
         except Exception:
             return False
-        if same := _same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry)):
-            parts.update(mine.parts())
-        return same
-
-    def _draws_afresh(self, own: Any, entry: Entry) -> bool:
-        """Tell an unseeded generator, of which the caller's copy would make all trials draw alike."""
-        if not entry[2][2][0] or own is MISSING:
+        if not same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry)):
             return False
-        return self._provenance().is_unseeded(entry[0]) and not self._is_assigned(entry[0])
+        if is_dataset:
+            self._unlisted[entry.path] = own
+        else:
+            parts.update(mine.parts())
+        return True
 
     def _choose(self, own: Any, theirs: Any, path: Path, depth: int = 4) -> Any:
         """Return the caller's value, but for what the module works out from the process that it is in."""
@@ -238,38 +207,33 @@ class ModuleState:
                 if part is not parts[name]:
                     parts[name] = part
             return theirs
-        name = path[-2] if path[-2] == "__defaults__" or path[-1] == "__cache__" else path[-1]
-        if not self._may_be_per_process(own) or not self._provenance().is_per_process(path[0], name):
-            return theirs
-        if self._is_assigned(path):
-            return theirs
-        if self._provenance().assigns_any_name():
-            self._warn(
-                f"{places.spelling(path)} is worked out at import, and is {own!r} in a trial but {theirs!r} in the "
-                "caller. Trials keep their own. Fix: to override it, assign it by name, not with setattr."
-            )
-        return own
+        return own if not self._is_assigned(path) and self._is_per_process(own, theirs, path) else theirs
 
-    def _may_be_per_process(self, value: Any) -> bool:
-        if type(value) in (list, tuple, set):
-            return all(map(self._may_be_per_process, value))
-        kind = type(value)
-        return (
-            kind in SCALARS
-            or hasattr(kind, "__fspath__")
-            or kind.__name__ == "dtype"
-            or kind.__module__ == "isolate"  # what `current()` returned
-            or bool(origins.PROCESS.search(kind.__name__))
-        )
+    def _is_per_process(self, own: Any, theirs: Any, path: Path) -> bool:
+        if type(own) is type(theirs) in (int, str) and str(os.getpid()) in str(own):  # no import repeats that
+            if str(own).replace(str(os.getpid()), str(self.entries.state.pid)) == str(theirs):
+                return True
+        if path[-1] in hidden.STEPS or callable(own):
+            return False
+        here, callers = (reference.signature(value, self._backends) for value in (own, theirs))
+        if here is None or callers is None or here == callers:
+            return False
+        if any(backend.is_generator(own) for backend in self._backends):
+            # Two imports agree on a seeded one. With the caller's copy of any other, all trials would draw alike.
+            if is_unseeded := self._ask_reference(path) not in (here, None):
+                self.own_generators.add(id(own))
+            return is_unseeded
+        return self._ask_reference(path) == callers
 
     def _is_assigned(self, path: Path) -> bool:
-        return self._provenance().is_assigned(path, self.entries.state.modules)
+        return path[-1] in self.entries.state.assigned_names
 
     def _say_lost(self, path: Path, reason: str) -> None:
-        self._warn(
-            f"{places.spelling(path)} cannot be sent to trials ({reason}), so they have it as the module's import "
-            "leaves it. Fix: set it inside the function, or in one that you pass as initializer=."
+        text = (
+            f"{places.spelling(path)} cannot be sent to trials ({reason}), so they would have it as the module's "
+            "import leaves it. Fix: set it inside the function, or in one that you pass as initializer=."
         )
+        self._differs(Remark((places.spelling(path), *map(str, path)), text))
 
 
 def _bound(module: str) -> list[int]:
@@ -279,10 +243,6 @@ def _bound(module: str) -> list[int]:
 
 def _equal(one: Any, other: Any) -> bool:
     return pickling.is_plain(one) and pickling.is_plain(other) and repr(one) == repr(other)  # 1 is not 1.0
-
-
-def _same_pickle(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    return len(one) == len(other) and all(map(same_bytes, one, other))
 
 
 def refill(own: Any, theirs: Any) -> Any:

@@ -23,6 +23,7 @@ from .._wire.pieces import HUGE, LARGE, Packed, Parcel, Pieces
 from . import pickling
 
 _MOST_PARTS = 100_000  # of one value that keep their identity; a dataset may have millions
+_CHUNK = 1 << 18
 _by_value_lock = threading.RLock()
 
 
@@ -38,8 +39,15 @@ class Pickled(NamedTuple):
         """Return the pickled objects by number. Equal pickles, and `load`, number them alike."""
         return _first(self.notes.memo.copy().values())
 
-    def packed(self, share_from: int = HUGE) -> Packed:
-        return Packed(Pieces.of([self.stream], share_from), Pieces.of(self.buffers, share_from))
+    def packed(self, share_from: int = HUGE, in_chunks: bool = False) -> Packed:
+        """`in_chunks`, pickles that begin alike are held once as far as they are alike."""
+        if in_chunks and self.stream.nbytes > _CHUNK:
+            stream = Pieces.of(
+                [self.stream[at : at + _CHUNK] for at in range(0, len(self.stream), _CHUNK)], sys.maxsize
+            )
+        else:
+            stream = Pieces.of([self.stream], share_from)
+        return Packed(stream, Pieces.of(self.buffers, share_from))
 
 
 def _first(numbered: Iterable[tuple[int, Any]]) -> dict[int, Any]:
@@ -130,7 +138,12 @@ def unpack(parcel: Parcel, find: Callable[[Path], Any] | None = None) -> tuple[A
     """In a worker: rebuild the values. `find` returns the objects that travelled with their modules."""
     if isinstance(parcel, bytes):
         return tuple(pickle.loads(parcel))
-    return load(parcel.stream.open()[0], parcel.buffers.open(), find, None)
+    return load(
+        b"".join(chunks) if (chunks := parcel.stream.open())[1:] else chunks[0],
+        parcel.buffers.open(),
+        find,
+        None,
+    )
 
 
 def load(

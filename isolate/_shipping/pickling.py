@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import io
@@ -11,19 +12,19 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 
 from .._backend import Backend
-from .._host import origins
 from .._public import public
 from . import classes, functions, hidden, tracebacks
 from .arrays import reduce_array
 
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_DEEPEST = 4000 if os.name == "nt" else 20_000  # levels that fit on a thread's stack
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 # Classes and functions that were sent by value, by token. They go back by reference: a copy
@@ -54,6 +55,32 @@ def dumps(value: Any, backends: Sequence[Backend] = ()) -> bytes:
     return file.getvalue()
 
 
+@contextlib.contextmanager
+def within_the_stack() -> Iterator[None]:
+    """Pickling recurses in C. Under a raised recursion limit, a deep value would crash the process."""
+    limit = sys.getrecursionlimit()
+    if is_lowered := limit > _DEEPEST:
+        try:
+            sys.setrecursionlimit(_DEEPEST)
+        except RecursionError:  # the program itself is deeper than that
+            is_lowered = False
+    try:
+        yield
+    finally:
+        if is_lowered:
+            sys.setrecursionlimit(limit)
+
+
+class Limited(io.BytesIO):
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise OverflowError
+        return super().write(data)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles towards a worker or, if `returning`, towards the caller. Notes what it meets.
 
@@ -76,12 +103,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.backends = [b for b in backends if _pickles(type(b)) and (b.module or "sys") in sys.modules]
         self.definitions: list[tuple[str, Any]] = []  # sent by value
         self.referenced: list[Any] = []  # modules, classes and functions sent by name
-        self.generators: list[Any] = []
         self.sources: set[Any] = set()  # the paths that it refers to
         self.loggers: list[Any] = []
-        self.remarks: list[str] = []  # what will not be the same in a trial
         self._attributes = classes.OwnAttributes()
         self._sharing = functions.Sharing(whole, returning)
+
+    def dump(self, obj: Any) -> None:
+        with within_the_stack():
+            super().dump(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -99,8 +128,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for backend in self.backends:
             if (reduced := backend.reduce(obj, self.returning)) is not NotImplemented:
                 return reduced
-            if backend.is_generator(obj):
-                self.generators.append(obj)
         reduced = self._reduce_instance(obj, kind)
         return self._attributes.reduce(obj) if reduced is NotImplemented else reduced
 
@@ -166,12 +193,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__module__ == "logging" and kind.__name__ == "Logger":
             self.loggers.append(obj)
         if kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap"):
-            return reduce_array(obj, self.returning, self.remarks)
+            return reduce_array(obj, self.returning)
         return NotImplemented
 
     def _sendable_calls(self, cached: Any) -> hidden.Calls:
         """Return what a cache holds, unless a trial had better work it out: its device, say, or a connection."""
-        if self.returning or self.is_probe or any(map(origins.PROCESS.search, _words(cached.__wrapped__))):
+        if self.returning or self.is_probe or hidden.asks_its_process(cached):
             return []
         probe = Pickler(types.SimpleNamespace(write=len), self.backends, buffer_callback=lambda _: False)
         probe.is_probe = True
@@ -195,15 +222,6 @@ def _is_imported_by_name(cached: Any) -> bool:
     )
 
 
-def _words(function: Any) -> list[str]:
-    code = getattr(function, "__code__", None)
-    return (
-        [*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isupper())]
-        if code
-        else []
-    )
-
-
 class Referring(Pickler):
     """Sends the objects in `homes`, which holds a path and a part's number by id, as just those."""
 
@@ -216,7 +234,7 @@ class Referring(Pickler):
 
 
 def _pickles(kind: type[Backend]) -> bool:
-    return kind.reduce is not Backend.reduce or kind.is_generator is not Backend.is_generator
+    return kind.reduce is not Backend.reduce
 
 
 @public

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._host import origins
 from . import code, program
+from .package_variables import FILLS
 from .parcel import module_of
 from .pickling import SCALARS
 from .places import MISSING, attributes
@@ -26,7 +27,6 @@ _VERBS = (
 )
 _SETS_UP = re.compile(_VERBS)
 _SETS_UP_A_BLOCK = re.compile(rf"{_VERBS}|\w*(?:config|option|setting|_context|_scope|_mode|errstate)\w*")
-_FILLS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
 _WORTH_PARSING = re.compile(
     rf"^\s*(?:@|\w+ = )?(?:[\w.]*\.)?(?:{_VERBS})\(|^(?!self)\w+\.[\w.]+(?:\[.*\])? = ", re.M
 )
@@ -44,9 +44,19 @@ class Assignment(NamedTuple):
 
 
 class Call(NamedTuple):
-    name: str  # in full, such as "gin.parse_config"
+    """A call into an installed package, made for its effect."""
+
+    module: str
+    steps: tuple[
+        Step, ...
+    ]  # to what was called; none for `setattr` on the module, with a name that is worked out
     place: str
     spelling: str
+    sets_up: bool  # its name says so
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.module, *(str(key) for _, key in self.steps)])
 
 
 class SetUp:
@@ -108,9 +118,15 @@ class SetUp:
                 for call in [
                     item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)
                 ]:
-                    name = _full_name(call.func, scope, aliases) or ""
-                    if origins.is_third_party(name) and _SETS_UP_A_BLOCK.fullmatch(name.rpartition(".")[2]):
-                        self.calls.append(Call(name, text.place(call), ast.unparse(call.func)))
+                    found = _in_package(call.func, scope, aliases)
+                    if (
+                        found
+                        and origins.is_third_party(found[0])
+                        and _SETS_UP_A_BLOCK.fullmatch(str(found[1][-1][1]))
+                    ):
+                        self.calls.append(
+                            Call(*found, text.place(call), ast.unparse(call.func), sets_up=True)
+                        )
             stack += [] if isinstance(node, FUNCTIONS) else _blocks(node, scope, last)[::-1]
 
     def _note(
@@ -124,7 +140,7 @@ class SetUp:
         self._called.append(program.value_of(node.func, scope))
         if isinstance(node.func, ast.Attribute):
             self._called.append(program.value_of(node.func.value, scope))
-            if node.func.attr in _FILLS:
+            if node.func.attr in FILLS:
                 self._assign(node.func.value, True, place, scope, aliases)
         spelling = ast.unparse(node.func) if program.chain(node.func) else ""
         if spelling.endswith(("environ.update", "environ.setdefault")):
@@ -141,8 +157,19 @@ class SetUp:
                 return self._assign(target, False, place, sys.modules, {})
             case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
                 return self._assign(ast.Attribute(holder, name), False, place, scope, aliases)
-        if (full := _full_name(node.func, scope, aliases)) and _sets_up(full, node, statement, scope):
-            self.calls.append(Call(full, place, spelling))
+            case [holder, _, _] if spelling == "setattr":
+                if type(module := program.value_of(holder, scope)) is ModuleType and origins.is_installed(
+                    module.__name__
+                ):
+                    self.calls.append(Call(module.__name__, (), place, spelling, sets_up=True))
+        if found := _in_package(node.func, scope, aliases):
+            sets_up = _sets_up(found[1], node, statement, scope)
+            if (
+                sets_up
+                or isinstance(statement, (*FUNCTIONS, ast.ClassDef))
+                or _is_for_effect(node, statement)
+            ):
+                self.calls.append(Call(*found, place, spelling, sets_up))
 
     def _assign(
         self, target: Any, in_place: bool, place: str, scope: Mapping[str, Any], aliases: Any
@@ -164,14 +191,10 @@ def _scope_of(fn: FunctionType) -> Mapping[str, Any]:
     return ChainMap(code.closure(fn), own, fn.__globals__)
 
 
-def _full_name(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> str | None:
-    """Return the dotted name of something in an installed package."""
-    if (
-        (found := _locate(node, scope, aliases))
-        and origins.is_installed(found[0])
-        and not origins.is_ours(found[0])
-    ):
-        return ".".join([found[0], *(str(name) for _, name in found[1])])
+def _in_package(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> tuple[str, tuple[Step, ...]] | None:
+    found = _locate(node, scope, aliases)
+    if found and found[1] and origins.is_installed(found[0]) and not origins.is_ours(found[0]):
+        return found[0], tuple(found[1])
     return None
 
 
@@ -208,17 +231,20 @@ def _locate(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> tuple[str,
     return (module, steps) if module in sys.modules else None
 
 
-def _sets_up(name: str, call: ast.Call, statement: ast.stmt, scope: Mapping[str, Any]) -> bool:
-    *holders, verb = name.split(".")
+def _is_for_effect(call: ast.Call, statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and statement.value is call
+
+
+def _sets_up(steps: Sequence[Step], call: ast.Call, statement: ast.stmt, scope: Mapping[str, Any]) -> bool:
+    *holders, verb = ("", *ast.unparse(call.func).split(".")[:-1], str(steps[-1][1]))
     updates_settings = verb == "update" and holders[-1].lower() in ("config", "settings", "options")
     if not (updates_settings or _SETS_UP.fullmatch(verb)):
         return False
     subject = program.value_of(call.args[0], scope) if call.args[1:] else None
     if subject is not MISSING and type(subject) not in SCALARS and not callable(subject):
         return False  # it changes that object, which travels if the trial uses it
-    for_effect = getattr(statement, "value", None) is call and isinstance(statement, ast.Expr)
     return (
-        for_effect
+        _is_for_effect(call, statement)
         or verb in ("init", "init_run", "autolog")
         or (isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and "register" in verb)
     )
@@ -229,7 +255,7 @@ def _may_set_up(fn: FunctionType) -> bool:
     names = code.names(fn.__code__)
     if any(map(_SETS_UP.fullmatch, names)) or "config" in names:
         return True
-    stores = code.has(fn.__code__, "STORE_ATTR", "STORE_SUBSCR") or not names.isdisjoint(_FILLS)
+    stores = code.has(fn.__code__, "STORE_ATTR", "STORE_SUBSCR") or not names.isdisjoint(FILLS)
     foreign = (fn.__globals__.get(name) for name in names)
     return stores and (
         code.has(fn.__code__, "IMPORT_NAME") or any(isinstance(v, (type, ModuleType)) for v in foreign)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from .._host import origins
 from .._wire.messages import Sources
 from .._wire.pieces import Pieces
+from . import edits
 
 # A home folder can be on sys.path, so the search for modules that are not loaded yet is bounded.
 _MAX_ENTRIES = 20_000
@@ -18,21 +19,29 @@ _MAX_BYTES = 32 << 20
 _GLANCE = 200  # entries read in a folder that is not a package
 
 
-def snapshot(search_path: list[str]) -> Sources:
-    """Read every loaded module of the user's, and the others that an import could find."""
+def snapshot(search_path: list[str]) -> tuple[Sources, set[str]]:
+    """Read every loaded module of the user's, and the others that an import could find.
+
+    Also returns the modules that have been edited since their import, and cannot be had as they were.
+    """
     loaded = {name: origins.location(sys.modules.get(name)) or "" for name in origins.users_modules()}
     packages = [os.path.dirname(path) for path in loaded.values() if path.endswith("__init__.py")]
     roots = [folder for folder in search_path if not origins.is_installed_path(folder)]
     texts = {path: _read(path) for path in loaded.values() if path.endswith(".py")}
-    total = 0
+    edited, total = set(), 0
+    for name, path in loaded.items():
+        if (text := texts.get(path)) is not None:
+            in_use = edits.text_in_use(sys.modules[name], path, text)
+            texts[path] = text if in_use is None else in_use
+            edited.update([name] if in_use is None else [])
     for path in _python_files([*packages, *roots]):
-        if path not in texts and total < _MAX_BYTES:
+        if path not in texts and not origins.is_installed_path(path) and total < _MAX_BYTES:
             text = texts[path] = _read(path)
             total += len(text or b"")
     found = {path: memoryview(text) for path, text in texts.items() if text is not None}
     tops = (path for name, path in loaded.items() if "." not in name and path.endswith("__init__.py"))
     homes = tuple({os.path.dirname(os.path.dirname(path)) for path in tops})
-    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0), loaded, homes)
+    return Sources(tuple(found), Pieces.of(list(found.values()), share_from=0), loaded, homes), edited
 
 
 def _python_files(roots: list[str]) -> Iterator[str]:
@@ -55,6 +64,7 @@ def _python_files(roots: list[str]) -> Iterator[str]:
             if (
                 bare < 2
                 and path not in seen
+                and not origins.is_installed_path(path)
                 and os.path.basename(path) not in ("__pycache__", "node_modules")
             ):
                 seen.add(path)

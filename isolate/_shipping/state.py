@@ -18,13 +18,15 @@ from typing import Any
 from .._backend import Backend
 from .._host import origins
 from .._text import one_line, shorten
-from .._wire.messages import Entry, Path
+from .._wire.messages import Path
 from .._wire.pieces import LARGE
-from . import by_name, code, edits, hidden, parcel, pickling, places, surroundings
+from . import by_name, code, hidden, package_variables, parcel, pickling, places, reference
+from .entries import Entry, Pickle, Unsendable
 from .functions import is_the_scripts
 from .pickling import SCALARS
 from .reach import Reach, called_from, imported_by, met_by
-from .set_up import Assignment, SetUp
+from .remarks import Remark
+from .set_up import Assignment, Call, SetUp
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _NAMED = (type, FunctionType, BuiltinFunctionType, hidden.CACHED)
@@ -54,12 +56,11 @@ class Capture:
     ) -> None:
         """`like` is an earlier capture on the user's thread, whose settings this one takes over."""
         self.reach = reach
-        self.is_new = True
         self.homes: dict[int, Path] = {}  # of the objects that travel with a module
         self.pieces: list[memoryview] = []
         self.modules: dict[str, list[Entry]] = {}
-        self.edited: set[str] = set()
-        self.remarks: list[str] = []
+        self.remarks: list[Remark] = []
+        self.open_files: list[Any] = []  # of modules, to which trials may add lines
         self._backends = backends
         self._positions: dict[tuple[int, int], int] = {}  # of buffers, by their owners' ids and sizes
         self._alive: list[Any] = []  # an id means nothing once its object is gone
@@ -73,22 +74,28 @@ class Capture:
         self.settings: dict[str, Any] = like.settings if like else {b.name: b.capture() for b in backends}
         self.libraries = {b.name: entry for b in backends if (entry := self._of_library(b))}
         self.assigned: dict[str, list[Entry]] = {}
+        self._carried_calls: set[Call] = set()
         for assignment in self.set_up.assignments.values():
             self._add_assignment(assignment)
+        self._add_packages()
         named, late = by_name.wanted(self.called, [root for root in roots if isinstance(root, type)])
         entries = {name: self._entry((name, name in late), value) for name, value in named.items()}
-        self.by_name = {name: entry for name, entry in entries.items() if entry[1] != "unsendable"}
+        self.by_name = {name: entry for name, entry in entries.items() if entry.how != "unsendable"}
         self._add_modules()
         for name in [name for name in origins.users_modules() if name not in self.modules]:
             # What only an import reads: `from config import PATH` leaves no other trace of `config`.
             simple = [item for item in vars(sys.modules[name]).items() if item[0][:2] != "__"]
             self.modules[name] = [
-                ((name, k), "plain", v)
+                Entry((name, k), "plain", v)
                 for k, v in simple
                 if pickling.is_plain(v) and sys.getsizeof(v) < LARGE
             ]
-            self.edited.update([name] if self.modules[name] and edits.is_edited(sys.modules[name]) else [])
         self._remark_on_calls()
+
+    def let_go(self) -> None:
+        """Once the state is packed."""
+        self.pieces.clear()
+        vars(self).pop("_last", None)
 
     def _add_modules(self) -> None:
         self.reach.widen()
@@ -98,61 +105,51 @@ class Capture:
                 entries = self.modules[name] = []
                 for path, value in places.of_module(name).items():
                     if type(value) in _NUMBERS:
-                        entries.append((path, "plain", value))
+                        entries.append(Entry(path, "plain", value))
                     else:
                         self._add_place(path, value, entries)
-                if edits.is_edited(sys.modules[name]):
-                    self.edited.add(name)
-                    self.remarks.append(
-                        f"{origins.location(sys.modules[name])} was edited after it was imported. Trials run it as "
-                        f"it is now, and this process as it was. Fix: importlib.reload({name}), or %autoreload."
-                    )
             self.reach.widen()
 
     def _add_place(self, path: Path, value: Any, entries: list[Entry], depth: int = 3) -> None:
         entry = self._entry(path, value)
-        if entry[1] != "unsendable":
+        if entry.how != "unsendable":
             entries.append(entry)
-            if entry[1] in ("plain", "pickled"):
-                for number, part in {
-                    places.ROOT: value,
-                    **(self._last.parts() if entry[1] == "pickled" else {}),
-                }.items():
+            if entry.how in ("plain", "pickled"):
+                parts = self._last.parts() if entry.how == "pickled" else {}
+                for number, part in {places.ROOT: value, **parts}.items():
                     if places.has_identity(part):
                         self._alive.append(part)
                         self.homes.setdefault(id(part), (path, number))
-        elif depth and (parts := places.fields(value)):
-            self._unsendable.add(path)
-            entries.append((path, "parts", self._if_missed(entry)))
-            for name, part in list(parts.items()):
+            return
+        self._unsendable.add(path)
+        content = entry.content._replace(is_missed=self._is_missed(path[-1]))
+        if depth and (fields := places.fields(value)):
+            entries.append(Entry(path, "parts", content._replace(outline="")))
+            for name, part in list(fields.items()):
                 self._add_place((*path, name), part, entries, depth - 1)
-        else:
-            self._unsendable.add(path)
-            if type(value) is io.TextIOWrapper and value.mode == "w" and not value.closed:
-                surroundings.write_at_the_end(value)
-            entries += [entry] if self._if_missed(entry) else []
+        elif content.is_missed:
+            entries.append(entry._replace(content=content))
+            if type(value) is io.TextIOWrapper and value.mode.startswith("w") and not value.closed:
+                self.open_files.append(value)
 
-    def _if_missed(self, entry: Entry) -> Any:
-        """Return what to say of an unsendable value, if trials use it and do not make their own."""
-        name = entry[0][-1]
+    def _is_missed(self, name: Any) -> bool:
+        """Tell whether trials use the value of this name, and do not make their own."""
         users = [fn.__code__ for fn in self.called if name in code.variables(fn.__code__)]
         users += [fn.__code__ for fn in self.called if name in fn.__code__.co_consts]
-        makes = any(
-            name in code.operands(part, "STORE_GLOBAL", "STORE_ATTR")
-            for part in users
-            if part.co_name != "__init__"
+        makers = (part for part in users if part.co_name != "__init__")
+        return bool(users) and not any(
+            name in code.operands(part, "STORE_GLOBAL", "STORE_ATTR") for part in makers
         )
-        return entry[2] if users and not makes else None
 
     def _entry(self, path: Path, value: Any) -> Entry:
         if type(value) in SCALARS and places.is_flat(value):
-            return path, "plain", value
+            return Entry(path, "plain", value)
         if id(value) in self.homes:
-            return path, "same", self.homes[id(value)]
+            return Entry(path, "same", self.homes[id(value)])
         if (name := name_for(value)) and (not origins.is_users(name[0]) or name[0] in self.reach.modules):
-            return path, "named", name
+            return Entry(path, "named", name)
         if places.is_flat(value):
-            return path, "plain", value
+            return Entry(path, "plain", value)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about a value that the user never asked us to pickle
@@ -161,22 +158,13 @@ class Capture:
             raise
         except Exception as error:
             reason = shorten(one_line(f"{type(error).__name__}: {error}"), 200)
-            return path, "unsendable", (type(value).__name__, reason)
+            return Entry(
+                path, "unsendable", Unsendable(type(value).__name__, reason, reference.outline(value))
+            )
         self._last = pickled
         self.reach.add(met_by(pickled.notes))
-        used = path[-1] in self._names
-        self.remarks += pickled.notes.remarks if used else []
-        draws = bool(pickled.notes.generators), used
-        return (
-            path,
-            "pickled",
-            (
-                [self._hold(b) for b in (pickled.stream, *pickled.buffers)],
-                pickled.length,
-                draws,
-                pickled.notes.sources,
-            ),
-        )
+        pieces = [self._hold(buffer) for buffer in (pickled.stream, *pickled.buffers)]
+        return Entry(path, "pickled", Pickle(pieces, pickled.length, pickled.notes.sources))
 
     def _hold(self, buffer: memoryview) -> int:
         key = id(buffer.obj), buffer.nbytes
@@ -189,19 +177,38 @@ class Capture:
         if (state := self.settings.get(backend.name)) is None:
             return None
         entry = self._entry((backend.name,), state)
-        if entry[1] == "unsendable" and isinstance(state, dict):
+        lost = {"its state": entry.content.reason} if entry.how == "unsendable" else {}
+        if lost and isinstance(state, dict):
             parts = {key: self._entry((key,), value) for key, value in state.items()}
-            lost = {key: part[2][1] for key, part in parts.items() if part[1] == "unsendable"}
+            lost = {key: part.content.reason for key, part in parts.items() if part.how == "unsendable"}
             entry = self._entry((backend.name,), {key: state[key] for key in state if key not in lost})
-        else:
-            lost = {"its state": entry[2][1]} if entry[1] == "unsendable" else {}
         for key, reason in lost.items() if origins.top(backend.module) in self.packages() else ():
-            self.remarks.append(
-                f"{backend.name}: {key} cannot be sent to trials ({reason}). Fix: {_IN_INITIALIZER}"
-            )
-        return None if entry[1] == "unsendable" else entry
+            text = f"{backend.name}: {key} cannot be sent to trials ({reason}). Fix: {_IN_INITIALIZER}"
+            self.remarks.append(Remark((backend.name, str(key)), text))
+        return None if entry.how == "unsendable" else entry
 
-    def _add_assignment(self, assignment: Assignment) -> None:
+    def _add_packages(self) -> None:
+        """Carry what the program has left in the variables of packages that have no row, and that trials use."""
+        rows, calls = {origins.top(backend.module) for backend in self._backends}, dict[Call, set[Any]]()
+        for call in self.set_up.calls:
+            package = origins.top(call.module)
+            if package not in rows and origins.is_third_party(package) and self._may_be_missed(call):
+                if call.steps:
+                    calls[call] = package_variables.touched_by(call.module, call.steps)
+                else:  # setattr, with a name that is worked out
+                    calls[call] = set(package_variables.within(call.module, (), sys.modules[call.module]))
+        candidates = set().union(*calls.values())
+        for module, steps in reference.changed_in_packages(candidates) if candidates else ():
+            causes = [call for call in calls if (module, steps) in calls[call]]
+            self._carried_calls.update(causes)
+            is_needed = any(call.sets_up for call in causes)
+            self._add_assignment(
+                Assignment(module, steps, False, causes[0].place), is_needed, may_refill=True
+            )
+
+    def _add_assignment(
+        self, assignment: Assignment, is_needed: bool = True, may_refill: bool = False
+    ) -> None:
         module, steps, in_place, place = assignment
         name = ".".join([module, *(str(key) for _, key in steps)])
         is_left_out = (module, steps[0][1]) in self._unsendable and steps[1:]
@@ -215,15 +222,17 @@ class Capture:
                 value = functools.reduce(places.follow, steps, sys.modules[module])
         except Exception:  # that line has not run
             return
-        if in_place and not isinstance(value, (dict, list, set)):
+        is_container = isinstance(value, (dict, list, set))
+        if in_place and not is_container:
             return
-        entry = self._entry((module, steps, in_place, place), value)
-        if entry[1] != "unsendable":
+        entry = self._entry((module, steps, in_place or (may_refill and is_container), place), value)
+        if entry.how != "unsendable":
             self.assigned.setdefault(module, []).append(entry)
-        elif origins.top(module) in self.packages():
-            self.remarks.append(
-                f"{place}: {name} cannot be sent to trials ({entry[2][1]}). Fix: {_IN_INITIALIZER}"
+        elif is_needed and origins.top(module) in self.packages():
+            text = (
+                f"{place}: {name} cannot be sent to trials ({entry.content.reason}). Fix: {_IN_INITIALIZER}"
             )
+            self.remarks.append(Remark((origins.top(module), name, str(steps[-1][1])), text))
 
     def packages(self) -> set[str]:
         inside = (name for fn in self.called for name in imported_by(fn))
@@ -233,15 +242,25 @@ class Capture:
         patterns = (pattern for backend in self._backends for pattern in backend.carries)
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
+    def _may_be_missed(self, call: Call) -> bool:
+        """Tell whether trials use the package, and do not make the call themselves."""
+        is_repeated = call.steps and call.steps[-1][1] in self._names
+        return (
+            origins.top(call.module) in self.packages()
+            and not is_repeated
+            and not self._is_carried(call.name)
+        )
+
     def _remark_on_calls(self) -> None:
-        calls = [call for call in self.set_up.calls if not self._is_carried(call.name)]
-        for call in calls:
-            package, verb = origins.top(call.name), call.name.rpartition(".")[2]
-            if package in self.packages() and not any(verb in code.names(fn.__code__) for fn in self.called):
-                self.remarks.append(
+        """Set-up that has left no trace in Python is known only by its name, so this may be a false alarm."""
+        for call in self.set_up.calls:
+            if call.sets_up and call.steps and call not in self._carried_calls and self._may_be_missed(call):
+                package = origins.top(call.module)
+                text = (
                     f"{call.place}: {call.spelling}() sets up {package} in this process only. Trials use {package} "
                     f"too, and start without that. Fix: {_IN_INITIALIZER}"
                 )
+                self.remarks.append(Remark((package, call.spelling), text, is_error=False))
 
 
 _IN_INITIALIZER = "do it inside the function, or in one that you pass as initializer=."

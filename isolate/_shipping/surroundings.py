@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, cast
 
 from .._host import ipython, origins
@@ -17,8 +18,11 @@ from .._system import files
 _Filter = tuple[str, Any, tuple[str, str], Any, int]
 
 
-def capture(loggers: Iterable[logging.Logger]) -> bytes:
-    """`loggers` are those that the function holds. Of the others, handlers that a library adds are its own."""
+def capture(loggers: Iterable[logging.Logger], open_files: list[Any]) -> bytes:
+    """`loggers` are those that the function holds. Of the others, handlers that a library adds are its own.
+
+    `open_files` gains the logs to which trials will add lines.
+    """
     held: set[logging.Logger] = {logging.root}
     for logger in loggers:
         link: logging.Logger | None = logger
@@ -37,7 +41,7 @@ def capture(loggers: Iterable[logging.Logger]) -> bytes:
             logger.level,
             logger.propagate,
             logger.disabled,
-            _handlers(logger, held),
+            _handlers(logger, held, open_files),
         )
         for logger in (logging.root, *named)
         if logger is logging.root
@@ -83,7 +87,7 @@ class _SharedLog(logging.FileHandler):
     """Other trials write to the file too."""
 
     def _open(self) -> Any:
-        write_at_the_end(file := super()._open())
+        files.append_only((file := super()._open()).fileno())
         return file
 
 
@@ -126,15 +130,24 @@ def _package(logger: logging.Logger) -> str:
     return name if origins.is_installed(name) else ""
 
 
-def _handlers(logger: logging.Logger, held: set[logging.Logger]) -> list[Any]:
-    wanted = logger in held or not _package(logger)
-    return [found for handler in logger.handlers if wanted and (found := _describe_handler(handler))]
+def _handlers(logger: logging.Logger, held: set[logging.Logger], open_files: list[Any]) -> list[Any]:
+    handlers = logger.handlers if logger in held or not _package(logger) else []
+    open_files += [each.stream for each in handlers if isinstance(each, logging.FileHandler) and each.stream]
+    return [found for handler in handlers if (found := _describe_handler(handler))]
 
 
-def write_at_the_end(file: Any) -> None:
-    """Opened with mode "w", a file's next line would overwrite those that trials have added."""
+@contextlib.contextmanager
+def written_at_the_end(file: Any) -> Iterator[None]:
+    """While trials add lines to a file that the caller opened with mode "w", its own would overwrite them."""
     file.flush()
-    files.append_only(file.fileno())
+    undo = files.append_only(file.fileno())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, ValueError):  # it has been closed
+            file.flush()
+            undo()
+            file.seek(0, os.SEEK_END)
 
 
 def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:
@@ -142,8 +155,6 @@ def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Forma
     if layout and "converter" in vars(layout):
         layout = None
     if isinstance(handler, logging.FileHandler):  # only the caller may rotate it
-        if handler.stream:
-            write_at_the_end(handler.stream)
         return handler.baseFilename, handler.level, layout
     if type(handler) is logging.StreamHandler:
         return "<stdout>" if handler.stream is sys.stdout else "<stderr>", handler.level, layout

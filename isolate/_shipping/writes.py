@@ -1,16 +1,19 @@
-"""What a function's text says that it stores outside itself."""
+"""How a function's text stores to a name and uses it: whether it builds on it, resets it or keeps a cache."""
 
 from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from . import program
 
 ADDING = ("append", "appendleft", "extend", "insert", "add", "pop", "popleft", "remove", "put")
 METHODS = (*ADDING, "update", "setdefault", "clear")
-FUNCTIONS = ("next", "shuffle")
+_TAKING = ("pop", "popleft", "setdefault")  # these also give something back
+_SHOWING = ("print", "info", "debug", "warning")
+_CHAINS = (ast.Attribute, ast.Subscript, ast.Name)
 _INDEXERS = ("loc", "iloc", "at", "iat")
 
 
@@ -19,7 +22,8 @@ class Write(NamedTuple):
     root: ast.AST  # where the variable stands
     target: Any  # what is assigned; or the container, if any part of it may be
     holder: Any  # the object that changes; None if the variable itself is assigned
-    kind: Literal["overwrites", "accumulates", "caches"]
+    kind: Literal["overwrites", "accumulates", "caches", "shuffles"]
+    resets: bool  # nothing of the old value is left
 
     @property
     def spelling(self) -> str:
@@ -38,32 +42,74 @@ def of(scope: ast.AST) -> list[Write]:
     found = []
     for node in nodes:
         holder: Any = None
+        kind: Any = "overwrites"
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in METHODS:
             target = holder = node.func.value
-            adds = node.func.attr in ADDING
-        elif isinstance(node, ast.Call) and node.args and last_word(node.func) in FUNCTIONS:
+            kind = "accumulates" if node.func.attr in ADDING else kind
+            resets = node.func.attr == "clear"
+        elif isinstance(node, ast.Call) and node.args and last_word(node.func) == "shuffle":
             target = holder = node.args[0]
-            adds = True
+            kind, resets = "shuffles", True
         elif isinstance(node, ast.keyword) and node.arg == "out":
             target = holder = node.value
-            adds = False
-        elif isinstance(node, (ast.Attribute, ast.Subscript, ast.Name)) and not isinstance(
-            node.ctx, ast.Load
-        ):
+            resets = True
+        elif isinstance(node, _CHAINS) and not isinstance(node.ctx, ast.Load):
             holder = getattr(node, "value", None)
             if isinstance(holder, ast.Attribute) and holder.attr in _INDEXERS:
                 holder = holder.value
-            any_key = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant)
+            key = getattr(node, "slice", None)
+            any_key = key is not None and not isinstance(key, ast.Constant)
             target = holder if any_key else node
-            adds = node in augmented or (not any_key and _builds_on_itself(node, nodes))
+            if node in augmented or (not any_key and _builds_on_itself(node, nodes)):
+                kind = "accumulates"
+            resets = kind == "overwrites" and (not any_key or (key is not None and ast.unparse(key) == ":"))
         else:
             continue
         if parts := program.chain(target):
             root = parts[1][0].value if parts[1] else target
-            kind: Any = "accumulates" if adds else "overwrites"
-            found.append(
-                Write(parts[0], root, target, holder, "caches" if _caches(target, adds, nodes) else kind)
-            )
+            if kind != "shuffles" and _caches(target, kind == "accumulates", nodes):
+                kind, resets = "caches", False
+            found.append(Write(parts[0], root, target, holder, kind, resets))
+    return found
+
+
+def chains(nodes: Iterable[ast.AST]) -> list[Any]:
+    """Return the variables among the nodes, each with all the attributes and keys that follow it."""
+    found = [node for node in nodes if isinstance(node, _CHAINS) and spelling(node)]
+    inner = {getattr(node, "value", None) for node in found}
+    return [node for node in found if node not in inner]
+
+
+def words(node: ast.AST) -> tuple[Any, ...]:
+    """Return a chain's variable, attributes and keys, up to the first key that is worked out."""
+    variable, steps = program.chain(node) or ("", [])
+    found: list[Any] = [variable]
+    for step in steps:
+        if isinstance(step, ast.Subscript) and not isinstance(step.slice, ast.Constant):
+            break
+        found.append(step.attr if isinstance(step, ast.Attribute) else getattr(step.slice, "value", None))
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def used(scope: ast.AST) -> list[ast.AST]:
+    """Return the chains that the code reads for more than printing them, storing in them or taking back an item."""
+    nodes = program.nodes(scope)
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    shown = {part for call in calls if last_word(call.func) in _SHOWING for part in ast.walk(call)}
+    stored = {
+        spelling(node) for node in nodes if isinstance(node, ast.Subscript) and type(node.ctx) is ast.Store
+    }
+    methods = {call.func for call in calls if isinstance(call.func, ast.Attribute)}
+    found = []
+    for node in chains(nodes):
+        is_own_item = spelling(node) in stored and not isinstance(getattr(node, "slice", None), ast.Constant)
+        if not isinstance(node.ctx, ast.Load) or node in shown or is_own_item:
+            continue
+        if node not in methods:
+            found.append(node)
+        elif node.attr not in METHODS or node.attr in _TAKING:
+            found.append(node.value)
     return found
 
 

@@ -193,10 +193,10 @@ class Attempt:
                 yield Shown(self.trial, rank, bundle)
             case messages.Watch():
                 self._is_watched = True
-            case messages.Question(data):
+            case messages.Question(data, is_for_reference):
                 if rank == 0:
                     self._progress.asked = now.watched
-                yield Asked(self.trial, self.number, self.slot.number, rank, data)
+                yield Asked(self.trial, self.number, self.slot.number, rank, data, is_for_reference)
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
             case messages.Paused(is_waiting, notice):

@@ -8,6 +8,7 @@ from .._errors import TrialError
 from .._node.protocol import GpuReading
 from .._options import Request
 from .._results.results import AttemptRecord
+from .._wire.changes import Change, Target
 from .._wire.messages import State, StaticImports
 from .._wire.pieces import Parcel
 from .._wire.sightings import Sighting
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     replay: Any = None
     past: Past = Past()
     parameters: str | None = None  # for its params.json
+    watched: tuple[Target, ...] = ()
 
 
 class Failure(NamedTuple):
@@ -65,6 +67,7 @@ class Outcome(NamedTuple):
     directory: str | None = None  # it may not exist
     pruned: bool = False
     outdated: bool = False
+    changes: tuple[Change, ...] = ()  # that it made to what it was given
 
 
 class Retrying(NamedTuple):
@@ -131,6 +134,7 @@ class Asked(NamedTuple):
     slot: int
     rank: int
     data: bytes
+    is_for_reference: bool = False
 
 
 class Hung(NamedTuple):

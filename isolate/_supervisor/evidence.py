@@ -163,6 +163,7 @@ class Evidence:
             advice = "It was the host's memory (RAM) that ran out, not the GPU's."
         elif error.stage == "returning":
             advice = "Return numbers, arrays, models or paths: not locks, files or connections."
+        advice = advice or faults.advice_on(error.summary)
         cause = f"{what} {error.summary}".lstrip()
         failure = Failure(kind, cause, advice, error.traceback, exception=error.exception, code=error.code)
         return failure._replace(raised_by_function=error.stage == "running")

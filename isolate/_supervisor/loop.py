@@ -230,7 +230,15 @@ class Supervisor:
         attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now(), task.timeout)
         place = (slot.node, slot.gpus, attempt.evidence.where, tuple(gpu.index for gpu in slot.readings))
         self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
-        call = (task.seed, task.call, task.state, start.failures, task.directory, task.parameters)
+        call = (
+            task.seed,
+            task.call,
+            task.state,
+            start.failures,
+            task.directory,
+            task.parameters,
+            task.watched,
+        )
         run = messages.Run(task.trial, start.attempt, *call)
         if not start.new:
             return self._node.send(slot.number, 0, run)

@@ -107,6 +107,8 @@ class OpenTrials:
         replay = completed(task.replay, *given, failure.rank if failure else 0, evidence.ranks, trial)
         facts = begun.history, outcome.peak, evidence.metrics, evidence.where, replay
         so_far = Outcome(trial, values, failure, *facts, pack(begun.reports.lines.values()), task.directory)
+        if 0 in evidence.returned:
+            so_far = so_far._replace(changes=evidence.returned[0].changes)
         if failure and again:
             begun.setback = so_far
             self._publish(Retrying(trial, failure, so_far))

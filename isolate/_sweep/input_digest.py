@@ -14,14 +14,15 @@ import pickle
 import sys
 from collections.abc import Sequence
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import xxhash
 
 from .._backend import Backend
 from .._host import origins
-from .._shipping import arrays
-from . import anatomy, bytecode
+from .._shipping import arrays, bytecode, hidden
+from .._shipping.pickling import within_the_stack
+from . import anatomy
 from .anatomy import SCALARS, is_named, is_own, setting
 from .fingerprint import Steps, Walk
 
@@ -37,7 +38,7 @@ def digest_of(value: Any, backends: Sequence[Backend], met: list[Any]) -> str:
     return _InputWalk(backends, value, met).run()[:16]
 
 
-def is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> TypeGuard[FunctionType]:
     """A library's wrapper takes the name and the module of what it wraps, but not the globals."""
     if type(value) is not FunctionType or origins.is_installed_path(value.__code__.co_filename):
         return False
@@ -60,7 +61,8 @@ class _PlainPickler(pickle.Pickler):
 
     def digest(self, root: Any) -> None:
         self.root, self.fast = root, True
-        self.dump(root)
+        with within_the_stack():
+            self.dump(root)
 
 
 class _InputWalk(Walk):
@@ -130,11 +132,17 @@ class _InputWalk(Walk):
             and not is_own(kind.__module__)
             and "__wrapped__" in getattr(value, "__dict__", ())
         ):
+            if (
+                kind is hidden.CACHED
+                and is_users_function(value.__wrapped__)
+                and not hidden.asks_its_process(value)
+            ):
+                self._met.append(value)
             return kind, value.__wrapped__  # compiled or cached, with what it has seen so far
         if package == "numpy" and kind.__name__ in ("ndarray", "memmap"):
-            if value.size and (window := arrays.window(value, [])):  # the trial opens it, so it is observed
-                path = os.path.relpath(window[0]) if window[0].startswith(os.getcwd()) else window[0]
-                return "mapped", path, window[2], value.shape, value.strides, str(value.dtype)
+            if value.size and (window := arrays.window(value)):  # the trial opens it, so it is observed
+                path = os.path.relpath(window.path) if window.path.startswith(os.getcwd()) else window.path
+                return "mapped", path, window.offset, value.shape, value.strides, str(value.dtype)
             if value.flags.f_contiguous and not value.flags.c_contiguous:
                 return "transposed", value.T
         return super()._object(value, kind)

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._backend import Backend, imported, known_backends, known_libraries
 from .._command.command import Command
 from .._command.plan import CommandPlan
-from .._errors import warn
 from .._host import origins
-from .._node.variables import PORTABLE
 from .._options import Options
-from .._shipping import code, generators, lost_writes, parcel, program, seeding, sources, surroundings
+from .._shipping import code, entries, parcel, program, seeding, sources, surroundings
 from .._shipping.later_changes import LaterChanges
+from .._shipping.lost_writes import Watched
 from .._shipping.reach import Reach, called_from, met_by
+from .._shipping.remarks import Remark, Remarks
 from .._shipping.state import Capture
+from .._wire.changes import Target
 from .._wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
 from .._wire.pieces import HUGE, LARGE, Parcel, Pieces
 from .._wire.scripts import Head
 from .keys import digest
 from .rerun import refuse_rerun
+from .watchlist import Watchlist
 
+_LOCAL = ("CUDA_", "RAY_", "ISOLATE_")
 _capturing = threading.RLock()  # a capture sets the warning filters aside for moments
 
 
@@ -34,6 +38,8 @@ class PackedCall(NamedTuple):
     call: Parcel
     imports: StaticImports
     state: State | None  # if not the job's
+    watched: Watched | None = None
+    targets: tuple[Target, ...] = ()
 
 
 class _Captured(NamedTuple):
@@ -59,7 +65,10 @@ class JobBuilder:
             self._chosen = [options.backend] if options.backend else []
         self.heads: list[Head] = []  # of the commands that the job's function runs
         self._plan = CommandPlan(options, self._frameworks)
-        self._said: set[str] = set()
+        self.remarks = Remarks(options.may_differ)
+        self._watchlist = Watchlist(options, self.remarks)
+        self.open_files = contextlib.ExitStack()  # the caller's, to which trials add lines
+        self._appended: set[Any] = set()
         self._state: State | None = None
         self._thread = threading.get_ident()
         self._environment = dict(os.environ)
@@ -77,16 +86,18 @@ class JobBuilder:
         commands = _commands_in(pickled.notes, reach)
         if heads := [head for command in commands for head in command.heads()]:
             self._plan.require(heads if isinstance(fn, Command) else ())
-            self._say(self._plan.remarks(heads))
+            self.remarks.make(Remark((), text, is_error=False) for text in self._plan.remarks(heads))
             self.heads = heads
-        self._turns = seeding.turns(imported(self.backends))
+        path = [os.path.abspath(each) for each in sys.path if isinstance(each, str) and (each or _folder())]
+        snapshot, self._edited = sources.snapshot(path)
+        self._draw = seeding.Draw(imported(self.backends), advance=o.seed is None)
         self._first = self._latest = self._capture(self._roots, reach, LARGE)
-        self._remark(pickled.notes, entry, self._first.capture)
+        if entry is not None and not isinstance(entry, Command):
+            self._watchlist.begin(entry, self._first.capture.called, self._fixed, is_direct=fn is entry)
         self._imports = self._static_imports(entry, reach, commands)
         self._changes = LaterChanges(self._first.capture.called)
         self._specs = {name: sys.modules[name].__spec__ for name in self._first.state.modules}
         main = vars(sys.modules["__main__"])
-        path = [os.path.abspath(each) for each in sys.path if isinstance(each, str) and (each or _folder())]
         attributes: dict[str, Any] = {
             name: main[name] for name in ("__file__", "__package__", "__doc__") if name in main
         }
@@ -97,11 +108,14 @@ class JobBuilder:
         state = self._first.state
         if isinstance(fn, Command) and o.initializer is None:  # none of the caller's code will run
             state = state._replace(imports=())
-        if o.cluster:
-            self._remark_on_variables({*variables, *PORTABLE, *o.env})
+        if o.cluster:  # others stay behind, since they may be secrets or describe the caller's machine
+            set_here = self._first.capture.set_up.variables
+            variables |= {
+                name: None for name in set_here if name not in variables and not name.startswith(_LOCAL)
+            }
         return Job(
             Script(list(sys.argv), path, _folder(), attributes),
-            sources.snapshot(path),
+            snapshot,
             backends=parcel.pack({"backends": self.backends, "backend": self._chosen}, ()),
             frameworks=tuple(backend.module for backend in self._frameworks),
             import_variables=variables,
@@ -128,11 +142,12 @@ class JobBuilder:
         values = {"arguments": args, "keywords": kwargs}
         imports = self._for_point(self._imports, self._entry, kwargs)
         if fn is None:
-            self._say(self._changes.find())
+            self.remarks.make(self._changes.find())
         if fn is None and not self._first.capture.homes and (plain := parcel.pack_plain((args, kwargs))):
-            return PackedCall(plain, imports, None)
+            return PackedCall(plain, imports, None, *self._watchlist.of_point(args, kwargs))
         # In one pickle, so that an argument which the function also captures is one object.
-        values = values if fn is None else {**values, f"{code.name_of(fn)}()": fn}
+        # The function goes first, so that calls which differ only in their arguments begin with the same bytes.
+        values = values if fn is None else {f"{code.name_of(fn)}()": fn, **values}
         pickled = parcel.serialize(values, self.backends)
         met, captured = met_by(pickled.notes), self._first
         if fn is not None or self._is_beyond(met, captured):
@@ -142,9 +157,18 @@ class JobBuilder:
             if fn is not None:
                 imports = self._static_imports(fn, reach, _commands_in(pickled.notes, reach))
                 imports = self._for_point(imports, fn, kwargs)
-        self._remark(pickled.notes, fn, captured.capture, in_call=fn is None)
         state = None if captured is self._first else captured.state
-        return PackedCall(self._with_state(values, pickled, captured).packed(), imports, state)
+        if fn is None:
+            watching = self._watchlist.of_point(args, kwargs)
+        else:
+            watching = self._watchlist.of_call(fn, captured.capture.called, args, kwargs)
+        packed = self._with_state(values, pickled, captured).packed(in_chunks=fn is not None)
+        return PackedCall(packed, imports, state, *watching)
+
+    def chosen_gpus(self) -> tuple[int, ...]:
+        return tuple(
+            dict.fromkeys(index for backend in imported(self._frameworks) for index in backend.chosen_gpus())
+        )
 
     def _is_beyond(self, met: list[Any], captured: _Captured) -> bool:
         """Tell whether a point brings code of the user's that the state was not captured for."""
@@ -165,11 +189,8 @@ class JobBuilder:
         captured = self._capture(roots, reach, HUGE, like=self._latest if on_behalf else None)
         for name in captured.state.whole & self._specs.keys():
             if sys.modules[name].__spec__ is not self._specs[name]:
-                self._say(
-                    [
-                        f"{name} was reloaded, but this Pool runs it as it was at its start. Fix: make a new Pool."
-                    ]
-                )
+                text = f"{name} was reloaded, but this Pool runs it as it was at its start. Fix: make a new Pool."
+                self.remarks.make([Remark((name,), text)])
         self._latest = captured
         return captured
 
@@ -179,22 +200,26 @@ class JobBuilder:
         backends = imported(self.backends)
         with _capturing:
             capture = Capture(roots, reach, backends, like.capture if like else None)
-            interpreter = surroundings.capture(self._loggers)
+            interpreter = surroundings.capture(self._loggers, capture.open_files)
+            for file in set(capture.open_files) - self._appended:
+                self._appended.add(file)
+                self.open_files.enter_context(surroundings.written_at_the_end(file))
+        self.remarks.make([*map(_edited, sorted(self._edited & reach.modules)), *capture.remarks])
         now = dict(os.environ) if not self._options.cluster else self._environment
         state = State(
-            modules={name: pickle.dumps(entries, 5) for name, entries in capture.modules.items()},
+            modules={name: entries.dumps(each) for name, each in capture.modules.items()},
             others=pickle.dumps((capture.assigned, capture.by_name, capture.libraries), 5),
             pieces=Pieces.of(capture.pieces, share_from),
             whole=frozenset(reach.modules),
-            edited=frozenset(capture.edited),
+            assigned_names=frozenset(s[-1][1] for m, s in capture.set_up.assignments if origins.is_users(m)),
             imports=tuple(capture.set_up.imports),
             texts=tuple(text.source for text in program.texts()),
             surroundings=interpreter,
-            random=seeding.for_sweep(backends, self._turns),
+            random=self._draw.numbers(backends),
             variables={name: now.get(name) for name, _ in now.items() ^ self._environment.items()},
-            on_cluster=bool(self._options.cluster),
+            pid=os.getpid(),
         )
-        capture.pieces.clear()
+        capture.let_go()
         if state != self._state:  # or each queued call would hold its own copy
             self._state = state
         return _Captured(self._state or state, capture)
@@ -209,31 +234,6 @@ class JobBuilder:
         if shares or any(fn.__globals__.get("__name__") in whole for fn in functions):
             return parcel.serialize(values, self.backends, homes, whole)
         return pickled
-
-    def _remark(self, notes: Any, fn: Any, capture: Capture, in_call: bool = False) -> None:
-        self._say(notes.remarks)
-        if notes.generators and not in_call:
-            self._say(generators.find(notes.generators, capture.called, self._fixed))
-        if capture.is_new:
-            capture.is_new = False
-            self._say(capture.remarks)
-            set_up = {id(each) for each in called_from([self._options.initializer])}
-            functions = [each for each in capture.called if id(each) not in set_up]
-            self._say(lost_writes.find(functions, fn or self._entry, self._fixed))
-
-    def _remark_on_variables(self, sent: set[str]) -> None:
-        """Others stay behind on a cluster, since they may be secrets or describe the caller's machine."""
-        self._say(
-            f"{place}: {name} is set on this machine only, not on the cluster's nodes. Fix: name it in env=."
-            for name, place in self._first.capture.set_up.variables.items()
-            if name in os.environ and name not in sent and not name.startswith(("CUDA_", "RAY_", "ISOLATE_"))
-        )
-
-    def _say(self, remarks: Iterable[str]) -> None:
-        for text in remarks:
-            if text not in self._said:
-                self._said.add(text)
-                warn(text)
 
     def _for_point(self, imports: StaticImports, fn: Any, params: Mapping[str, Any]) -> StaticImports:
         """A command's point may choose the script."""
@@ -261,6 +261,14 @@ class JobBuilder:
         heads = [head for command in commands for head in command.heads()]
         planned = self._plan.commands(heads, is_alone=False) if commands else None
         return StaticImports(key, tuple(dict.fromkeys(["isolate_backends", *modules])), planned)
+
+
+def _edited(module: str) -> Remark:
+    text = (
+        f"{origins.location(sys.modules[module])} was edited after it was imported, so trials would run other code "
+        f"than this process. Fix: importlib.reload({module}), or %autoreload; in a script, run it again."
+    )
+    return Remark((module,), text)
 
 
 def _commands_in(notes: Any, reach: Reach) -> list[Command]:

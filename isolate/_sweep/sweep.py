@@ -20,15 +20,16 @@ from typing import Any, NamedTuple
 
 from .. import _context
 from .._display import Display, error_text
-from .._errors import IsolateError, TrialCancelled, TrialFailed, warn
+from .._errors import IsolateError, StateError, TrialCancelled, TrialFailed, warn
 from .._node.local import LocalNode
 from .._node.protocol import Node, Notice
 from .._options import Options
 from .._record.trials import trial_of
 from .._results.replay import Replays
-from .._results.results import Trial
-from .._shipping import pickling
+from .._results.results import Results, Trial
+from .._shipping import pickling, reference
 from .._shipping.code import name_of
+from .._shipping.lost_writes import Watched
 from .._shipping.parcel import check, pack
 from .._supervisor.events import (
     LOOK_AHEAD,
@@ -121,20 +122,40 @@ class Sweep:
         self._stopping = False
         self._dropped = 0
         self._pid = os.getpid()
-        job = self._builder.job(fn, entry or fn, dict(constants or {}))
+        self._has_function = fn is not None
+        self._watched: dict[int, Watched] = {}
+        self.differences: dict[
+            int, StateError
+        ] = {}  # by trial; with a function of its own, a sweep raises them
+        with contextlib.ExitStack() as undo:
+            undo.push(self._builder.open_files)
+            job = self._builder.job(fn, entry or fn, dict(constants or {}))
+            if options.devices == "auto" and not options.cluster and (chosen := self._builder.chosen_gpus()):
+                vars(options)["devices"] = chosen
+            self._open(owner, job, entry or fn, constants or {}, total, on_demand)
+            undo.pop_all()
+
+    def _open(
+        self,
+        owner: contextlib.ExitStack,
+        job: Job,
+        fn: Any,
+        constants: Mapping[str, Any],
+        total: int | None,
+        on_demand: bool,
+    ) -> None:
+        options, every_rank, conclude = self.options, self._every_rank, self._conclude
         self._replays = Replays(options, job.state.random, objective=conclude is not None)
         if job.is_recorded:
             from .recorded import Kind, Recorded
             from .sweep_inputs import SweepInputs
 
-            inputs = SweepInputs(options, self._builder, job, entry or fn, constants or {})
-            name = name_of(entry or fn) if fn is not None else ""
+            inputs = SweepInputs(options, self._builder, job, fn, constants)
+            name = name_of(fn) if fn is not None else ""
             kind = Kind(name, total, not on_demand and not every_rank, every_rank, conclude is not None)
-            self._records: Records = Recorded(
-                options, self._points, inputs, constants or {}, kind, self.notice
-            )
+            self._records: Records = Recorded(options, self._points, inputs, constants, kind, self.notice)
         else:
-            self._records = Records(options, self._builder.backends, constants or {}, self.notice)
+            self._records = Records(options, self._builder.backends, constants, self.notice)
         _wait_for_stopping()
         # Reaching a cluster can take long, so that stays open to Ctrl-C.
         guard = contextlib.nullcontext() if options.cluster else interrupt_deferred()
@@ -245,10 +266,13 @@ class Sweep:
         directory, past, parameters = self._records.place(index, params, origin)
         replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
         call = packed.call, seed, packed.imports, packed.state
-        return Task(index, *call, *sizes, directory, replay, past, parameters)
+        if packed.watched and packed.targets:
+            self._watched[index] = packed.watched
+        return Task(index, *call, *sizes, directory, replay, past, parameters, packed.targets)
 
     def withdraw(self, call: Call) -> None:
         """The prepared call will never be started."""
+        self._watched.pop(call.number, None)
         self._records.withdrawn(call.number)
 
     def start(self, call: Call) -> None:
@@ -307,13 +331,20 @@ class Sweep:
                 if event.trial in self._params:
                     if self._offered is None or self._offered.index != event.trial:
                         trial = self._recorded(event)
-                        self._offered, quietly = trial, bool(event.failure and event.failure.at_start)
+                        self._offered, quietly = (
+                            trial,
+                            bool(event.failure and event.failure.at_start) or trial.index in self.differences,
+                        )
                         self._in_context(event.trial, self._count, trial, quietly)
+                    if self._has_function and not self._stopping and event.trial in self.differences:
+                        raise self.differences[event.trial]
                     yield self._offered
                     self._offered = None
                     del self._params[event.trial]
                     self._contexts.pop(event.trial, None)
                     self._records.forget(event.trial)
+            elif type(event) is Asked and event.is_for_reference:
+                self.answer(event, None if self._stopping else reference.answer(pickle.loads(event.data)))
             elif type(event) is Asked and not self._conclude:
                 self._pass_on(event)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
@@ -336,10 +367,24 @@ class Sweep:
             self._records.flush()  # its error looks for its folder
         event = event._replace(outdated=self._records.is_mixed(event.trial))
         trial, outcome = self._trial(event, self._params[event.trial])
+        if error := self._difference(trial, event):
+            self.differences[trial.index] = error
+            if trial.ok:  # or the next call would skip it, and go on without what it lost
+                outcome = outcome._replace(failure=Failure(TrialFailed, f"would differ from a loop: {error}"))
         self._records.ended(trial, None if outcome is event else outcome)
         if not self._stopping:
             self._records.flush()
         return trial
+
+    def _difference(self, trial: Trial, outcome: Outcome) -> StateError | None:
+        watched = self._watched.pop(trial.index, None)
+        if trial.error:
+            return trial.error.__cause__ if isinstance(trial.error.__cause__, StateError) else None
+        try:
+            self._builder.remarks.make(watched.remarks(outcome.changes) if watched else ())
+        except StateError as error:
+            return error.with_traceback(None)
+        return None
 
     def _show_the_records_notices(self) -> None:
         while notice := self._records.take_notice():
@@ -442,6 +487,9 @@ class Sweep:
                     self._records.wait_until_closed()
                 self._show_the_records_notices()
             finally:
+                self._builder.open_files.close()
+                for error in self.differences.values():
+                    error.results = Results(trial for trial in self._left_over.values() if trial.history)
                 self._display.close(self._supervisor.status)
         return list(self._left_over.values())
 

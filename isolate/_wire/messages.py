@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Fault
 from .blob import Descriptor
+from .changes import Change, Target
 from .pieces import Parcel, Pieces
 from .scripts import Commands
 
@@ -30,7 +31,6 @@ class Sources(NamedTuple):
 
 
 Path = tuple[Any, ...]  # a module's name, then the steps from there to a value
-Entry = tuple[Path, str, Any]  # a value of the caller's: where it is, how it is written, and that
 
 
 class State(NamedTuple):
@@ -40,13 +40,13 @@ class State(NamedTuple):
     others: bytes  # those assigned on other modules, looked up by name, and captured by backends
     pieces: Pieces  # the pickles and buffers that all those entries refer to
     whole: frozenset[str]  # the user's modules that the function uses
-    edited: frozenset[str]  # those whose files have changed since the caller imported them
+    assigned_names: frozenset[Any]  # attributes and keys that the program assigns in those
     imports: tuple[str, ...]  # made only for their effect
     texts: tuple[str, ...]  # the script, or the notebook's cells
     surroundings: bytes  # logging, warning filters and the recursion limit
     random: dict[str, int]  # stands for each global generator's state, by backend name
     variables: dict[str, str | None]  # changed since the sweep began
-    on_cluster: bool
+    pid: int  # the caller's
 
 
 class Job(NamedTuple):
@@ -98,11 +98,12 @@ class Run(NamedTuple):
     number: int
     attempt: int
     seed: int | None
-    call: Parcel  # positional arguments, keywords, and the function if it is not the job's
+    call: Parcel  # the function if it is not the job's, positional arguments, and keywords
     state: State | None  # if not the job's
     failures: int  # earlier attempts that used up one of `retries`
     directory: str | None = None  # the trial's folder, which need not exist yet
     parameters: str | None = None  # for its params.json, if the sweep has a folder
+    watched: tuple[Target, ...] = ()
 
 
 class Answer(NamedTuple):
@@ -133,6 +134,7 @@ class Watch(NamedTuple):
 
 class Question(NamedTuple):
     data: bytes
+    is_for_reference: bool = False  # or else for an Optuna trial
 
 
 class Warn(NamedTuple):
@@ -180,6 +182,7 @@ class Returned(NamedTuple):
     concluded: bool = False
     suits_early_context: bool = False
     was_refused_memory: bool = False  # even if it caught the error
+    changes: tuple[Change, ...] = ()  # to the values that it was to watch
 
 
 class Conclude(BaseException):

@@ -12,6 +12,7 @@ How = Literal[
     "opened",  # for reading and writing, or in vain: whether it changes tells which it was
     "named",  # by an argument or a command's word, for code that we cannot see into
     "wrote",
+    "appended",
     "fresh",  # read, after something that we did not see wrote it during this trial
     "listed",  # a folder
     "many",  # a folder's files with one suffix, too many to note one by one

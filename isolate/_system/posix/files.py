@@ -35,8 +35,11 @@ def read_at(fd: int, size: int, offset: int) -> bytes:
     return os.pread(fd, size, offset)
 
 
-def append_only(fd: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_APPEND)
+def append_only(fd: int) -> Callable[[], object]:
+    """Returns how to undo it."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_APPEND)
+    return lambda: fcntl.fcntl(fd, fcntl.F_SETFL, flags)
 
 
 def open_for_writing() -> set[tuple[int, int]] | None:

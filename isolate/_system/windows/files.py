@@ -57,12 +57,20 @@ def read_at(fd: int, size: int, offset: int) -> bytes:
         return content[offset : offset + size]
 
 
-def append_only(fd: int) -> None:
+def append_only(fd: int) -> Callable[[], object]:
+    """Returns how to undo it."""
+    plain = os.fdopen(os.dup(fd), "wb", buffering=0)
     # O_APPEND only seeks before each write, so two processes would write over each other.
     handle = call("ReOpenFile", msvcrt.get_osfhandle(fd), _APPEND, _SHARE_ALL, 0)
     other = msvcrt.open_osfhandle(handle, os.O_APPEND)
     os.dup2(other, fd, inheritable=False)
     os.close(other)
+
+    def undo() -> None:
+        with plain:
+            os.dup2(plain.fileno(), fd, inheritable=False)
+
+    return undo
 
 
 def open_for_writing() -> set[tuple[int, int]] | None:
