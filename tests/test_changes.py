@@ -66,6 +66,23 @@ EDITS = {  # the program, its files, and what the message must name
     "dataclass": ("import dataclasses as d\n§d.dataclass\nclass C: k: int = @\ndef f(i): return C().k", {}, "C."),
     "by text": ("def build_a(): return @\ndef f(i): return globals()['build_' + 'a']()", {}, "build_a()"),
     "named by a point": ("SMALL = @\nGRID = ['SMALL']\ndef f(name): return eval(name)", {}, "SMALL"),
+    "a filled cache": (
+        "import functools\n§functools.cache\ndef load(): return int(open('k').read())\nload()\ndef f(i): return load()",
+        {"k": "@"},
+        "load()",
+    ),
+    "an object's setting": (
+        "class E:\n  def k(self): return self.depth\n  def train(self, i): return self.k()\n"
+        "e = E()\ne.depth = @\nf = e.train",
+        {},
+        "self.depth",
+    ),
+    "the latest folder": (
+        "os.makedirs('d/@', exist_ok=True)\nPath('d/@/k').write_text('@')\n"
+        "def f(i): return int(open(f'd/{max(os.listdir(chr(100)))}/k').read())",
+        {},
+        "folders in d",
+    ),
     "records": ("ROWS = [{'k': 1}] * 999 + [{'k': @}]\ndef f(i): return ROWS[-1]['k']", {}, "ROWS"),
     "gaps": ("import numpy\nX = numpy.ones((300, 900))[:, ::2]\nX[-1, -1] = @\ndef f(i): return X.max()", {}, "X"),
     "table": (
@@ -136,8 +153,9 @@ EDITS = {  # the program, its files, and what the message must name
         "t.py": "import m; print('a', m.K)", "m.py": "K = @"}, "m.py"),
     "script's config": (command("python", "t.py", "{i}"), {"t.py": "print('a', open('k').read())", "k": "@"}, "k"),
     "shell script": (command("bash", "run.sh", "{i}"), {"run.sh": "echo a @"}, "run.sh"),
+    # With -B, since Python trusts its bytecode after an edit of the same size within the same second.
     "behind a shell script": (command("bash", "run.sh", "{i}"), {
-        "run.sh": "cd sub && python t.py", "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
+        "run.sh": "cd sub && python -B t.py", "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
     "flag of a program": (command("bash", "-c", "echo a $(cat ${1#*=})", "{i}", "--config=k.txt"), {
         "k.txt": "@"}, "k.txt"),
 }  # fmt: skip
@@ -211,6 +229,12 @@ HARMLESS = {  # each gives 1, whatever @ is
         {},
     ),
     "a module that it does not import": ("import plots\nplots.K\ndef f(i): return 1", {"plots.py": "K = @"}),
+    "the rest of its object": (
+        "class E:\n  def plot(self): return @\n  def __call__(self, i): return self.k\n"
+        "f = E()\nf.k, f.began = 1, time.time()",
+        {},
+    ),
+    "a shell script's comment": (command("bash", "run.sh", "{i}"), {"run.sh": "# @\necho a 1"}),
     "options": ("OPTIONS = dict(n_jobs=@, retries=@, trial_timeout=@00)\ndef f(i): return 1", {}),
     "a tally": (
         "def f(i):\n  n = int(open('n').read())\n  with open('n', 'w') as file: file.write(str(n + 1))\n  return 1",
@@ -297,6 +321,27 @@ def test_a_trial_that_reads_anothers_cache_depends_on_what_that_was_made_from(pr
     assert project(code)[:2] == ([1, 1], [])
     assert project(code, {"raw": "@"}, version=2)[:2] == ([2, 2], [0, 1])
     assert project(code)[:2] == ([2, 2], [])
+
+
+def test_the_module_that_starts_the_sweep_counts_as_the_script_does(script, tmp_path):
+    def run(k, grid):
+        code = f"import isolate\ndef f(i): return {k}\ndef main(): return isolate.map(f, {grid}, directory='runs')"
+        (tmp_path / "cli.py").write_text(code)
+        running = script("import cli\ntell(cli.main())", env={"PYTHONDONTWRITEBYTECODE": "1"})
+        return running.finish()[0], "changed" in running.stderr
+
+    assert [run(1, [0]), run(1, [0, 1]), run(2, [0])] == [([1], False), ([1, 1], False), ([2], True)]
+
+
+def test_undoing_an_edit_runs_a_trial_again_if_its_file_was_overwritten(project, tmp_path):
+    code = "def f(i): return Path('model').write_text('@')"
+    assert [project(code, version=version)[1] for version in (1, 2, 1, 1)] == [[0], [0], [0], []]
+    assert (tmp_path / "model").read_text() == "1"
+
+
+def test_a_shell_scripts_setting_is_an_input(project):
+    code, files = command("bash", "run.sh", "{i}"), {"run.sh": "echo a ${EPOCHS:-9}"}
+    assert [project(code, files, version, {"EPOCHS": "@"})[0] for version in (1, 2)] == [[1], [2]]
 
 
 def test_a_reused_process_passes_on_what_it_still_holds(project):

@@ -13,6 +13,7 @@ from .._wire.sightings import How, stamp_of
 
 _LONGEST_SCRIPT = 1 << 20
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
+_SETTING = re.compile(r"\$\{(?!\w*PATH\b)([A-Za-z_]\w*):?[-=?]")  # as in ${EPOCHS:-10}
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _WORD = re.compile(r"""[^\s;&|<>()'"`=,\[\]]+""")
 
@@ -52,6 +53,7 @@ def _with_what_it_runs(path: str, seen: set[str]) -> Iterator[tuple[How, str]]:
         inner = _imported(text, path)
     elif path.endswith(".sh") or text.startswith("#!"):
         yield "read", path
+        yield from (("variable", name) for name in _SETTING.findall(text))
         inner = _existing([_COMMENT.sub("", text)], os.curdir)
     else:
         yield "named", path

@@ -142,7 +142,7 @@ class Observer:
             return  # it is about to fail
         if flags & _WRITING:
             self.pass_on()
-            self._note("wrote", file)
+            self._note("wrote", file, is_appending=bool(flags & os.O_APPEND))
         else:
             self._note("opened" if flags & os.O_RDWR else "read", file)
 
@@ -159,10 +159,13 @@ class Observer:
 
     def _variable_read(self, name: str, frame: FrameType) -> None:
         # Copying the environment reads every variable, so only those that the code spells out count.
-        if name in frame.f_code.co_consts and _is_users(frame) and not name.startswith(_JOBS_VARIABLES):
-            if self._is_on and ("variable", name) not in self._noted:
-                self._noted.add(("variable", name))
-                self._tell([Sighting("variable", name)])
+        if name in frame.f_code.co_consts and _is_users(frame):
+            self._note_variable(name)
+
+    def _note_variable(self, name: str) -> None:
+        if self._is_on and ("variable", name) not in self._noted and not name.startswith(_JOBS_VARIABLES):
+            self._noted.add(("variable", name))
+            self._tell([Sighting("variable", name)])
 
     def _spawning(self, program: Any, words: Any, folder: Any, environment: Any) -> None:
         words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
@@ -175,12 +178,15 @@ class Observer:
         self._busy.add(thread)  # looking into its scripts is not the trial's reading
         try:
             for how, file in named_by(words, is_observed, folder):
-                self._note(how, file)
+                if how == "variable":
+                    self._note_variable(file)
+                else:
+                    self._note(how, file)
         finally:
             if not was_busy:
                 self._busy.discard(thread)
 
-    def _note(self, how: How, file: Any) -> None:
+    def _note(self, how: How, file: Any, is_appending: bool = False) -> None:
         if file is None or isinstance(file, int):
             return
         folder, spelling = os.getcwd(), os.fsdecode(file)
@@ -200,7 +206,7 @@ class Observer:
         stamp = None if how in ("wrote", "listed") else stamp_of(path)
         if how in ("read", "opened"):
             how = self._way_of_reading(how, stamp)
-        self._held.append(Sighting(how, name, stamp))
+        self._held.append(Sighting("appended" if is_appending else how, name, stamp))
         if how != "read" or self._counts[kind] <= _FEW or len(self._held) >= _BATCH or self._is_child():
             self._tell([])
 
@@ -249,7 +255,9 @@ class Observer:
         if self._send is None or self._is_child():
             return self._leave_for_parent(sightings)
         sightings += self._of_children()
-        self._earlier.update((each, None) for each in sightings if each.how not in ("wrote", "named"))
+        self._earlier.update(
+            (each, None) for each in sightings if each.how not in ("wrote", "appended", "named")
+        )
         if sightings:
             self._send(Saw(tuple(sightings)))
 

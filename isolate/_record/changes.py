@@ -39,6 +39,15 @@ class Comparison:
         differing = (name for name, digest in given.items() if recorded.get(name, digest) != digest)
         return Changes(() if recorded == given else tuple(differing), self._of_seen[row.seen])
 
+    def overwritten(self, row: TrialRow) -> Changes:
+        """Return the files that the row's trial made, and that something has made anew since its last call."""
+        ended = self._store.ended(row.sweep)
+        made = (key for key in self._store.inputs(row.seen) if key.startswith("made "))
+        stamps = {key: stamp_of(self._files.path_of(key.partition(" ")[2])) for key in made}
+        return Changes(
+            seen=tuple(key for key, stamp in stamps.items() if stamp and stamp.modified / 1e9 > ended)
+        )
+
     def _has_changed(self, key: str, recorded: str) -> bool:
         if key not in self._digests:
             self._digests[key] = self._files.digest(key)

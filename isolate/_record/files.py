@@ -8,6 +8,7 @@ An input's key is "KIND NAME", with one of these kinds:
     names     of a folder's entries with one suffix; the name is a pattern, such as data/*.csv
     sizes     the same, with their sizes
     variable  of the environment
+    made      no input, but a file outside its folder that the trial overwrote
 
 A name follows the project if that is moved: it is relative to the working
 folder if the trial opened it so, and else relative to the script if it lies beside that.
@@ -19,6 +20,7 @@ import ast
 import contextlib
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -33,14 +35,17 @@ LARGEST = 256 * MIB  # a larger file counts by its size and time
 MISSING = "missing"
 OTHER = "other"  # the digest of what is known to differ from anything
 _SCRIPT = f"<script>{os.sep}"
+_SHELL_COMMENT = re.compile(rb"^[ \t]*#(?!!).*\n?", re.MULTILINE)
 SUBFOLDERS = ".*"  # stands for their suffix
 
 
 class Files:
     """Reads each file once in a sweep, unless it changes. Any thread may use it."""
 
-    def __init__(self, source_of: Callable[[str], bytes | None], stores: Iterable[str]) -> None:
-        """`source_of` has the text that trials run for a module's path."""
+    def __init__(
+        self, source_of: Callable[[str], bytes | None], stores: Iterable[str], calling: Iterable[str]
+    ) -> None:
+        """`source_of` has the text that trials run for a module's path. The sweep is started from `calling`."""
         self._source_of = source_of
         self._stores = tuple(stores)
         self._start = os.sep
@@ -48,7 +53,7 @@ class Files:
             self._start = os.getcwd()
         script = origins.location(sys.modules["__main__"])
         is_own = script and not origins.is_installed_path(script) and not origins.is_ours(_package_of_main())
-        self._main = script if is_own else None
+        self._calling = set(map(os.path.abspath, calling))
         self._script = os.path.join(os.path.dirname(script) if script and is_own else self._start, "")
         self._digests: dict[tuple[str, str], tuple[object, str]] = {}
 
@@ -60,8 +65,8 @@ class Files:
         return os.path.normpath(os.path.join(self._start, inside))
 
     def is_left_out(self, path: str) -> bool:
-        """Opening a store would cost this process its locks. The script counts by what trials reach of it."""
-        return path.startswith(self._stores) or path == self._main
+        """Opening a store would cost this process its locks. A calling file counts by what trials reach of it."""
+        return path.startswith(self._stores) or path in self._calling
 
     def is_in_project(self, path: str) -> bool:
         return path.startswith((os.path.join(self._start, ""), self._script))
@@ -73,11 +78,14 @@ class Files:
         kind, _, name = key.partition(" ")
         if kind == "variable":
             return f"the variable {name}"
-        return name.removeprefix(_SCRIPT)
+        name = name.removeprefix(_SCRIPT)
+        return f"the set of folders in {os.path.dirname(name)}" if name.endswith(f"*{SUBFOLDERS}") else name
 
     def digest(self, key: str, seen: Stamp | None = None) -> str:
         """With `seen`, it is that of the file as it was then."""
         kind, _, name = key.partition(" ")
+        if kind == "made":
+            return ""
         if kind == "variable":
             return _hash(ascii(os.environ.get(name)).encode())
         path = self.path_of(name)
@@ -130,6 +138,8 @@ def _of_file(kind: str, path: str) -> str:
             return f"{info.st_size} bytes of {info.st_mtime_ns // 10**9}"  # a copy may lose the fraction
         if path.endswith(".py"):
             return _of_code(file.readall())
+        if path.endswith(".sh"):
+            return _hash(_SHELL_COMMENT.sub(b"", file.readall()))
         digest = xxhash.xxh3_64()
         while piece := file.read(MIB):
             digest.update(piece)

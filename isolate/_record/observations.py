@@ -46,14 +46,16 @@ class Observations:
             path = self._files.path_of(name)
             if how == "variable":
                 self._note(f"variable {seen}")
-            elif path in self._written or (how != "ran" and self._files.is_left_out(path)):
+            elif path in self._written or self._files.is_left_out(path):
                 continue
             elif how == "listed":
                 self._listed[path] = name
             elif how == "many":
                 self._note(f"sizes {pattern_of(name, suffix)}")
-            elif how == "wrote":
+            elif how in ("wrote", "appended"):
                 self._wrote(name)
+                if how == "wrote":
+                    self._note(f"made {name}")
             else:
                 # One that another trial has read as it was before has been edited, not written by this one.
                 if how == "fresh" and (not self._files.was_read(path) or self._is_output(path)):
@@ -70,11 +72,13 @@ class Observations:
         self._inherit(path)
         if kind == "file" and stamp and self._listed:
             folder, suffix = os.path.dirname(path), os.path.splitext(path)[1]
-            while folder in self._listed:
-                self._note(f"names {pattern_of(self._listed[folder], suffix)}")
-                if folder == (folder := os.path.dirname(folder)):
-                    break
-                suffix = SUBFOLDERS
+            while folder != os.path.dirname(folder):
+                # The project's own folder gains others all the time.
+                if folder in self._listed and (
+                    suffix != SUBFOLDERS or folder != self._files.path_of(os.curdir)
+                ):
+                    self._note(f"names {pattern_of(self._listed[folder], suffix)}")
+                folder, suffix = os.path.dirname(folder), SUBFOLDERS
 
     def _note(self, key: str, stamp: Stamp | None = None) -> None:
         if key not in self._inputs:
@@ -89,7 +93,8 @@ class Observations:
         if output and output.seen and output.seen not in self._inherited:
             self._inherited.add(output.seen)
             for key in self._store.inputs(output.seen):
-                self._note(key)
+                if not key.startswith("made "):
+                    self._note(key)
 
     def _wrote(self, name: str) -> None:
         path = self._files.path_of(name)

@@ -151,6 +151,14 @@ class Store:
             unsaved = change.reports if change else None
             return Past(row.history, rows.reports_of(db, row) if unsaved is None else pack(unsaved.values()))
 
+    def ended(self, sweep: int) -> float:
+        with self._lock, self._reading() as db:
+            return float(
+                db.execute(
+                    "SELECT coalesce(max(written), 0) FROM sweeps WHERE number<=?", [sweep]
+                ).fetchone()[0]
+            )
+
     def has_folder(self, name: str) -> bool:
         with self._lock:
             return name.lower() in self._names or bool(self.rows("folder=?", name))

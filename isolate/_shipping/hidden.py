@@ -8,10 +8,18 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
+from .._host.origins import PROCESS
 from .functions import is_the_scripts
 
 CACHED: Any = type(functools.lru_cache(len))
 Calls = list[tuple[tuple[Any, ...], dict[str, Any], Any]]  # arguments, keywords and the result
+
+
+def asks_its_process(cached: Any) -> bool:
+    """The cache of such a function holds a device, a rank or a pid."""
+    code = cached.__wrapped__.__code__
+    texts = (text for text in code.co_consts if isinstance(text, str) and text.isupper())
+    return any(map(PROCESS.search, (*code.co_names, *texts)))
 
 
 def cached_calls(cached: Any) -> Calls:

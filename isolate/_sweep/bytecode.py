@@ -51,6 +51,20 @@ def reads(code: CodeType) -> tuple[Read, ...]:
     return tuple(dict.fromkeys(_reads(code, frozenset(code.co_freevars))))
 
 
+def reads_of_first_argument(code: CodeType) -> list[Read]:
+    """`super()` reads all of it, and so does a load that is fused with another."""
+    if not code.co_argcount:
+        return []
+    name, steps = code.co_varnames[0], _instructions(code)
+    found = [read for read in _reads(code, frozenset([name])) if not read.is_global or read.name == "super"]
+    for at, step in enumerate(steps):
+        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if "LOAD_FAST" in step.opname and name in names and name not in code.co_cellvars:
+            if (path := _path(steps[at + 1 : at + 20]) if names[-1] == name else ()) is not None:
+                found.append(Read(False, name, path))
+    return found
+
+
 def _reads(code: CodeType, closure: frozenset[str]) -> Iterator[Read]:
     steps = _instructions(code)
     for at, step in enumerate(steps):

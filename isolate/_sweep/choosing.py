@@ -50,6 +50,7 @@ class Chooser:
         self._old_rows = OldRows(self._store.rows("point > ? AND point < ?", PREFIX, f"{PREFIX}~"))
         self._adopted: set[int] = set()
         self.adopted_results = self.reread_results = 0
+        self.unmatched: set[str] = set()  # metrics that a log which was read again does not have
         self.passed_over: str | None = None  # a folder that had a new trial's name, and is not in the store
 
     def comparison(self) -> Comparison:
@@ -84,6 +85,8 @@ class Chooser:
         if not versions and self._old_rows and (old := wanted.under_old_key(self._old_rows)):
             versions = [self._completed(self._with_new_key(self._store.row(old.id), wanted), wanted)]
         compared = [self._compared(row, wanted, comparison) for row in versions]
+        # A later version may have written over what an earlier one made outside its folder.
+        compared[1:] = [(row, changes or comparison.overwritten(row)) for row, changes in compared[1:]]
         for row, changes in compared:
             outdated = bool(changes) or FOR_GOOD in self._store.inputs(row.given)
             if row.outdated != outdated:
@@ -132,6 +135,7 @@ class Chooser:
             old = self._store.outcome(row, wanted.position)
             if new := reread(old, self.ledger.log(row), recorded[METRICS], wanted.given[METRICS]):
                 self.reread_results += 1
+                self.unmatched.update(json.loads(wanted.given[METRICS]).keys() - (new.metrics or {}).keys())
                 given = recorded | {METRICS: wanted.given[METRICS]}
                 return self._put_result(row, new, pickle.loads(new.values[0]), given), others
         return row, changes

@@ -11,20 +11,21 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import itertools
 import json
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .._backend import Backend
 from .._command.command import Command
 from .._host import origins
 from .._record.rows import Inputs
-from .._shipping import by_name, code, parcel, places
+from .._shipping import by_name, code, hidden, parcel, places
 from .._shipping.reach import imported_by
 from . import anatomy, bytecode
 from .anatomy import SCALARS, is_named
@@ -35,7 +36,9 @@ _MOST_TEXTS = 200
 
 
 class Given:
-    def __init__(self, backends: Sequence[Backend]) -> None:
+    def __init__(self, backends: Sequence[Backend], calling: Collection[str]) -> None:
+        """`calling` are the files from which the sweep is started. They count as the script does."""
+        self._calling = calling
         self.inputs: Inputs = {}
         self.names: set[str] = set()  # that the code mentions, as identifiers or as texts
         self.by_text: Mapping[str, Any] = {}  # the script's globals that a string may stand for
@@ -60,12 +63,37 @@ class Given:
             self.add_values(f"the arguments of {code.name_of(fn)}()", fn.keywords)
             self.add(f"the arguments of {code.name_of(fn)}()", fn.args)
             return self.add_function(fn.func, role)
+        elif type(fn) is MethodType and is_users_function(fn.__func__):
+            self._add_method(fn.__self__, fn.__func__)
+        elif not isinstance(fn, type) and is_users_function(call := type(fn).__call__):
+            self._add_method(fn, call)
         elif fn is not None:
             self.add(code.name_of(fn) if type(fn) is FunctionType else f"{code.name_of(fn)}()", fn)
         self.add(
             role, None if fn is None else [isinstance(fn, Command) or code.name_of(fn), type(fn).__name__]
         )
         self._follow_all()
+
+    def _add_method(self, owner: Any, method: FunctionType) -> None:
+        """An object counts as far as its method reads it, so it may also keep the results or its start time."""
+        if id(method) in self._followed:
+            return
+        self.add(_full_name(method), method)
+        for read in bytecode.reads_of_first_argument(method.__code__):
+            key = read.steps[0][1] if read.steps and read.steps[0][0] == "attribute" else ""
+            member = inspect.getattr_static(owner, key, None) if key else owner
+            member = member.fget if type(member) is property else member
+            if key not in places.attributes(owner) and is_users_function(member):
+                self._add_method(owner, member)
+            elif (
+                key
+                and key not in places.attributes(owner)
+                and member is not None
+                and not hasattr(type(member), "__get__")
+            ):
+                self.add(f"self.{key}", member)
+            else:
+                self.add(*_narrowed("self", owner, read.steps))
 
     def add_values(self, holder: str, values: Mapping[str, Any]) -> None:
         self.add(holder, sorted(values))
@@ -109,7 +137,7 @@ class Given:
             label = f"{label.partition('#')[0]}#{number}"
         self._labelled[label] = value
         if is_users_function(value):
-            own_code = value.__qualname__ if _is_in_a_file(value) else value.__code__
+            own_code = value.__qualname__ if _is_in_a_file(value, self._calling) else value.__code__
             held = own_code, value.__defaults__, value.__kwdefaults__, anatomy.setting(vars(value))
             self.inputs[label] = digest_of(held, self._backends, self._met)
             self._follow(value, with_closure=True)
@@ -125,6 +153,12 @@ class Given:
                     self._follow(definition, with_closure=False)  # the rest is in the value that holds it
                 elif isinstance(definition, FunctionType):
                     self.add(_full_name(definition), definition)
+                elif type(definition) is hidden.CACHED:  # trials get what it holds, and never read that anew
+                    for *arguments, result in hidden.cached_calls(definition):
+                        call = digest_of(arguments, self._backends, [])
+                        self.inputs[f"what {_full_name(definition)}() holds#{call}"] = digest_of(
+                            result, self._backends, self._met
+                        )
                 elif id(definition) not in self._followed:
                     self._followed[id(definition)] = definition
                     self._add_members(definition)
@@ -181,7 +215,9 @@ def _full_name(definition: Any) -> str:
     return str(definition.__qualname__ if module == "__main__" else f"{module}.{definition.__qualname__}")
 
 
-def _is_in_a_file(fn: FunctionType) -> bool:
+def _is_in_a_file(fn: FunctionType, calling: Collection[str]) -> bool:
+    if fn.__code__.co_filename in calling:
+        return False
     module = sys.modules.get(fn.__module__)
     return (
         fn.__module__ != "__main__" and module is not None and is_named(fn) and parcel.is_importable(module)

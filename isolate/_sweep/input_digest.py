@@ -14,13 +14,13 @@ import pickle
 import sys
 from collections.abc import Sequence
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import xxhash
 
 from .._backend import Backend
 from .._host import origins
-from .._shipping import arrays
+from .._shipping import arrays, hidden
 from . import anatomy, bytecode
 from .anatomy import SCALARS, is_named, is_own, setting
 from .fingerprint import Steps, Walk
@@ -37,7 +37,7 @@ def digest_of(value: Any, backends: Sequence[Backend], met: list[Any]) -> str:
     return _InputWalk(backends, value, met).run()[:16]
 
 
-def is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> TypeGuard[FunctionType]:
     """A library's wrapper takes the name and the module of what it wraps, but not the globals."""
     if type(value) is not FunctionType or origins.is_installed_path(value.__code__.co_filename):
         return False
@@ -130,6 +130,12 @@ class _InputWalk(Walk):
             and not is_own(kind.__module__)
             and "__wrapped__" in getattr(value, "__dict__", ())
         ):
+            if (
+                kind is hidden.CACHED
+                and is_users_function(value.__wrapped__)
+                and not hidden.asks_its_process(value)
+            ):
+                self._met.append(value)
             return kind, value.__wrapped__  # compiled or cached, with what it has seen so far
         if package == "numpy" and kind.__name__ in ("ndarray", "memmap"):
             if value.size and (window := arrays.window(value, [])):  # the trial opens it, so it is observed

@@ -224,6 +224,10 @@ class Recorded(Records):
                 )
             if chooser.reread_results and self._is_new("reread"):
                 self._notice("The metrics have changed, and are read again from the logs of finished trials.")
+            for name in sorted(filter(self._is_new, chooser.unmatched)):
+                warn(
+                    f"The metric {name!r} matches no line of a trial's log, so it is missing from its value."
+                )
             if chooser.passed_over and self._is_new("passed over"):
                 warn(
                     f"{where}/{chooser.passed_over} is not in the record, so it is left as it is, and its trial "

@@ -18,6 +18,7 @@ from .._options import Options
 from .._record.database import NAME
 from .._record.files import Files
 from .._record.rows import Inputs
+from .._shipping import program
 from .._shipping.pickling import is_plain
 from .._shipping.reach import imported_by
 from .._wire.messages import Job
@@ -33,11 +34,12 @@ class SweepInputs:
         """`fn` is the user's function, or None for a Pool."""
         self._options, self._builder, self._job, self._fn = options, builder, job, fn
         stores = [options.resume, options.directory and os.path.join(options.directory, NAME)]
-        self.files = Files(self._source_of, filter(None, stores))
+        calling = {frame.f_code.co_filename for frame in program.frames()}
+        self.files = Files(self._source_of, filter(None, stores), calling)
         self._known: dict[int, tuple[Any, list[Any]]] = {}  # the definitions in values, by their ids
         self._extended: dict[tuple[object, ...], Given] = {}
         self._is_remembering = False
-        self._base = Given(self.backends)
+        self._base = Given(self.backends, calling)
         self._base.add_values("fixed=", options.fixed)
         self._base.add_function(options.initializer, "initializer=")
         for name in ("initargs", "env", "seed", "ranks"):
@@ -89,7 +91,7 @@ class SweepInputs:
             given.add_definitions(definitions)
             given.add_named_by_text(texts)
             if further:
-                given.add_values("the config's keys", further)
+                given.add_values("the set of keys in the config", further)
             elif self._is_remembering:
                 self._extended[key] = given
         return given.inputs
@@ -145,9 +147,18 @@ class SweepInputs:
             with contextlib.suppress(ValueError):
                 paths.append(getattr(importlib.util.find_spec(name), "origin", None))
         words = [word for head in self._builder.heads for word in head.words]
-        paths += [os.path.abspath(path) for how, path in named_by(words, is_observed=False) if how != "named"]
+        paths += [
+            os.path.abspath(path)
+            for how, path in named_by(words, is_observed=False)
+            if how in ("ran", "read")
+        ]
         own = [
-            path for path in paths if path and os.path.isfile(path) and not origins.is_installed_path(path)
+            path
+            for path in paths
+            if path
+            and os.path.isfile(path)
+            and not self.files.is_left_out(path)
+            and not origins.is_installed_path(path)
         ]
         keys = [f"module {self.files.name_of(path)}" for path in own]
         return {key: self.files.digest(key) for key in keys}

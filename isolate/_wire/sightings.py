@@ -11,6 +11,7 @@ How = Literal[
     "read",
     "opened",  # for reading and writing, or in vain: whether it changes tells which it was
     "named",  # by an argument or a command's word, for code that we cannot see into
+    "appended",
     "wrote",
     "fresh",  # read, after something that we did not see wrote it during this trial
     "listed",  # a folder
