@@ -153,9 +153,10 @@ EDITS = {  # the program, its files, and what the message must name
         "t.py": "import m; print('a', m.K)", "m.py": "K = @"}, "m.py"),
     "script's config": (command("python", "t.py", "{i}"), {"t.py": "print('a', open('k').read())", "k": "@"}, "k"),
     "shell script": (command("bash", "run.sh", "{i}"), {"run.sh": "echo a @"}, "run.sh"),
-    # With -B, since Python trusts its bytecode after an edit of the same size within the same second.
+    # -B: Python trusts its bytecode after an edit of the same size in the same second.
     "behind a shell script": (command("bash", "run.sh", "{i}"), {
-        "run.sh": "cd sub && python -B t.py", "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
+        "run.sh": "cd sub && python -B t.py",
+        "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
     "flag of a program": (command("bash", "-c", "echo a $(cat ${1#*=})", "{i}", "--config=k.txt"), {
         "k.txt": "@"}, "k.txt"),
 }  # fmt: skip
