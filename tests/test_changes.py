@@ -131,6 +131,12 @@ EDITS = {  # the program, its files, and what the message must name
         {},
         "x.db",
     ),
+    "the first file of a class": (
+        "import glob\nPath('d/@/a.txt').write_text('1')\n"
+        "def f(i): return sum(int(open(p).read()) for p in glob.glob('d/*/*.txt'))",
+        {"d/1/readme": "", "d/2/readme": ""},
+        "d/2/*.txt",
+    ),
     "one more file": (
         "Path('d/@.csv').write_text('1')\ndef f(i): return sum(int(p.read_text()) for p in Path('d').glob('*.csv'))",
         {"d/readme": ""},

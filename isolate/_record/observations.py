@@ -3,7 +3,7 @@
 - An input is what the trial read and did not write, in any attempt since it last began afresh.
 - Where nobody saw whether a file was read or written, a change during the attempt means that it was written.
 - A trial that reads what another trial wrote, such as a cache, also depends on that one's inputs.
-- A listed folder counts only by its entries like those that the trial went on to read.
+- A listed folder counts only by its entries like those that the trial went on to read, there or in the same search.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from .._wire.sightings import Sighting, Stamp, stamp_of
 from .files import SUBFOLDERS, Files, pattern_of
@@ -27,6 +28,7 @@ class Observations:
         self._inputs = dict(earlier)
         self._written: dict[str, str] = {}  # names by path, like the next
         self._listed: dict[str, str] = {}
+        self._found: dict[str, set[str]] = {}  # by listed folder: the suffixes that were read below it
         self._in_doubt: dict[str, Stamp | None] = {}  # by name
         self._fresh: set[str] = set()  # written during the trial, by whom nobody saw
         self._inherited: set[str] = set()
@@ -50,6 +52,7 @@ class Observations:
                 continue
             elif how == "listed":
                 self._listed[path] = name
+                self._note_searched([path])
             elif how == "many":
                 self._note(f"sizes {pattern_of(name, suffix)}")
             elif how in ("wrote", "appended"):
@@ -71,14 +74,30 @@ class Observations:
         path = self._files.path_of(name)
         self._inherit(path)
         if kind == "file" and stamp and self._listed:
-            folder, suffix = os.path.dirname(path), os.path.splitext(path)[1]
-            while folder != os.path.dirname(folder):
-                # The project's own folder gains others all the time.
-                if folder in self._listed and (
-                    suffix != SUBFOLDERS or folder != self._files.path_of(os.curdir)
-                ):
-                    self._note(f"names {pattern_of(self._listed[folder], suffix)}")
-                folder, suffix = os.path.dirname(folder), SUBFOLDERS
+            suffix = os.path.splitext(path)[1]
+            if name_of_folder := self._listed.get(os.path.dirname(path)):
+                self._note(f"names {pattern_of(name_of_folder, suffix)}")
+            for folder in self._listed_above(os.path.dirname(path)):
+                self._note(f"names {pattern_of(self._listed[folder], SUBFOLDERS)}")
+                if suffix not in self._found.setdefault(folder, set()):
+                    self._found[folder].add(suffix)
+                    self._note_searched(self._listed)
+
+    def _note_searched(self, paths: Iterable[str]) -> None:
+        """A folder in which a search found nothing counts like those in which it found files."""
+        for path in paths:
+            for folder in self._listed_above(path):
+                for suffix in self._found.get(folder, ()):
+                    self._note(f"names {pattern_of(self._listed[path], suffix)}")
+
+    def _listed_above(self, path: str) -> list[str]:
+        """The project's own folder is left out, since it gains other folders all the time."""
+        project = self._files.path_of(os.curdir)
+        return [
+            folder
+            for folder in map(str, PurePath(path).parents)
+            if folder in self._listed and folder != project
+        ]
 
     def _note(self, key: str, stamp: Stamp | None = None) -> None:
         if key not in self._inputs:
