@@ -131,6 +131,12 @@ EDITS = {  # the program, its files, and what the message must name
         {},
         "x.db",
     ),
+    "the first file of a class": (
+        "import glob\nPath('d/@/a.txt').write_text('1')\n"
+        "def f(i): return sum(int(open(p).read()) for p in glob.glob('d/*/*.txt'))",
+        {"d/1/readme": "", "d/2/readme": ""},
+        "d/2/*.txt",
+    ),
     "one more file": (
         "Path('d/@.csv').write_text('1')\ndef f(i): return sum(int(p.read_text()) for p in Path('d').glob('*.csv'))",
         {"d/readme": ""},
@@ -153,8 +159,10 @@ EDITS = {  # the program, its files, and what the message must name
         "t.py": "import m; print('a', m.K)", "m.py": "K = @"}, "m.py"),
     "script's config": (command("python", "t.py", "{i}"), {"t.py": "print('a', open('k').read())", "k": "@"}, "k"),
     "shell script": (command("bash", "run.sh", "{i}"), {"run.sh": "echo a @"}, "run.sh"),
+    # -B: Python trusts its bytecode after an edit of the same size in the same second.
     "behind a shell script": (command("bash", "run.sh", "{i}"), {
-        "run.sh": "cd sub && python t.py", "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
+        "run.sh": "cd sub && python -B t.py",
+        "sub/t.py": "from m import K; print('a', K)", "sub/m.py": "K = @"}, "m.py"),
     "flag of a program": (command("bash", "-c", "echo a $(cat ${1#*=})", "{i}", "--config=k.txt"), {
         "k.txt": "@"}, "k.txt"),
 }  # fmt: skip

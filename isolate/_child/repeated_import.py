@@ -50,9 +50,8 @@ class _Files:
         if not (set(mode) & set("wxa") and self._is_old(file, {}) and os.path.isfile(file)):
             return real(file, mode, *args, **options)
         if set(mode) >= set("b+"):  # it may be mapped next, and then the caller's map takes its place
-            self._muted.append(
-                (weakref.ref(spare := tempfile.TemporaryFile()), os.path.abspath(file), spare.fileno())
-            )
+            spare = tempfile.TemporaryFile()  # noqa: SIM115
+            self._muted.append((weakref.ref(spare), os.path.abspath(file), spare.fileno()))
             return spare
         # What the import writes is in the file already. What the trial writes goes after it.
         opened = real(file, mode.replace("w", "a").replace("x", "a"), *args, **options)

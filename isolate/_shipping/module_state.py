@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from .._backend import Backend
+from .._backend import Backend, imported
 from .._wire.messages import Path
 from . import functions, hidden, parcel, pickling, places, reference
 from .entries import Entries, Entry, same_pickle
@@ -215,10 +215,11 @@ class ModuleState:
                 return True
         if path[-1] in hidden.STEPS or callable(own):
             return False
-        here, callers = (reference.signature(value, self._backends) for value in (own, theirs))
+        backends = imported(self._backends)
+        here, callers = (reference.signature(value, backends) for value in (own, theirs))
         if here is None or callers is None or here == callers:
             return False
-        if any(backend.is_generator(own) for backend in self._backends):
+        if any(backend.is_generator(own) for backend in backends):
             # Two imports agree on a seeded one. With the caller's copy of any other, all trials would draw alike.
             if is_unseeded := self._ask_reference(path) not in (here, None):
                 self.own_generators.add(id(own))

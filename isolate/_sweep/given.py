@@ -65,8 +65,8 @@ class Given:
             return self.add_function(fn.func, role)
         elif type(fn) is MethodType and is_users_function(fn.__func__):
             self._add_method(fn.__self__, fn.__func__)
-        elif not isinstance(fn, type) and is_users_function(type(fn).__call__):
-            self._add_method(fn, type(fn).__call__)
+        elif not isinstance(fn, type) and is_users_function(call := type(fn).__call__):
+            self._add_method(fn, call)
         elif fn is not None:
             self.add(code.name_of(fn) if type(fn) is FunctionType else f"{code.name_of(fn)}()", fn)
         self.add(
