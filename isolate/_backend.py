@@ -78,6 +78,8 @@ class Backend:
     """The module whose import activates this backend. Empty: it is active from the start."""
     carries: Sequence[str] = ()
     """Set-up calls whose effect `capture` carries, as patterns such as "torch.set_default_*"."""
+    per_process: Sequence[str] = ()
+    """Set-up calls that are rightly not carried, such as for thread counts, as the same patterns."""
     variables: Mapping[str, str | None] = MappingProxyType({})
     """Variables that `module` reads at import, each with a default or None. They follow trials to a cluster."""
     hosts_rendezvous: bool = False

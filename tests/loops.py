@@ -60,11 +60,14 @@ class Program:
 
     def run(self, code, ways, **settings):
         """Return what the program told, and isolate's warnings."""
+        *told, said = self._start(code, ways, **settings).finish()
+        return told, list(dict.fromkeys(said))
+
+    def _start(self, code, ways, **settings):
         code = f"sys.path.append('site-packages')\nfrom runner import SAID, run\n{textwrap.dedent(code)}\n"
         code = code.replace("'site-packages'", repr(str(self._folder / "site-packages")), 1)
         env = OFFLINE | {"WAYS": ",".join(ways)} | settings.pop("env", {})
-        *told, said = self._script(f"{code}tell(SAID)", env=env, name="train.py", **settings).finish()
-        return told, list(dict.fromkeys(said))
+        return self._script(f"{code}tell(SAID)", env=env, name="train.py", **settings)
 
     def same(self, code, expected, ways=("map",), **settings):
         """The sweeps give the loop's answer, which is `expected`, and say nothing."""
@@ -74,10 +77,21 @@ class Program:
     def said(self, code, line, *words, ways=("map",)):
         """There is one warning. It names the line of train.py that holds `line`, the words and a fix."""
         (warning,) = self.run(code, ways)[1]
+        self._check(warning, line, words)
+
+    def refused(self, code, line, *words, ways=("map",), **settings):
+        """The loop runs, and each way ends with a StateError that names the line, the words and a fix."""
+        self.run(code, ["loop"], **settings)
+        for way in ways:
+            (running := self._start(code, [way], **settings)).finish(code=1)
+            assert "isolate.StateError: " in running.stderr, running.stderr
+            self._check(running.stderr.rpartition("isolate.StateError: ")[2], line, words)
+
+    def _check(self, message, line, words):
         lines = (self._folder / "train.py").read_text().splitlines()
         number = next(n for n, text in enumerate(lines, 1) if line in text) if line else None
         for word in (*words, "Fix: ", *([f"train.py, line {number}:"] if line else [])):
-            assert word in warning
+            assert word in message
 
 
 OFFLINE = {

@@ -105,6 +105,9 @@ def test_the_trials_placeholders(write):
         ("python ok.py {lrr}", {"lr": [1]}, ValueError, "no parameter is called 'lrr'. Did you mean 'lr'"),
         ("python ok.py {lr}", [{"lr": 1}, {"lr": 1, "wd": 2}], ValueError, "the command has no {wd}"),
         ("python ok.py {lr:.2f}", {"lr": [1]}, ValueError, "the command has no {lr}"),
+        ("python ok.py {lr} runs/{lr:.2f}", {"lr": [1]}, ValueError, "a placeholder takes no format"),
+        ("python ok.py $PATH/out", [{}], ValueError, "PATH/out, but no shell runs it"),
+        ("python ok.py *.py", [{}], ValueError, "py, but no shell runs it"),
         ("python ok.py {lr}", [1], TypeError, "maps its placeholders to values"),
         ("python ok.py {lr}", {"lr": ["a", "\0"]}, ValueError, "NUL"),
         (["sh", "-c", 'echo "$(cat {x})"'], {"x": ["a b"]}, ValueError, "cannot be quoted"),
@@ -375,15 +378,22 @@ def test_edits_do_not_reach_a_running_sweep_and_are_noticed_on_resume(write):
     assert sweep(pattern=r"value (\d)") == [{"v": 2}] * 2  # a resume file has no log to read again
 
 
-def test_another_program_that_chooses_its_gpu_is_pointed_out(write, recwarn):
+def test_another_program_that_chooses_among_several_gpus_is_refused(write, script, machine):
     quiet = [
         "# CUDA_VISIBLE_DEVICES=0",
         "CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}",
         ": $CUDA_VISIBLE_DEVICES",
     ]
     write("job.sh", "\n".join([*quiet, "export CUDA_VISIBLE_DEVICES=0,1"]))
-    isolate.map(isolate.command("sh job.sh"), [{}])
-    assert [str(each.message).partition(" sets")[0] for each in recwarn] == ["job.sh, line 4"]
+    code = """
+        job = isolate.command("sh job.sh")
+        tell(isolate.map(job, [{}], may_differ="job.sh") + isolate.map(job, [{}], devices="cpu"))
+        isolate.map(job, [{}])
+    """
+    run = script(code, on=machine([8192, 8192]))
+    assert run.finish(code=1) == [[{}, {}]]
+    assert "StateError: job.sh, line 4 sets CUDA_VISIBLE_DEVICES" in run.stderr and "devices=" in run.stderr
+    assert isolate.map(isolate.command("sh job.sh"), [{}]) == [{}]  # there is no choice here
 
 
 def test_optuna_and_pool_get_the_value_or_the_exit_code(write):

@@ -41,15 +41,16 @@ def test_pytorchs_settings_seeds_and_shared_tensors(program):
     )
 
 
-def test_a_shared_tensor_that_arrives_as_a_copy_is_named(script):
-    run = script("""
+def test_a_write_to_a_shared_tensor_that_arrives_as_a_copy_is_refused(program):
+    code = """
         import torch
         torch.multiprocessing.set_sharing_strategy("file_system")  # the only one on Windows and macOS
         out = torch.ones(2).share_memory_()
-        tell(isolate.map(lambda n: out.mul_(n).sum().item(), [2], preload=False))
-    """)
-    assert run.finish() == [[4]]
-    assert "A tensor in shared memory reaches trials as a copy" in run.stderr
+        assert run(lambda _: out.sum().item(), [0]) == [2]
+        run(lambda n: out.mul_(n).sum().item(), [2])
+        tell(out.tolist())
+    """
+    program.refused(code, "out.mul_", "`out`")
 
 
 @pytest.mark.slow

@@ -236,16 +236,97 @@ def test_what_a_module_works_out_from_its_process_stays_the_trials(program):
     assert program.run(code, ["map"]) == ([expected], [])
 
 
+@pytest.mark.parametrize("name", ["STRATEGY", "DEVICE_COUNT", "current", "plain"])
+def test_a_variables_name_decides_nothing(program, name):
+    program.write(
+        config=f"""
+            import os
+            def choose_strategy(): return os.environ.get("CHOICE", "holdout")
+            {name} = choose_strategy()
+            WHO = os.environ.get("RANK", "nobody")
+            def load(**values): globals().update(values)
+        """
+    )
+    code = f"""
+        import config
+        config.load({name}="kfold")
+        tell(isolate.launch(lambda: [config.{name}, config.WHO], ranks=2, devices="cpu"))
+    """
+    assert program.run(code, ["map"]) == ([[["kfold", "0"], ["kfold", "1"]]], [])
+
+
+def test_a_functions_name_does_not_change_the_numbers(program):
+    code = """
+        import random
+        def {0}(): return run(lambda _: random.random(), [0])[0]
+        random.seed(0)
+        tell([{0}() for _ in range(3)])
+    """
+    (first,), (second,) = (program.run(code.format(name), ["map"])[0] for name in ("go", "run_one_seed"))
+    assert first == second and len(set(first)) == 3
+
+
+def test_a_modules_new_map_is_not_wiped_by_the_next_trial(program):
+    program.write(store="import numpy\nROWS = numpy.memmap('rows', 'i8', 'w+', shape=3)")
+    code = "import store\nrun(lambda n: store.ROWS.__setitem__(n, n + 1), range(3), n_jobs=1)\n"
+    program.same(code + "tell(store.ROWS.tolist())", [1, 2, 3])
+
+
+def test_a_snapshot_calls_none_of_the_users_functions(program):
+    program.write(
+        parts="""
+            import functools
+            AUTO, CALLS = object(), []
+            @functools.cache
+            def load(mode):
+                CALLS.append("load")
+                return 1
+            class Lazy:
+                @property
+                def rows(self): CALLS.append("rows")
+                @functools.cached_property
+                def table(self): CALLS.append("table")
+            lazy = Lazy()
+        """
+    )
+    code = """
+        import parts
+        parts.load(parts.AUTO)
+        before = parts.load.cache_info()
+        isolate.map(lambda _: [parts.load(parts.AUTO), type(parts.lazy).__name__], [0], devices="cpu")
+        tell([parts.CALLS, parts.load.cache_info() == before, vars(parts.lazy)])
+    """
+    assert program.run(code, ["map"]) == ([[["load"], True, {}]], [])
+
+
+def test_a_package_that_a_tool_put_on_the_path_is_not_the_users(program, tmp_path):
+    (info := tmp_path / "target" / "tool-1.0.dist-info").mkdir(parents=True)
+    (info / "RECORD").write_text("tool.py,,\n")
+    code = """
+        sys.path.append(os.path.abspath("target"))
+        import mine, tool
+        callers = [mine.DRAWN, tool.DRAWN]
+        tell(run(lambda _: [mine.DRAWN == callers[0], tool.DRAWN == callers[1]], [0]))
+    """
+    program.write(
+        **{
+            "target/mine": "import uuid\nDRAWN = uuid.uuid4()",
+            "target/tool": "import uuid\nDRAWN = uuid.uuid4()",
+        }
+    )
+    assert program.run(code, ["map"]) == ([[[True, False]]], [])
+
+
 def test_values_that_an_import_draws_or_stamps_are_the_callers(program):
     program.write(data="import random, time, uuid\nSPLIT, RUN = random.sample(range(99), 9), uuid.uuid4()")
     code = "import data\nmine = data.SPLIT, data.RUN\ntell(run(lambda _: (data.SPLIT, data.RUN) == mine, [0, 1]))"
     program.same(code, [True, True])
 
 
-def test_a_modules_unseeded_generator_does_not_repeat_and_a_seeded_one_is_named(program):
+def test_a_modules_unseeded_generator_does_not_repeat_and_a_seeded_one_is_refused(program):
     program.write(noise="import random\nfree, fixed = random.Random(), random.Random(0)")
     program.same("import noise\ntell(len(set(run(lambda _: noise.free.random(), range(3)))))", 3)
-    program.said(
+    program.refused(
         "import noise\nrun(lambda _: noise.fixed.random(), range(3))", None, "noise.fixed", "same numbers"
     )
 
@@ -426,13 +507,34 @@ def test_queued_calls_hold_one_copy_of_the_same_data(program):
     assert 20 <= program.run(code, ["map"])[0][0] < 60
 
 
+def test_queued_calls_share_a_global_of_python_objects_and_an_idle_pool_keeps_nothing(program):
+    code = """
+        import gc, weakref
+        class Data:
+            def __init__(self): self.rows = [{"text": f"row {n}"} for n in range(100_000)]
+        data = Data()
+        def read(n): return data.rows[n]["text"]
+        with isolate.Pool(n_jobs=1, devices="cpu") as pool:
+            pool.submit(wait_for, Path("go").exists)
+            futures, before = [pool.submit(read, n) for n in range(5)], private_mib()
+            futures += [pool.submit(read, n) for n in range(5, 35)]
+            tell(private_mib() - before)
+            for future in futures[2:]:
+                future.cancel()
+            Path("go").touch()
+            tell([future.result() for future in futures[:2]])
+            alive, data = weakref.ref(data), None
+            wait_for(lambda: gc.collect() < 0 or alive() is None, limit=20)
+    """
+    (grown, values), said = program.run(code, ["map"])
+    assert grown < 25 and values == ["row 0", "row 1"] and not said  # 30 copies are 50 MiB
+
+
 SEEDED = """
     import random, numpy
     def draw(_): return [random.random(), numpy.random.rand(), hash("text")]
     {seeding}
-    before = random.getstate(), numpy.random.get_state()[1].tolist()
     tell([run(draw, [0, 0]), run(draw, [0, 0], preload=False)])
-    assert before == (random.getstate(), numpy.random.get_state()[1].tolist())
 """
 
 

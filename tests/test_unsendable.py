@@ -197,6 +197,43 @@ def test_a_very_deep_object_gets_a_short_error(script):
     assert len(message) < 1000
 
 
+def test_a_deep_object_under_a_raised_recursion_limit_does_not_crash_the_caller(script):
+    [message] = script("""
+        sys.setrecursionlimit(10**6)
+        chain = []
+        for _ in range(100_000): chain = [chain]
+        try: isolate.map(lambda x: chain is None, [1])
+        except isolate.SerializationError as error: tell(str(error))
+    """).finish()
+    assert "nested too deeply" in message
+
+
+def test_a_mapped_file_that_is_replaced_never_gives_the_other_files_data(script):
+    [[first, last]] = script("""
+        import numpy
+        numpy.save("x.npy", numpy.ones(9)), numpy.save("new.npy", numpy.zeros(9))
+        x, got = numpy.load("x.npy", mmap_mode="r"), []
+        for trial in isolate.imap(lambda _: float(x.sum()), range(8), n_jobs=1):
+            got.append(trial.value if trial.ok else str(trial.error))
+            if trial.index == 0:
+                os.replace("new.npy", "x.npy")
+        assert 0 not in got
+        tell([got[0], got[-1]])
+    """).finish()
+    assert first == 9 and "x.npy was replaced" in last
+
+
+@pytest.mark.frameworks
+def test_a_tensor_keeps_its_hooks(program):
+    code = """
+        import torch
+        weight = torch.ones(2, requires_grad=True)
+        weight.register_hook(lambda grad: grad * torch.tensor([0.0, 3.0]))
+        tell(run(lambda _: torch.autograd.grad(weight.sum(), weight)[0].tolist(), [0]))
+    """
+    program.same(code, [[0, 3]])
+
+
 @pytest.mark.frameworks
 def test_a_notebook_magic_is_named(script):
     (text,) = script("""

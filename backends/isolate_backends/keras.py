@@ -28,13 +28,13 @@ class KerasBackend(Backend):
     module = "keras"
     variables = dict.fromkeys(("KERAS_BACKEND",))
     carries = (
-        *(
-            "keras.*set_random_seed",
-            "keras.*set_floatx",
-            "keras.*set_epsilon",
-            "keras.*set_image_data_format",
-        ),
-        *("keras.*set_*_policy", "keras.*register_keras_serializable", "keras.*_interactive_logging"),
+        "keras.*set_random_seed",
+        "keras.*set_floatx",
+        "keras.*set_epsilon",
+        "keras.*set_image_data_format",
+        "keras.*set_*_policy",
+        "keras.*register_keras_serializable",
+        "keras.*_interactive_logging",
     )
 
     def seed(self, seed: int) -> None:

@@ -52,23 +52,19 @@ class Random(Row):
 
 
 class Python(Row):
-    """isolate itself carries logging, warning filters and the recursion limit. The rest is each process's own."""
+    """isolate itself carries logging, warning filters and the recursion limit."""
 
-    module, carries = (
-        "builtins",
-        (
-            "logging.*",
-            "warnings.*",
-            "faulthandler.*",
-            "signal.*",
-            "atexit.*",
-            "gc.*",
-            "os.set*",
-            "os.register*",
-            "os.add_*",
-            "sys.*",
-            "resource.*",
-        ),
+    module, carries = "builtins", ("logging.*", "warnings.*", "sys.setrecursionlimit")
+    per_process = (
+        "faulthandler.*",
+        "signal.*",
+        "atexit.*",
+        "gc.*",
+        "sys.*",
+        "resource.*",
+        "os.set*",
+        "os.register*",
+        "os.add_*",
     )
 
 
@@ -241,9 +237,11 @@ class Matplotlib(Row):
     )
 
     def capture(self) -> Any:
-        # The backend is left out: a window or a notebook is the caller's.
-        now, first = dict.items(self.lib.rcParams), dict(dict.items(self.lib.rcParamsOrig))
-        return {key: v for key, v in now if key not in ("backend", "interactive") and v != first.get(key)}
+        now, first = dict(dict.items(self.lib.rcParams)), dict(dict.items(self.lib.rcParamsOrig))
+        # A window or a notebook is the caller's.
+        draws_to_files = str(now.get("backend")).lower() in ("agg", "cairo", "pdf", "pgf", "ps", "svg")
+        left_out = ("interactive",) if draws_to_files else ("interactive", "backend")
+        return {key: v for key, v in now.items() if key not in left_out and v != first.get(key)}
 
     def restore(self, state: Any) -> None:
         self.lib.rcParams.update(state)
@@ -369,17 +367,15 @@ def _training_arguments(kind: type, attributes: dict[str, Any]) -> Any:
 
 
 class Helpers(Row):
-    """Calls that only seed the generators above, set a logger's level, or say where the sweep runs."""
+    """Calls that only seed the generators above or set a logger's level."""
 
     name, module = "seeding helpers", "builtins"
-    carries = (
-        *(
-            "*lightning*.seed_everything",
-            "accelerate.*set_seed",
-            "optuna.logging.*",
-            "datasets.*_progress_bar*",
-        ),
-        *("datasets.*set_verbosity*", "ray.init", "joblib.*parallel_config"),
+    carries = ("*lightning*.seed_everything", "accelerate.*set_seed", "optuna.logging.*")
+    per_process = (
+        "datasets.*_progress_bar*",
+        "datasets.*set_verbosity*",
+        "ray.init",
+        "joblib.*parallel_config",
     )
 
 
@@ -429,7 +425,7 @@ class MLflow(Row):
 class WandB(Row):
     """Its open run is not carried, so `wandb.init` gets a warning. One is enough."""
 
-    module, carries = "wandb", ("wandb.config.*", "wandb.run.*", "wandb.summary.*", "wandb.*.setup")
+    module, per_process = "wandb", ("wandb.config.*", "wandb.run.*", "wandb.summary.*", "wandb.*.setup")
 
 
 LIBRARIES = tuple(

@@ -29,25 +29,19 @@ class TensorFlowBackend(Backend):
     module = "tensorflow"
     variables = dict.fromkeys(("TF_USE_LEGACY_KERAS", "TF_DETERMINISTIC_OPS"))
     carries = (
-        *(
-            "tensorflow.*seed",
-            "tensorflow.*enable_op_determinism",
-            "tensorflow.*enable_tensor_float_32_execution",
-        ),
-        *(
-            "tensorflow.*keras.*set_global_policy",
-            "tensorflow.*keras.*set_floatx",
-            "tensorflow.*keras.*register_keras*",
-        ),
-        *("tensorflow.*set_verbosity", "tensorflow.*set_soft_device_placement", "tensorflow.*set_jit"),
-        # A trial's own are set by isolate.
-        *(
-            "tensorflow.*set_memory_growth",
-            "tensorflow.*_device_configuration",
-            "tensorflow.*set_visible_devices",
-        ),
-        "tensorflow.*_parallelism_threads",
+        "tensorflow.*seed",
+        "tensorflow.*enable_op_determinism",
+        "tensorflow.*enable_tensor_float_32_execution",
+        "tensorflow.*keras.*set_global_policy",
+        "tensorflow.*keras.*set_floatx",
+        "tensorflow.*keras.*register_keras*",
+        "tensorflow.*set_verbosity",
+        "tensorflow.*set_soft_device_placement",
+        "tensorflow.*set_jit",
+        "tensorflow.*set_memory_growth",
+        "tensorflow.*set_visible_devices",
     )
+    per_process = ("tensorflow.*_device_configuration", "tensorflow.*_parallelism_threads")
     _takes_its_cap = _is_capped = False
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:

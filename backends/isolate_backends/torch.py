@@ -30,7 +30,6 @@ _MOST_COMPILE_THREADS = 32  # Inductor's own limit
 _PERHAPS_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
 _SHARE_FROM = 1 << 16
 _kept_alive: list[Any] = []
-_warn: list[Callable[[str], None]] = [Settings().warn]
 
 
 class TorchBackend(Backend):
@@ -38,26 +37,22 @@ class TorchBackend(Backend):
     module = "torch"
     hosts_rendezvous = True
     carries = (
-        *("torch.*seed*", "torch.*set_rng_state*", "torch.set_default_*", "torch.*set_grad_enabled"),
-        *(
-            "torch.use_deterministic_algorithms",
-            "torch.set_float32_matmul_precision",
-            "torch.*set_printoptions",
-        ),
-        *(
-            "torch.*set_detect_anomaly",
-            "torch.serialization.add_safe_globals",
-            "torch.backends.cuda.enable_*_sdp",
-        ),
-        *("torch.multiprocessing.set_sharing_strategy", "torch.set_autocast_*", "torch.*inference_mode"),
-        # A trial's own are set by isolate.
-        *(
-            "torch.set_num_*threads",
-            "torch.cuda.set_device",
-            "torch.cuda.*set_per_process_*",
-            "torch.cuda.init",
-        ),
+        "torch.*seed*",
+        "torch.*set_rng_state*",
+        "torch.set_default_*",
+        "torch.*set_grad_enabled",
+        "torch.use_deterministic_algorithms",
+        "torch.set_float32_matmul_precision",
+        "torch.*set_printoptions",
+        "torch.*set_detect_anomaly",
+        "torch.serialization.add_safe_globals",
+        "torch.backends.cuda.enable_*_sdp",
+        "torch.multiprocessing.set_sharing_strategy",
+        "torch.set_autocast_*",
+        "torch.*inference_mode",
+        "torch.cuda.set_device",
     )
+    per_process = ("torch.set_num_*threads", "torch.cuda.*set_per_process_*", "torch.cuda.init")
 
     def environment(self, settings: Settings) -> Mapping[str, str | None]:
         variables = _CAP_BREAKERS.remove() if settings.memory_limit else {}
@@ -80,7 +75,6 @@ class TorchBackend(Backend):
     def configure(self, settings: Settings) -> None:
         import torch
 
-        _warn[0] = settings.warn
         if settings.threads and torch.get_num_threads() != settings.threads:
             torch.set_num_threads(settings.threads)
         inductor: Any = sys.modules.get("torch._inductor.config")
@@ -220,7 +214,7 @@ class TorchBackend(Backend):
             if not returning and obj.device.type == "cpu" and obj.is_shared() and obj.nbytes():
                 if shared := _shared_file(obj):
                     return _shared_storage, (*shared, obj.nbytes(), obj.clone())
-                return _copied_storage, (obj.clone(),)
+                return _same, (obj.clone(),)  # a trial's writes to it are lost, as to any other copy
             on_host = obj.cpu()
             content: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr() or 1)
             content.owner = on_host
@@ -361,22 +355,9 @@ def _shared_file(storage: Any) -> tuple[str, str, int] | None:
 def _shared_storage(host: str, path: str, inode: int, nbytes: int, copy: Any) -> Any:
     import torch
 
-    if host != socket.gethostname():
-        _warn[0](
-            "A tensor in shared memory reaches other machines as a copy. Fix: return what trials write to it."
-        )
-        return copy
     with contextlib.suppress(OSError):  # the caller has dropped it, so nobody will look at it again
-        if os.stat(path).st_ino == inode:
+        if host == socket.gethostname() and os.stat(path).st_ino == inode:
             return torch.UntypedStorage.from_file(path, True, nbytes)
-    return copy
-
-
-def _copied_storage(copy: Any) -> Any:
-    _warn[0](
-        "A tensor in shared memory reaches trials as a copy: only Linux, with PyTorch's default sharing strategy, "
-        "can share it with them. Fix: return what trials write to it."
-    )
     return copy
 
 

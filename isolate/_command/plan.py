@@ -10,8 +10,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from .._backend import Backend
+from .._gpu.visibility import devices
 from .._host import origins
 from .._options import Options
+from .._shipping.remarks import Remark
 from .._system import is_portable
 from .._wire.scripts import Commands, Head, PythonScript
 from . import program, reading
@@ -57,7 +59,7 @@ class CommandPlan:
         """Return the text that scripts run for this file, if it was read with one of them."""
         return self._sources.get(path)
 
-    def remarks(self, heads: Iterable[Head]) -> Iterator[str]:
+    def remarks(self, heads: Iterable[Head]) -> Iterator[Remark]:
         """Point out a Python that is not ours by accident, and another program that would undo its pinning."""
         others = [head for head in heads if not self._read(head)]
         environment = environment_of(self._options)
@@ -69,19 +71,23 @@ class CommandPlan:
                 and program.is_python(name)
                 and not program.as_ours(found, (), environment)
             ):
-                yield (
+                text = (
                     f"{name} is {found}, not the Python that runs isolate, so its script runs as any other "
                     f"program would. Fix: write {sys.executable}; or the other's full path, if you mean it."
                 )
-        for file, text in (
-            each for head in others if self._options.devices != "cpu" for each in _files_of(head)
-        ):
-            if match := _CHOOSES_GPU.search(text):
-                line = text.count(b"\n", 0, match.start()) + 1
-                yield (
-                    f"{file}, line {line} sets CUDA_VISIBLE_DEVICES, so its trials may leave the GPUs that "
-                    "they were given. Fix: remove that, and choose GPUs with devices= or --devices."
+                yield Remark((), text, is_error=False)
+        for file, source in (each for head in others for each in _files_of(head)):
+            if (match := _CHOOSES_GPU.search(source)) and self._has_a_choice_of_gpus():
+                line = source.count(b"\n", 0, match.start()) + 1
+                text = (
+                    f"{file}, line {line} sets CUDA_VISIBLE_DEVICES, so its trials would leave the GPUs that "
+                    "they are given. Fix: remove that, and choose GPUs with devices= or --devices."
                 )
+                yield Remark((str(file), os.path.basename(file)), text)
+
+    def _has_a_choice_of_gpus(self) -> bool:
+        is_narrowed = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "0", "-1")
+        return self._options.devices != "cpu" and bool(self._options.cluster or is_narrowed or devices()[1:])
 
     def _read(self, head: Head) -> tuple[PythonScript, list[str]] | None:
         if head not in self._scripts:

@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from .._errors import warn
 from .._system import conventions
 from .._text import suggestion
 
@@ -38,8 +37,9 @@ def split(template: Any) -> tuple[str, ...]:
     names = in_braces(words)
     for name in names:
         if (formatted := _FORMATTED.fullmatch(name)) and formatted[1] in (*names, *OF_THE_TRIAL):
-            warn(
-                f"{{{name}}} is passed as it is, since a placeholder takes no format. Fix: format the values."
+            raise ValueError(
+                f"the command has {{{name}}}, but a placeholder takes no format. Format the values; or, to pass "
+                "the braces themselves, make them a parameter's value."
             )
     return tuple(words)
 
@@ -57,8 +57,8 @@ def _split_text(text: str) -> list[str]:
     for word in re.sub(QUOTED, "", text).split():
         is_variable = any(name in os.environ for name in re.findall(conventions.VARIABLE, word))
         if is_variable or ("*" in word and next(glob.iglob(word), None)):
-            warn(
-                f"{word} is passed as it is, since no shell runs the command. Expand it yourself, or quote it."
+            raise ValueError(
+                f"the command has {word}, but no shell runs it. Expand that yourself, or quote it to pass it as it is."
             )
     return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
 

@@ -239,7 +239,9 @@ class Capture:
         return set(map(origins.top, (*self.reach.installed, *self.reach.modules, *inside)))
 
     def _is_carried(self, name: str) -> bool:
-        patterns = (pattern for backend in self._backends for pattern in backend.carries)
+        patterns = (
+            pattern for backend in self._backends for pattern in (*backend.carries, *backend.per_process)
+        )
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
     def _may_be_missed(self, call: Call) -> bool:

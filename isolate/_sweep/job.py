@@ -86,7 +86,7 @@ class JobBuilder:
         commands = _commands_in(pickled.notes, reach)
         if heads := [head for command in commands for head in command.heads()]:
             self._plan.require(heads if isinstance(fn, Command) else ())
-            self.remarks.make(Remark((), text, is_error=False) for text in self._plan.remarks(heads))
+            self.remarks.make(self._plan.remarks(heads))
             self.heads = heads
         path = [os.path.abspath(each) for each in sys.path if isinstance(each, str) and (each or _folder())]
         snapshot, self._edited = sources.snapshot(path)

@@ -97,13 +97,15 @@ def test_writes_to_shared_memory_arrive_or_get_a_warning(script):
         copied, file = np.ndarray(2, "i8", block.buf), np.memmap("file", "i8", "w+", shape=1)
 
         def trial(_):
-            np.ndarray(2, "i8", block.buf)[0] = file[0] = copied[1] = 7
+            np.ndarray(2, "i8", block.buf)[0] = file[0] = 7
 
         isolate.map(trial, [0])
         tell([copied.tolist(), file.tolist()])
+        isolate.map(lambda n: copied.fill(n), [1])
+        tell(copied.tolist())
     """)
-    assert run.finish() == [[[7, 0], [7]]]
-    assert "An array in shared memory that has no file reaches each trial as a copy" in run.stderr
+    assert run.finish(code=1) == [[[7, 0], [7]]]
+    assert "StateError" in run.stderr and "changes `copied`" in run.stderr
 
 
 @pytest.mark.parametrize("option", ["resume='r.db'", "directory='runs'"])
@@ -175,8 +177,12 @@ def test_batch_files_other_pythons_and_the_list_of_sweeps(script, tmp_path):
         tell([sweep["directory"] for sweep in json.loads(listed)["sweeps"]])
         isolate.command(r"cmd /c echo %Temp%")
     """)
-    assert run.finish() == [[{"got": f"[{x}] [end]"} for x in values], {"p": 1}, [str(tmp_path / "runs")]]
-    assert "%Temp% is passed as it is" in run.stderr
+    assert run.finish(code=1) == [
+        [{"got": f"[{x}] [end]"} for x in values],
+        {"p": 1},
+        [str(tmp_path / "runs")],
+    ]
+    assert "the command has %Temp%, but no shell runs it" in run.stderr
 
 
 @pytest.mark.parametrize("call", [{"ranks": 2}, {"cluster": "ray"}])
