@@ -30,6 +30,9 @@ def project(script, tmp_path):
         code = "BEGAN = time.time()\n" + textwrap.dedent(code).replace("@", str(version)).replace("§", "@")
         variables = {name: text.replace("@", str(version)) for name, text in (env or {}).items()}
         variables["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+        variables["PYTHONDONTWRITEBYTECODE"] = (
+            "1"  # Python misses an edit of the same size in the same second
+        )
         running = script(code + SWEEP + after, name="main.py", env=variables)
         [(values, ran)] = running.finish()
         return values, ran, running.stderr
@@ -262,6 +265,7 @@ HARMLESS = {  # each gives 1, whatever @ is
     "things of one run": (
         "import logging, multiprocessing, numpy\nlog, rng = logging.getLogger('x'), numpy.random.default_rng()\n"
         "done = multiprocessing.Manager().Queue()\nNAMES = {'a', 'b', 'c', frozenset('de')}\n"
+        "OPTIONS = {'may_differ': ['rng']}\n"
         "def f(i):\n  log.info(rng.random()); done.put(len(NAMES)); return 1",
         {},
     ),

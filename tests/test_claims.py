@@ -42,7 +42,7 @@ def test_scripts_take_turns_too(script, tmp_path):
     )
     run = script("""
         train = isolate.command([sys.executable, "train.py", "{n}"], metrics={"got": r"got (\\d)"})
-        tell([value["got"] for value in isolate.map(train, {"n": [1, 2]}, n_jobs=2, output="none")])
+        tell([value["got"] for value in isolate.map(train, {"n": [1, 2]}, n_jobs=2, output="quiet")])
     """)
     assert run.finish() == [[1, 2]]
 

@@ -72,12 +72,13 @@ def test_a_value_reaches_the_program_as_one_unchanged_argument(write):
     assert not Path("pwned").exists()
 
 
-def test_what_only_a_shell_or_a_format_would_expand_is_pointed_out(write, recwarn):
+def test_what_only_a_shell_or_a_format_would_expand_is_refused(write, recwarn):
     write("a.csv", "")
     isolate.command("echo '$PATH' \"*.csv\" ${oc.env:x} *.none {a:1} {a} price$")
     assert not recwarn
-    isolate.command("echo $PATH/x *.csv {lr} {lr:.0e}")
-    assert [str(each.message).split()[0] for each in recwarn] == ["$PATH/x", "*.csv", "{lr:.0e}"]
+    for word in ("$PATH/x", "*.csv", "{lr:.0e}"):
+        with pytest.raises(ValueError, match=re.escape(f"the command has {word}, but")):
+            isolate.command(f"echo {{lr}} {word}")
 
 
 @pytest.mark.usefixtures("both_ways")
@@ -105,9 +106,6 @@ def test_the_trials_placeholders(write):
         ("python ok.py {lrr}", {"lr": [1]}, ValueError, "no parameter is called 'lrr'. Did you mean 'lr'"),
         ("python ok.py {lr}", [{"lr": 1}, {"lr": 1, "wd": 2}], ValueError, "the command has no {wd}"),
         ("python ok.py {lr:.2f}", {"lr": [1]}, ValueError, "the command has no {lr}"),
-        ("python ok.py {lr} runs/{lr:.2f}", {"lr": [1]}, ValueError, "a placeholder takes no format"),
-        ("python ok.py $PATH/out", [{}], ValueError, "PATH/out, but no shell runs it"),
-        ("python ok.py *.py", [{}], ValueError, "py, but no shell runs it"),
         ("python ok.py {lr}", [1], TypeError, "maps its placeholders to values"),
         ("python ok.py {lr}", {"lr": ["a", "\0"]}, ValueError, "NUL"),
         (["sh", "-c", 'echo "$(cat {x})"'], {"x": ["a b"]}, ValueError, "cannot be quoted"),

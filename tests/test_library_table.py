@@ -15,9 +15,9 @@ CALLS = {
         "decimal.setcontext(decimal.Context(prec=3))": "decimal.getcontext().prec",
         "csv.register_dialect('mine', delimiter='|')": "'mine' in csv.list_dialects()",
         "locale.setlocale(locale.LC_NUMERIC, 'C.UTF-8')": "locale.setlocale(locale.LC_NUMERIC)",
-        "multiprocessing.set_start_method('spawn')": "multiprocessing.get_start_method(allow_none=True)",
+        "multiprocessing.set_start_method('spawn', force=True)": "multiprocessing.get_start_method()",
     },
-    "matplotlib.pyplot, numpy, optuna, pandas, sklearn, xgboost": {
+    "matplotlib.pyplot, numpy, optuna, pandas, seaborn, sklearn, xgboost": {
         "numpy.seterr(over='raise')": "numpy.geterr()['over']",
         "numpy.errstate(divide='ignore').__enter__()": "numpy.geterr()['divide']",
         "numpy.set_printoptions(precision=2)": "numpy.get_printoptions()['precision']",
@@ -31,6 +31,7 @@ CALLS = {
         "matplotlib.use('svg')": "dict.get(matplotlib.rcParams, 'backend') == 'svg'",
         "matplotlib.rcParams.update({'lines.linewidth': 9})": "matplotlib.rcParams['lines.linewidth']",
         "keep(matplotlib.rc_context({'font.size': 3}))": "matplotlib.rcParams['font.size']",
+        "seaborn.set_style('darkgrid')": "matplotlib.rcParams['axes.grid']",
         "optuna.logging.set_verbosity(40)": "optuna.logging.get_verbosity()",
     },
     "absl.flags, gymnasium, omegaconf": {
@@ -138,7 +139,7 @@ def test_each_call_reaches_a_trial(program, imports):
     lines = [
         f"import contextlib, {imports}",
         "keep = (blocks := contextlib.ExitStack()).enter_context",
-        "class Mine: model_type = 'mine'",
+        "class Mine: model_type, get_config = 'mine', None",
         f"def look(_): return [repr(each) for each in ({', '.join(CALLS[imports].values())},)]",
         "before = look(0)",
         *CALLS[imports],

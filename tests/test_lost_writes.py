@@ -70,7 +70,7 @@ def test_a_write_that_others_would_read_is_refused(program, name):
     program.refused(f"{code}\nrun(f, [0, 1])\nprint({afterwards})", line, "own copy")
 
 
-@pytest.mark.parametrize("name", [name for name in LOST if LOST[name][2]])
+@pytest.mark.parametrize("name", [name for name in LOST if LOST[name][2] not in ("", "best")])
 def test_a_write_that_nobody_reads_is_no_error(program, name):
     assert program.run(f"{LOST[name][0]}\nrun(f, [0, 1])", ["map"]) == ([], [])
 

@@ -256,10 +256,11 @@ class TestRandomness:
         uniform, rand = random.random, np.random.rand
         assert len({n for pair in run(lambda _: (uniform(), rand()), range(3)) for n in pair}) == 6
 
-    def test_captured_generator_gets_a_warning(self):
+    def test_captured_generator_is_refused_unless_it_may_differ(self):
         generator = np.random.default_rng(0)
-        with pytest.warns(isolate.IsolateWarning, match="same numbers"):
-            assert len(set(run(lambda _: generator.random(), range(2)))) == 1
+        with pytest.raises(isolate.StateError, match="same numbers"):
+            run(lambda _: generator.random(), range(2))
+        assert len(set(run(lambda _: generator.random(), range(2), may_differ=["generator"]))) == 1
 
 
 class TestThreads:

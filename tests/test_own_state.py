@@ -327,7 +327,7 @@ def test_a_modules_unseeded_generator_does_not_repeat_and_a_seeded_one_is_refuse
     program.write(noise="import random\nfree, fixed = random.Random(), random.Random(0)")
     program.same("import noise\ntell(len(set(run(lambda _: noise.free.random(), range(3)))))", 3)
     program.refused(
-        "import noise\nrun(lambda _: noise.fixed.random(), range(3))", None, "noise.fixed", "same numbers"
+        "import noise\nrun(lambda _: noise.fixed.random(), range(3))", None, "`fixed`", "same numbers"
     )
 
 

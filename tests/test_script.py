@@ -194,7 +194,7 @@ def test_folder_path_and_environment_are_the_callers_current_ones(script, tmp_pa
     """).finish() == [[["inner", 5, "yes", ""]]]
 
 
-def test_edits_reach_the_next_sweep_but_not_this_one(script, tmp_path):
+def test_edits_of_what_the_caller_has_not_imported_reach_the_next_sweep_but_not_this_one(script, tmp_path):
     (tmp_path / "package").mkdir()
     for name in ("loaded.py", "lazy.py", "package/inner.py", "deleted.py"):
         (tmp_path / name).write_text("VALUE = 1")

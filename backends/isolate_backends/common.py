@@ -53,8 +53,8 @@ def reveal_opening(kind: Any, flags: Callable[..., int], method: str = "__init__
 
     @functools.wraps(original)
     def revealing(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], (str, bytes, os.PathLike)):
-            sys.audit("open", os.fspath(args[0]), None, flags(*args[1:], **kwargs))
+        if isinstance(path := next(iter([*args, *kwargs.values()]), None), (str, bytes, os.PathLike)):
+            sys.audit("open", os.fspath(path), None, flags(*args[1:], **kwargs))
         return original(self, *args, **kwargs)
 
     setattr(kind, method, revealing)

@@ -74,6 +74,7 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
             ],
             lambda state: saving.add_safe_globals(state),
         ),
+        "autocast cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         **{f"autocast {kind}": autocast(kind) for kind in ("cpu", "cuda")},
         **{
             name: attribute(torch.backends.cudnn, name)

@@ -194,8 +194,8 @@ class _Lost:
         reads, shown = self._variable.reads, self._shown()
         if self._how == "trained":
             text = (
-                f"Each trial trains its own copy of `{shown}`, so the caller goes on with it as it was. Fix, if you "
-                "need the trained one: return it, or save it."
+                f"Each trial trains its own copy of `{shown}`, so the caller goes on with it as it was. Fix: if you "
+                "need the trained one, return it or save it."
             )
             return (
                 Remark(self._names(), text, is_error=False)

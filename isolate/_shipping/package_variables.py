@@ -68,7 +68,7 @@ def _reached(called: Any, owner: type, package: str) -> list[FunctionType]:
     for value in queue:
         value = getattr(value, "__func__", value)
         if issubclass(type(value), type):
-            value = vars(value).get("__init__")
+            queue += [vars(value).get(name) for name in ("__init__", "__enter__")]
         if type(value) is not FunctionType or id(value) in functions:
             continue
         queue += code.closure(value).values()
