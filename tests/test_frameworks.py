@@ -31,7 +31,8 @@ def test_torch_values_and_data_travel(script, machine):
             torch.save(Net(), io.BytesIO())
             return Net().to(isolate.device()), big[:3].cuda(), big[5], torch.ones(2, dtype=torch.bfloat16)
 
-        (total, private), (net, gpu, view, half), _ = isolate.map(trial, ["data", "values", "untouched"], may_differ="big")
+        values = isolate.map(trial, ["data", "values", "untouched"], may_differ="big")
+        (total, private), (net, gpu, view, half), _ = values
         tell([total, private < 100, big[0].item()])
         tell([type(net) is Net, net.a.weight is net.b.weight, list(net(torch.ones(2)).shape)])
         tell([gpu.tolist(), str(gpu.device), len(pickle.dumps(view)) < 1000, str(half.dtype)])

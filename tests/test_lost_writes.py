@@ -11,6 +11,14 @@ LOST = {
         "best = n",
         "best",
     ),
+    "updated": (
+        "best = {'n': -1, 'k': 0}\ndef f(k):\n    if k > best['n']:\n        best.update({'n': k, 'k': k})",
+        "best.update",
+        "best",
+    ),
+    "counted by update": ("seen = {'n': 0}\ndef f(n): seen.update(n=seen['n'] + 1)", "seen.update", ""),
+    "only its length": ("table = {}\ndef f(n):\n    table[n] = 1", "table[n]", "len(table)"),
+    "filled, despite a rerun": ("oof = [0, 0]\ndef f(n):\n    oof[n] = 1", "oof[n]", "f(0), oof"),
     "a counter": (
         "count = 0\ndef f(n):\n    global count\n    count += 1\n    return count",
         "count += 1",
@@ -73,6 +81,32 @@ def test_a_write_that_others_would_read_is_refused(program, name):
 @pytest.mark.parametrize("name", [name for name in LOST if LOST[name][2] not in ("", "best")])
 def test_a_write_that_nobody_reads_is_no_error(program, name):
     assert program.run(f"{LOST[name][0]}\nrun(f, [0, 1])", ["map"]) == ([], [])
+
+
+# name: (code that defines f, what the caller does afterwards)
+RENEWED = {
+    "by running the best again": ("def f(n):\n    global model\n    model = [n]", "f(1)\ntell(model)"),
+    "and shown by a function": (
+        "rows = []\ndef f(n):\n    global rows\n    rows = []\n    rows.append(n)\ndef show(): tell(rows)",
+        "f(1)\nshow()",
+    ),
+    "a column": (
+        "import pandas\ndf = pandas.DataFrame({'a': [1]})\n"
+        "def f(n):\n    df['b'] = df.a * n\n    return int(df.values.sum())",
+        "len(df), f(1)\ntell(df['b'].tolist())",
+    ),
+    "on one line": ("def f(n):\n    global start\n    start = n", "start = [1]; tell(start)"),
+    "by fitting it again": (
+        "class Model:\n    def fit(self, n): self.weights = [n]\nmodel = Model()\ndef f(n): model.fit(n)",
+        "model.fit(1)\ntell(model.weights)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RENEWED)
+def test_what_the_caller_makes_anew_before_it_reads_is_no_error(program, name):
+    code, afterwards = RENEWED[name]
+    program.same(f"{code}\nrun(f, [2, 3])\n{afterwards}", [1])
 
 
 def test_every_entry_point_refuses_it(program):

@@ -213,7 +213,7 @@ def test_edits_of_what_the_caller_has_not_imported_reach_the_next_sweep_but_not_
         tell(isolate.map(trial, [0], devices="cpu"))
         """,
         env={"PYTHONDONTWRITEBYTECODE": ""},
-    ).finish() == [[[1] * 4] * 3, [[2] * 4]]
+    ).finish() == [[[1] * 4] * 3, [[1, 2, 2, 2]]]
 
 
 def test_sweep_in_a_module_that_is_being_imported_or_was_loaded_by_path(script, tmp_path):

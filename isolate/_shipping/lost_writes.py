@@ -23,7 +23,7 @@ from . import code, program, writes
 from .arrays import is_shared
 from .pickling import SCALARS
 from .places import MISSING
-from .readers import Read, Readers
+from .readers import LENGTH, Read, Readers
 from .remarks import Remark
 from .writes import Write, spelling, words
 
@@ -62,7 +62,7 @@ class Watcher:
         owner = fn.__self__ if isinstance(fn, MethodType) else None if isinstance(fn, FunctionType) else fn
         self._entry, self._functions = entry, _without_other_methods(functions, entry)
         self._trial = tuple(each.__code__ for each in self._functions)
-        self._readers = Readers(set(self._trial), owner)
+        self._readers = Readers(entry, set(self._trial), owner)
         self._main = vars(sys.modules["__main__"]) if program.is_interactive() else {}
         self._is_fillable: dict[Target, bool] = {}
         self._shared = list({each.target: each for each in self._of_functions()}.values())
@@ -167,9 +167,9 @@ class _Lost:
         self._path = tuple(step for step in change.path if step not in ("__self__", "func"))
         self._words = [variable.name, *(step for step in self._path if isinstance(step, str))]
         self._writes: list[tuple[str, Write]] = []  # each after its place
-        self._loaded: set[Any] = (
-            set()
-        )  # the last words of what the trial uses for more than storing or printing
+        # What the trial uses for more than storing or printing: attributes and keys, and what it uses as a whole.
+        self._used_steps: set[Any] = set()
+        self._used_wholes: set[Any] = set()
         for part in trial:
             if part.co_name != "__init__" and not set(self._words[-2:]).isdisjoint(_mentioned(part)):
                 self._read(part)
@@ -188,10 +188,11 @@ class _Lost:
                 self._writes.append((f"{text.place(write.target)}: {part.co_name}()", write))
         for used in writes.used(node) if node else ():
             if not (words(used)[0] in own and len(words(used)) == 1):
-                self._loaded.update(words(used)[1:], words(used)[-1:])
+                self._used_steps.update(words(used)[1:])
+                self._used_wholes.add(words(used)[-1])
 
     def remark(self) -> Remark | None:
-        reads, shown = self._variable.reads, self._shown()
+        reads, shown = [read for read in self._variable.reads if not read.follows_training], self._shown()
         if self._how == "trained":
             text = (
                 f"Each trial trains its own copy of `{shown}`, so the caller goes on with it as it was. Fix: if you "
@@ -221,30 +222,35 @@ class _Lost:
         return Remark(self._names(), text, is_error=True)
 
     def _matters(self) -> bool:
-        mine, reads = [write for _, write in self._writes], self._variable.reads
-        resets, is_used = any(write.resets for write in mine), self._words[-1] in self._loaded
-        if any(write.kind == "shuffles" for write in mine):
+        mine = [write for _, write in self._writes]
+        kinds, resets = {write.kind for write in mine}, any(write.resets for write in mine)
+        reads = [read for read in self._variable.reads if not (resets and read.follows_rerun)]
+        is_part = len(self._words) > 1
+        is_used = self._words[-1] in (self._used_steps if is_part else self._used_steps | self._used_wholes)
+        # What the trial goes on to use is a setting. Anything else can only be meant for others.
+        is_setting = is_used or (is_part and self._words[-2] in self._used_wholes)
+        if "shuffles" in kinds:
             return False  # a later trial would shuffle it again
-        if self._how == "advanced" or (is_used and not resets and any(w.kind == "accumulates" for w in mine)):
+        if self._how == "advanced" or (is_used and not resets and "accumulates" in kinds):
             return True
         if self._are_exact(reads):
-            return not (self._how in ("set", "added") and self._path and is_used)  # or it is a setting
+            return not (self._how in ("set", "added") and self._path and is_setting)
         if not (self._are_whole(reads) or self._variable.is_notebooks):
             return False
-        if any(write.kind == "caches" for write in mine) or (resets and is_used):
+        if "caches" in kinds or (resets and is_used):
             return False
         if self._how == "filled":
             return True
         if self._how == "added to an empty one" and not mine:  # a helper did it, under another name
             return not any(write.kind == "caches" for part in self._trial for write in _writes_in(part))
-        # What the trial goes on to use is a setting. Anything else can only be meant for others.
-        return self._loaded.isdisjoint(self._words[-2:])
+        return not is_setting and self._used_steps.isdisjoint(self._words[-2:])
 
     def _are_exact(self, reads: Sequence[Read]) -> list[Read]:
         return [read for read in reads if read.steps[: len(self._path)] == self._path]
 
     def _are_whole(self, reads: Sequence[Read]) -> list[Read]:
-        return [read for read in reads if self._path[: len(read.steps)] == read.steps]
+        count = (*self._path[:-1], *LENGTH) if self._how.startswith("added") else None
+        return [read for read in reads if read.steps in (self._path[: len(read.steps)], count)]
 
     def _shown(self) -> str:
         if self._variable.target.holder in ("args", "function") and self._variable.reads and not self._path:

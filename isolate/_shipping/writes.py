@@ -47,6 +47,7 @@ def of(scope: ast.AST) -> list[Write]:
             target = holder = node.func.value
             kind = "accumulates" if node.func.attr in ADDING else kind
             resets = node.func.attr == "clear"
+            found += _of_update(node, holder, nodes) if node.func.attr == "update" else []
         elif isinstance(node, ast.Call) and node.args and last_word(node.func) == "shuffle":
             target = holder = node.args[0]
             kind, resets = "shuffles", True
@@ -60,7 +61,7 @@ def of(scope: ast.AST) -> list[Write]:
             key = getattr(node, "slice", None)
             any_key = key is not None and not isinstance(key, ast.Constant)
             target = holder if any_key else node
-            if node in augmented or (not any_key and _builds_on_itself(node, nodes)):
+            if node in augmented or (not any_key and _builds_on_itself(node, node, nodes)):
                 kind = "accumulates"
             resets = kind == "overwrites" and (not any_key or (key is not None and ast.unparse(key) == ":"))
         else:
@@ -71,6 +72,18 @@ def of(scope: ast.AST) -> list[Write]:
                 kind, resets = "caches", False
             found.append(Write(parts[0], root, target, holder, kind, resets))
     return found
+
+
+def _of_update(call: ast.Call, holder: ast.expr, nodes: list[ast.AST]) -> list[Write]:
+    """Return the items that a call such as `best.update(score=score)` builds on."""
+    keys = [
+        key.value for part in call.args for key in getattr(part, "keys", ()) if isinstance(key, ast.Constant)
+    ]
+    keys += [keyword.arg for keyword in call.keywords if keyword.arg]
+    items = [ast.copy_location(ast.Subscript(holder, ast.Constant(key), ast.Store()), call) for key in keys]
+    variable = words(holder)[0]
+    built_on = [item for item in items if variable and _builds_on_itself(item, call, nodes)]
+    return [Write(variable, item, item, holder, "accumulates", resets=False) for item in built_on]
 
 
 def chains(nodes: Iterable[ast.AST]) -> list[Any]:
@@ -113,10 +126,10 @@ def used(scope: ast.AST) -> list[ast.AST]:
     return found
 
 
-def _builds_on_itself(target: ast.AST, nodes: list[ast.AST]) -> bool:
+def _builds_on_itself(target: ast.AST, store: ast.AST, nodes: list[ast.AST]) -> bool:
     """Tell `if loss < best: best = loss` from `model = model.to(device)`, which comes out alike every time."""
     for node in nodes:
-        if isinstance(node, (ast.If, ast.Assign)) and target in program.nodes(node):
+        if isinstance(node, (ast.If, ast.Assign, ast.Expr)) and store in program.nodes(node):
             for part in program.nodes(node.test if isinstance(node, ast.If) else node.value):
                 operands: list[Any] = (
                     part.args if isinstance(part, ast.Call) and _calls(part, "min", "max") else []
