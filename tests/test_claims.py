@@ -114,6 +114,20 @@ def test_a_file_that_is_read_and_written_back_loses_nothing_in_silence(script):
     assert "StateError" in run.stderr and "read all.json" in run.stderr
 
 
+@pytest.mark.parametrize(("content", "code"), [("n", 1), ("'features'", 0)])
+def test_a_file_that_is_renamed_into_place_and_read_back_must_be_alike(script, content, code):
+    run = script(f"""
+        def train(n):
+            Path(f"part{{n}}").write_text(str({content}))
+            os.replace(f"part{{n}}", "saved")
+            meet(2)
+            return Path("saved").read_text()
+        isolate.map(train, [1, 2], n_jobs=2)
+    """)
+    run.finish(code=code)
+    assert ("StateError" in run.stderr and "saved saved" in run.stderr) == bool(code)
+
+
 @pytest.mark.parametrize(
     "writing",
     [
@@ -157,6 +171,11 @@ def test_a_trials_own_ranks_are_no_conflict(script):
     [
         ("torch", "torch.save(n, 'best')", "torch.load('best')"),
         ("h5py", "file = h5py.File('best', 'w'); file['n'] = n; file.close()", "h5py.File('best')['n'][()]"),
+        (
+            "lightning, torch",
+            "lightning.fabric.plugins.TorchCheckpointIO().save_checkpoint(n, 'best')",
+            "torch.load('best')",
+        ),
         ("numpy", "numpy.save('best.npy', n)", "numpy.load('best.npy')"),
         (
             "tensorflow",

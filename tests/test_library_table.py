@@ -17,7 +17,7 @@ CALLS = {
         "locale.setlocale(locale.LC_NUMERIC, 'C.UTF-8')": "locale.setlocale(locale.LC_NUMERIC)",
         "multiprocessing.set_start_method('spawn', force=True)": "multiprocessing.get_start_method()",
     },
-    "matplotlib.pyplot, numpy, optuna, pandas, seaborn, sklearn, xgboost": {
+    "matplotlib.pyplot, numpy, optuna, pandas, seaborn, sklearn, tqdm, xgboost": {
         "numpy.seterr(over='raise')": "numpy.geterr()['over']",
         "numpy.errstate(divide='ignore').__enter__()": "numpy.geterr()['divide']",
         "numpy.set_printoptions(precision=2)": "numpy.get_printoptions()['precision']",
@@ -32,6 +32,8 @@ CALLS = {
         "matplotlib.rcParams.update({'lines.linewidth': 9})": "matplotlib.rcParams['lines.linewidth']",
         "keep(matplotlib.rc_context({'font.size': 3}))": "matplotlib.rcParams['font.size']",
         "seaborn.set_style('darkgrid')": "matplotlib.rcParams['axes.grid']",
+        "seaborn.set_color_codes()": "matplotlib.colors.to_hex('b')",
+        "tqdm.tqdm.pandas()": "hasattr(pandas.Series, 'progress_apply')",
         "optuna.logging.set_verbosity(40)": "optuna.logging.get_verbosity()",
     },
     "absl.flags, gymnasium, omegaconf": {

@@ -16,6 +16,22 @@ LOST = {
         "best.update",
         "best",
     ),
+    "compared through get": (
+        "best = {}\ndef f(n):\n    if n > best.get('n', -1):\n        best['n'] = n",
+        "best['n'] = n",
+        "best",
+    ),
+    "after an early return": (
+        "best = {'n': -1}\ndef f(n):\n    if n <= best['n']: return\n    best.clear(); best.update(n=n)",
+        "best.clear",
+        "best",
+    ),
+    "an objective's model": (
+        "class Objective:\n    def __init__(self): self.net = None\n"
+        "    def __call__(self, n):\n        self.net = [n]\n        return self.net[0]\nf = Objective()",
+        "self.net = [n]",
+        "f.net",
+    ),
     "counted by update": ("seen = {'n': 0}\ndef f(n): seen.update(n=seen['n'] + 1)", "seen.update", ""),
     "only its length": ("table = {}\ndef f(n):\n    table[n] = 1", "table[n]", "len(table)"),
     "filled, despite a rerun": ("oof = [0, 0]\ndef f(n):\n    oof[n] = 1", "oof[n]", "f(0), oof"),
@@ -107,6 +123,35 @@ RENEWED = {
 def test_what_the_caller_makes_anew_before_it_reads_is_no_error(program, name):
     code, afterwards = RENEWED[name]
     program.same(f"{code}\nrun(f, [2, 3])\n{afterwards}", [1])
+
+
+def test_a_rerun_counts_inside_a_main_function(program):
+    code = """
+        rows = []
+        def f(n):
+            rows.clear()
+            rows.append(n)
+        def main():
+            run(f, [2, 3])
+            f(1)
+            tell(rows)
+        main()
+    """
+    program.same(code, [1])
+
+
+@pytest.mark.parametrize("write", ["rows.append(n)", "n and rows.append(n)"])
+def test_a_pool_whose_futures_nobody_asks_raises_at_its_end(script, write):
+    run = script(f"""
+        rows = []
+        def f(n):
+            {write}
+        with isolate.Pool() as pool:
+            pool.submit(f, 1)
+        print(rows)
+    """)
+    run.finish(code=1)
+    assert "StateError" in run.stderr
 
 
 def test_every_entry_point_refuses_it(program):

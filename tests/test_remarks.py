@@ -50,6 +50,24 @@ def test_other_spellings_of_set_up(program, code, mode):
     program.same(f"import lib\n{code}{USES}", [mode] * 2)
 
 
+def test_a_registry_that_the_users_modules_fill_need_not_be_sent(program):
+    program.install(
+        config="""
+            import threading
+            _KNOWN, _BOUND = {}, {}
+            def configurable(fn):
+                _KNOWN[fn.__name__] = threading.Lock()
+                return fn
+            def parse_config(name, value):
+                _KNOWN.setdefault(name)
+                _BOUND[name] = value
+            def query(name): return _BOUND[name]
+        """
+    )
+    program.write(net="import config\n@config.configurable\ndef width(_): return config.query('width')")
+    program.same("import config, net\nconfig.parse_config('width', 7)\ntell(run(net.width, [0]))", [7])
+
+
 def test_a_block_of_settings_holds_only_around_the_sweep(program):
     code = """
         import lib

@@ -191,6 +191,36 @@ class H5py(Row):
         reveal_opening(self.lib.File, flags)
 
 
+class Lightning(Row):
+    """It renames a checkpoint into place, as one does with a cache. But each trial means to read back its own."""
+
+    module = "lightning.fabric.plugins.io.torch_io"
+
+    def reveal_files(self) -> None:
+        save = self.lib._atomic_save
+
+        def revealing(checkpoint: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+            if "://" not in str(path):
+                sys.audit("open", str(path), None, os.O_WRONLY)
+            return save(checkpoint, path, *args, **kwargs)
+
+        self.lib._atomic_save = revealing
+
+
+class OlderLightning(Lightning):
+    module = "lightning_fabric.plugins.io.torch_io"
+
+
+class PandasBars(Row):
+    name, module, carries = "tqdm.pandas", "pandas", ("tqdm.*pandas",)
+
+    def capture(self) -> Any:
+        return hasattr(self.lib.Series, "progress_apply") or None
+
+    def restore(self, state: Any) -> None:
+        importlib.import_module("tqdm.auto").tqdm.pandas()
+
+
 class Pandas(Row):
     module, carries = "pandas", ("pandas.*set_option", "pandas.*option_context", "pandas.options.*")
 
@@ -241,9 +271,13 @@ class Matplotlib(Row):
         # A window or a notebook is the caller's.
         draws_to_files = str(now.get("backend")).lower() in ("agg", "cairo", "pdf", "pgf", "ps", "svg")
         left_out = ("interactive",) if draws_to_files else ("interactive", "backend")
-        return {key: v for key, v in now.items() if key not in left_out and v != first.get(key)}
+        changed = {key: v for key, v in now.items() if key not in left_out and v != first.get(key)}
+        colours = self.lib.colors.get_named_colors_mapping()  # seaborn changes these
+        return changed | {"letters": {letter: colours[letter] for letter in "bgrcmyk"}}
 
     def restore(self, state: Any) -> None:
+        for letter, colour in state.pop("letters").items():
+            self.lib.colors.get_named_colors_mapping()[letter] = colour
         self.lib.rcParams.update(state)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
@@ -442,7 +476,10 @@ LIBRARIES = tuple(
         PyArrow,
         Parquet,
         H5py,
+        Lightning,
+        OlderLightning,
         Pandas,
+        PandasBars,
         ScikitLearn,
         XGBoost,
         Matplotlib,

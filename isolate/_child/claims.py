@@ -2,6 +2,8 @@
 
 - If the name may have been picked by the clock or by counting, the later trial starts again, to pick another.
 - Otherwise it waits, off the clock of its timeouts. Of trials that would wait for each other, the last fails.
+- Renaming into place is how a cache is filled, and claims nothing. It is an error only if the trial then reads
+  the file back, and finds that another has put something else there.
 - A trial that holds a lock knows what it is doing, and waiting would keep that lock from the other.
 
 Claims are small files in a folder that the node has for the sweep, so any process of a trial can make one,
@@ -31,6 +33,7 @@ _MOST_RESTARTS = 4
 _MOST_CLAIMS = 2000  # of one process
 _BUCKETS = 1024
 _PACE = 0.05
+_PLACED = "placed "  # before a path, it stands for whoever last renamed a file to that
 _LOCK_FILE = re.compile(r"(?i)(?:^|[._-])(?:lock|lck)(?:file)?$")
 _FIX = "Fix: save it in isolate.current().directory ({directory} in a command), or name it in may_differ=."
 
@@ -54,6 +57,7 @@ class Claims:
         self._watched, self._send = watched, send
         self._folder = os.path.dirname(watched.scratch)
         self._held: set[str] = set()
+        self._placed: dict[str, int] = {}  # the samples of files that were renamed into place
         self._locks: dict[int, os.stat_result] = {}  # by descriptor
         self._lock_files: set[str] = set()  # that lock by being there
         self.other_locks = 0
@@ -82,6 +86,7 @@ class Claims:
     def overwriting(self, path: str, as_read: Stamp | None) -> None:
         """Return once the file is this trial's. `as_read` is how it was when the trial last read it."""
         name = _shown(path, self._watched.start)
+        self._placed.pop(path, None)
         if self._is_allowed(path, name) or self._holds_a_lock():
             return
         self._mark()
@@ -97,6 +102,27 @@ class Claims:
                 f"Trial {self._watched.number} read {name}, and would now write it back without what trial "
                 f"{other.number} has written there since. Fix: return the values and write the file in the "
                 "caller, append to it, or hold a file lock from reading to writing.",
+                name,
+            )
+
+    def placing(self, source: str, path: str) -> None:
+        w = self._watched
+        if len(self._placed) < _MOST_CLAIMS and os.path.isfile(source) and not self._holds_a_lock():
+            self._mark()
+            self._placed[path] = _sample(source)
+            with self._bucket(path) as claims:
+                claims[_PLACED + path] = Claim(w.holder, w.number, w.scratch, time.time())
+
+    def reading(self, path: str) -> None:
+        if path not in self._placed or not os.path.isfile(path) or self._placed[path] == _sample(path):
+            return
+        with self._bucket(path) as claims:
+            last = claims.get(_PLACED + path)
+        name = _shown(path, self._watched.start)
+        if not (last and last.holder == self._watched.holder) and not self._is_allowed(path, name):
+            raise StateError(
+                f"Trial {self._watched.number} saved {name}, and would now read back what another trial has put "
+                f"in its place. {_FIX}",
                 name,
             )
 
@@ -207,6 +233,16 @@ class Claims:
                 kept = {key: claim for key, claim in claims.items() if claim.made > recent or claim.holds()}
                 file.seek(0)
                 file.truncate(file.write(json.dumps(kept).encode()))
+
+
+def _sample(path: str) -> int:
+    """Tell files apart by their size and a few pieces, since a checkpoint may be huge."""
+    checksum = size = os.path.getsize(path)
+    with open(path, "rb") as file:
+        for start in range(0, size, max(1 << 16, size // 16)):
+            file.seek(start)
+            checksum = zlib.crc32(file.read(1 << 16), checksum & 0xFFFFFFFF)
+    return checksum
 
 
 def _text(path: str) -> str:

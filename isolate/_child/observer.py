@@ -174,9 +174,10 @@ class Observer:
     def _opened(self, file: Any, mode: str | None, flags: int) -> None:
         if isinstance(file, int):
             return
-        if not flags & _WRITING:
-            return self._note("opened" if flags & os.O_RDWR else "read", file)
         path = os.path.abspath(os.fsdecode(file))
+        if not flags & _WRITING:
+            self._claims.reading(path)
+            return self._note("opened" if flags & os.O_RDWR else "read", file)
         if flags & os.O_EXCL:
             if os.path.lexists(path):
                 return  # it is about to fail
@@ -188,7 +189,10 @@ class Observer:
         self._note("wrote", file, is_appending=bool(flags & os.O_APPEND))
 
     def _renamed(self, source: Any, target: Any, *folders: Any) -> None:
-        self._claims.release(os.path.abspath(os.fsdecode(source)))
+        old, new = (os.path.abspath(os.fsdecode(each)) for each in (source, target))
+        self._claims.release(old)
+        if not self._is_left_out("wrote", new) and not _is_bookkeeping():
+            self._claims.placing(old, new)
         self._note("wrote", target)
 
     def _executed(self, code: Any) -> None:

@@ -16,5 +16,5 @@ def main() -> NoReturn:
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # for what the import prints
         with sparing_files():
-            pickle.dump(getattr(reference, job)(subject), answers)
+            pickle.dump(getattr(reference, job)(*subject), answers)
     os._exit(0)

@@ -179,7 +179,7 @@ class _Parts(_Before):
             if self._within == "model" and hasattr(type(self._value), "fit") and type(part) not in SCALARS:
                 yield path, "trained"
             elif self._within == "data" and old is not MISSING:
-                yield (*path, _key(key)), "set"
+                yield (*path, _key(key)), "made" if old is None and not pickling.is_plain(part) else "set"
             elif self._within == "data":
                 yield (*path, _key(key)), "added" if self.parts else "added to an empty one"
 

@@ -79,6 +79,7 @@ class Pool(Executor):
         if wait:
             with PlainInterrupt():
                 self._dispatcher.join()
+            self._dispatcher.raise_unheard()
 
     def terminate(self) -> None:
         """Shut down now: waiting calls are cancelled, and running ones end with `TrialCancelled`."""
@@ -92,8 +93,11 @@ class Pool(Executor):
         with PlainInterrupt():
             if isinstance(error, KeyboardInterrupt):
                 self.terminate()
-            else:
+            elif error is None:
                 self.shutdown()
+            else:
+                with contextlib.suppress(StateError):  # it would take that error's place
+                    self.shutdown()
 
 
 class _Dispatcher:
@@ -106,6 +110,7 @@ class _Dispatcher:
         self._waiting: dict[Request, deque[tuple[Call, Future[Any]]]] = {}  # none of them is empty
         self._running: dict[int, Future[Any]] = {}
         self._last_failure: TrialError | None = None
+        self._difference: StateError | None = None  # the first
         self._closing = self._stopping = False
         self._ended = waits.Event()
         self._thread = threading.Thread(target=self._run, name="isolate-pool", daemon=True)
@@ -119,14 +124,27 @@ class _Dispatcher:
         future: Future[Any] = waits.Future()
         try:
             call = self.sweep.prepare(fn, point_of(args, kwargs), args, kwargs, sized)
-        except (SerializationError, StateError) as error:
+        except SerializationError as error:
             future.set_exception(error)
+            return future
+        except StateError as error:
+            self._differs(future, error.with_traceback(None))
             return future
         with self._lock:
             self._check_open()
             self._waiting.setdefault(call.task.request, deque()).append((call, future))
         self.sweep.wake()
         return future
+
+    def _differs(self, future: Future[Any], error: StateError) -> None:
+        self._difference = self._difference or error
+        future.set_exception(error)
+
+    def raise_unheard(self) -> None:
+        """A program that collects through a shared list never asks its futures, and would go on without a word."""
+        error, self._difference = self._difference, None
+        if error and error.__traceback__ is None:
+            raise error
 
     def _check_open(self) -> None:
         if self._closing:
@@ -224,7 +242,7 @@ class _Dispatcher:
     def _settle(self, trial: Trial) -> None:
         future, error = self._running.pop(trial.index), trial.error
         if difference := self.sweep.differences.pop(trial.index, None):
-            future.set_exception(difference)
+            self._differs(future, difference)
             return
         if error is None:
             future.set_result(trial.value)

@@ -231,10 +231,11 @@ class _Lost:
         is_setting = is_used or (is_part and self._words[-2] in self._used_wholes)
         if "shuffles" in kinds:
             return False  # a later trial would shuffle it again
-        if self._how == "advanced" or (is_used and not resets and "accumulates" in kinds):
+        if self._how == "advanced" or (is_setting and not resets and "accumulates" in kinds):
             return True
         if self._are_exact(reads):
-            return not (self._how in ("set", "added") and self._path and is_setting)
+            is_objectives = self._variable.target.holder == "function"  # whose callback reads it
+            return is_objectives or not (self._how in ("set", "added") and self._path and is_setting)
         if not (self._are_whole(reads) or self._variable.is_notebooks):
             return False
         if "caches" in kinds or (resets and is_used):

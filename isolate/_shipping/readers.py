@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from . import code, program, writes
 from .pickling import SCALARS
-from .places import MISSING
+from .places import MISSING, attributes
 from .reach import called_from
 from .writes import spelling, words
 
@@ -40,7 +40,8 @@ class Readers:
         frames = [(frame, program.definition(frame.f_code)[1]) for frame in program.frames()]
         uses = [(_after(scope, f.f_lineno), program.variables(f)) for f, scope in frames if scope]
         given = [variables.get(words(node)[0]) for use, variables in uses for node in use.in_call]
-        self._add_functions([owner, *given])
+        running = {frame.f_code for frame, _ in frames}  # those are read from the call on, below
+        self._add_functions([owner, *(each for each in given if _code_of(each) not in running)])
         for use, variables in uses:
             for node in use.later:
                 if node in use.called:
@@ -112,6 +113,12 @@ class Readers:
 
 
 _LOCAL = object()
+
+
+def _code_of(value: Any) -> CodeType | None:
+    """Look through a decorator, such as Hydra's around `main`."""
+    fn = code.underlying(attributes(value).get("__wrapped__", value))
+    return fn.__code__ if fn else None
 
 
 def _inner_name(fn: FunctionType) -> str:

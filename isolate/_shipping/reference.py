@@ -28,6 +28,7 @@ from .pickling import SCALARS
 _SMALL = 8192  # bytes of pickle, which a generator's state fits in
 _FRESH = 5.0  # seconds for which an import also answers for values that were not asked about
 Steps = tuple[tuple[str, Any], ...]
+Variable = tuple[str, Steps]  # of an installed module
 
 
 class _Import(NamedTuple):
@@ -72,7 +73,7 @@ def answer(path: Path) -> int | None:
     return known.signatures.get(path)
 
 
-def changed_in_packages(candidates: Collection[tuple[str, Steps]]) -> list[tuple[str, Steps]]:
+def changed_in_packages(candidates: Collection[Variable]) -> list[Variable]:
     """Return the variables of installed modules that differ from a clean import's, where two of those agree."""
     wanted = tuple(sorted(candidates, key=repr))
     clean = _clean_outlines(wanted, 1)
@@ -80,12 +81,20 @@ def changed_in_packages(candidates: Collection[tuple[str, Steps]]) -> list[tuple
     return [each for each in differing if _clean_outlines(wanted, 2).get(each) == clean[each]]
 
 
+def made_by_importing(modules: Collection[str], variables: list[Variable]) -> list[Variable]:
+    """Return those that are as the user's modules leave them, as a registry is that their decorators fill."""
+    imported = _clean_outlines(tuple(variables), 1, tuple(sorted(modules))) if variables and modules else {}
+    return [each for each, now in outlines(variables).items() if imported.get(each) == now]
+
+
 @functools.lru_cache(maxsize=64)
-def _clean_outlines(wanted: tuple[tuple[str, Steps], ...], turn: int) -> dict[tuple[str, Steps], str]:
-    return dict(_in_new_interpreter("outlines", wanted) or {})
+def _clean_outlines(
+    wanted: tuple[Variable, ...], turn: int, after: tuple[str, ...] = ()
+) -> dict[Variable, str]:
+    return dict(_in_new_interpreter("outlines", wanted, after) or {})
 
 
-def _in_new_interpreter(job: str, subject: Any) -> Any:
+def _in_new_interpreter(job: str, *subject: Any) -> Any:
     """Returns None if the import fails there. Then nothing is known, and the caller's values win."""
     path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
     order = pickle.dumps((job, subject, sys.argv))
@@ -106,7 +115,9 @@ def _leaves(path: Path, value: Any, depth: int) -> Iterator[tuple[Path, Any]]:
         yield from _leaves((*path, name), part, depth - 1)
 
 
-def outlines(wanted: Collection[tuple[str, Steps]]) -> dict[tuple[str, Steps], str]:
+def outlines(wanted: Collection[Variable], after: Collection[str] = ()) -> dict[Variable, str]:
+    for name in after:
+        importlib.import_module(name)
     found = {}
     for module, steps in wanted:
         found[module, steps] = "missing"

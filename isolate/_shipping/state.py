@@ -198,13 +198,23 @@ class Capture:
                 else:  # setattr, with a name that is worked out
                     calls[call] = set(package_variables.within(call.module, (), sys.modules[call.module]))
         candidates = set().union(*calls.values())
-        for module, steps in reference.changed_in_packages(candidates) if candidates else ():
+        changed = reference.changed_in_packages(candidates) if candidates else []
+        unsendable = [each for each in changed if self._cannot_send(*each)]
+        remade = reference.made_by_importing(self.reach.modules, unsendable)
+        for module, steps in [each for each in changed if each not in remade]:
             causes = [call for call in calls if (module, steps) in calls[call]]
             self._carried_calls.update(causes)
             is_needed = any(call.sets_up for call in causes)
             self._add_assignment(
                 Assignment(module, steps, False, causes[0].place), is_needed, may_refill=True
             )
+
+    def _cannot_send(self, module: str, steps: reference.Steps) -> bool:
+        try:
+            value = functools.reduce(places.follow, steps, sys.modules[module])
+        except (AttributeError, LookupError):  # it has been deleted
+            return False
+        return self._entry((module, steps), value).how == "unsendable"
 
     def _add_assignment(
         self, assignment: Assignment, is_needed: bool = True, may_refill: bool = False

@@ -46,7 +46,9 @@ def of(scope: ast.AST) -> list[Write]:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in METHODS:
             target = holder = node.func.value
             kind = "accumulates" if node.func.attr in ADDING else kind
-            resets = node.func.attr == "clear"
+            resets = node.func.attr == "clear" and not any(
+                each.startswith(f"{spelling(holder)}[") for each in _compared_before(node, nodes)
+            )
             found += _of_update(node, holder, nodes) if node.func.attr == "update" else []
         elif isinstance(node, ast.Call) and node.args and last_word(node.func) == "shuffle":
             target = holder = node.args[0]
@@ -126,19 +128,38 @@ def used(scope: ast.AST) -> list[ast.AST]:
     return found
 
 
-def _builds_on_itself(target: ast.AST, store: ast.AST, nodes: list[ast.AST]) -> bool:
+def _builds_on_itself(target: ast.AST, store: Any, nodes: list[ast.AST]) -> bool:
     """Tell `if loss < best: best = loss` from `model = model.to(device)`, which comes out alike every time."""
+    operands: list[Any] = []
     for node in nodes:
-        if isinstance(node, (ast.If, ast.Assign, ast.Expr)) and store in program.nodes(node):
-            for part in program.nodes(node.test if isinstance(node, ast.If) else node.value):
-                operands: list[Any] = (
-                    part.args if isinstance(part, ast.Call) and _calls(part, "min", "max") else []
-                )
-                if isinstance(part, ast.BinOp) or (isinstance(part, ast.Compare) and _orders(part)):
-                    operands = list(ast.iter_child_nodes(part))
-                if spelling(target) in map(spelling, operands):
-                    return True
-    return False
+        if isinstance(node, (ast.Assign, ast.Expr)) and store in program.nodes(node):
+            for part in program.nodes(node.value):
+                if isinstance(part, ast.BinOp):
+                    operands += [part.left, part.right]
+                elif isinstance(part, ast.Call) and _calls(part, "min", "max"):
+                    operands += part.args
+                elif isinstance(part, ast.Compare) and _orders(part):
+                    operands += [part.left, *part.comparators]
+    return spelling(target) in (*map(_item_spelling, operands), *_compared_before(store, nodes))
+
+
+def _compared_before(store: Any, nodes: list[ast.AST]) -> list[str]:
+    comparisons = [node for node in nodes if isinstance(node, ast.Compare) and _orders(node)]
+    earlier = [
+        node for node in comparisons if (node.lineno, node.col_offset) < (store.lineno, store.col_offset)
+    ]
+    operands = [operand for node in earlier for operand in (node.left, *node.comparators)]
+    # As in `loss < best - tolerance`.
+    operands += [side for each in operands if isinstance(each, ast.BinOp) for side in (each.left, each.right)]
+    return list(map(_item_spelling, operands))
+
+
+def _item_spelling(node: ast.AST) -> str:
+    """Spell `best.get("score", 0)` as `best['score']`."""
+    match node:
+        case ast.Call(ast.Attribute(holder, "get"), [ast.Constant(key), *_]):
+            return f"{spelling(holder)}[{key!r}]"
+    return spelling(node)
 
 
 def last_word(node: ast.AST) -> str:

@@ -17,6 +17,7 @@ class Change(NamedTuple):
     path: tuple[Any, ...]  # attributes and keys, from the target to what has changed
     how: Literal[
         "set",
+        "made",  # an object, in place of None
         "added",
         "added to an empty one",
         "filled",  # a list, a set, an array or a table's column
