@@ -62,8 +62,10 @@ active: Observer | None = None  # set in a trial's processes only
 
 
 class Observer:
-    def __init__(self, watched: Watched, send: Callable[[object], None] | None) -> None:
-        """Without `send`, this process is a child."""
+    def __init__(
+        self, watched: Watched, send: Callable[[object], None] | None, is_loading: bool = False
+    ) -> None:
+        """Without `send`, this process is a child. One that `is_loading` a function calls `listen` afterwards."""
         global active
         active = self
         self._send, self._pid = send, os.getpid()
@@ -73,10 +75,18 @@ class Observer:
         # Suffixes that need no more noting, by folder as the trial spells it.
         self._read_in_bulk: dict[str, tuple[str, ...]] = {}
         self._written_in_bulk: dict[str, tuple[str, ...]] = {}
+        self._listens = False
         self._passed_on = 0  # bytes of the children's file
         self._system = (*_SYSTEM, os.path.expanduser("~") + os.sep + ".")
         self.begin(watched)
-        sys.addaudithook(self._hook())
+        if watched.is_recorded or not is_loading:
+            self.listen()
+
+    def listen(self) -> None:
+        """Without a record this can wait until the function is loaded, which an audit hook would slow down."""
+        if not self._listens:
+            self._listens = True
+            sys.addaudithook(self._hook())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _in_spawned_child, (self.watched,)
@@ -101,7 +111,9 @@ class Observer:
         self._most = MOST_FILES if watched.is_recorded else _MOST_UNRECORDED
         self._as_read: dict[str, Stamp | None] = {}
         self._claims = Claims(watched, self._tell_caller)
-        self._passed_over: tuple[str, ...] = ()  # suffixes of which no more reads count
+        self._passed_over: tuple[str, ...] = (
+            () if watched.is_recorded else (".py", ".pyc")
+        )  # reads that do not count
         self._forget_spellings()
         if self._earlier:
             self._tell(list(self._earlier))
@@ -131,23 +143,26 @@ class Observer:
     def _hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
+            "os.rename": self._renamed,
+            "fcntl.flock": lambda fd, how: self._claims.locking(fd, bool(how & _UNLOCK)),
+            "fcntl.lockf": lambda fd, how, *_: self._claims.locking(fd, bool(how & _UNLOCK)),
+            "msvcrt.locking": lambda fd, how, size: self._claims.locking(fd, not how),
+            "os.chdir": lambda folder: self._forget_spellings(),
+        }
+        for_the_record: dict[str, Callable[..., None]] = {
             "exec": self._executed,
             "import": lambda module, file, *_: self._note("read", file),  # only an extension has one here
             "sqlite3.connect": lambda file: self._note("opened", file),
             "os.listdir": self._listed,
             "os.scandir": self._listed,
-            "os.rename": self._renamed,
-            "fcntl.flock": lambda fd, how: self._claims.locking(fd, bool(how & _UNLOCK)),
-            "fcntl.lockf": lambda fd, how, *_: self._claims.locking(fd, bool(how & _UNLOCK)),
-            "msvcrt.locking": lambda fd, how, size: self._claims.locking(fd, not how),
             "os.link": lambda source, target, *_: self._note("wrote", target),
             "os.symlink": lambda source, target, *_: self._note("wrote", target),
             "os.truncate": lambda file, size: self._note("wrote", file),
             "os.remove": lambda file, folder: self._note("wrote", file if folder in (None, -1) else None),
             "subprocess.Popen": self._spawning,
             "os.system": lambda line: self._spawning(None, line, None, None),
-            "os.chdir": lambda folder: self._forget_spellings(),
         }
+        handlers |= for_the_record if self.watched.is_recorded else {}
         separator, read, written = os.sep, self._read_in_bulk, self._written_in_bulk
 
         def hook(event: str, args: tuple[Any, ...]) -> None:

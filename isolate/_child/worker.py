@@ -195,7 +195,7 @@ class Worker:
                 self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
             )
         self._frameworks.install(imports)
-        self._observer = Observer(self._watched(run), self.send)
+        self._observer = Observer(self._watched(run), self.send, is_loading=True)
         self._observer.extend(imports.when_imported, backends)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
@@ -209,6 +209,7 @@ class Worker:
         if run.state:
             self._carried.advance(run.state)
         self._carried.loaded()
+        self._observer.listen()
         if run.seed is None:
             self._frameworks.seed(self._seeds(run))
         if initializer is not None:

@@ -31,22 +31,20 @@ def is_installed_path(path: str) -> bool:
     path = os.path.normcase(os.path.join(path, ""))
     if path.startswith(installed_folders()) or any(name in path for name in _PACKAGES):
         return True
-    roots = (
-        os.path.normcase(os.path.join(os.path.abspath(root), ""))
-        for root in sys.path
-        if isinstance(root, str)
-    )
-    return any(path.startswith(root) and path.startswith(_installed_into(root)) for root in roots)
+    return path.startswith(_installed_on(tuple(root for root in sys.path if isinstance(root, str))))
 
 
-@functools.cache
-def _installed_into(root: str) -> tuple[str, ...]:
-    """Return what `pip install --target`, or a cluster's module system, has put into a folder on the path."""
-    tops: set[str] = set()
-    for record in glob.glob(os.path.join(glob.escape(root), "*.dist-info", "RECORD")):
-        with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
-            tops.update(line.partition(",")[0].partition("/")[0].strip() for line in lines)
-    return tuple(os.path.normcase(os.path.join(root, top, "")) for top in tops - {"", "..", "__pycache__"})
+@functools.lru_cache(maxsize=8)
+def _installed_on(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what `pip install --target`, or a cluster's module system, has put into folders on the path."""
+    roots = {os.path.normcase(os.path.join(os.path.abspath(root), "")) for root in search_path}
+    found: set[str] = set()
+    for root in [root for root in roots if not root.startswith(installed_folders())]:
+        for record in glob.glob(os.path.join(glob.escape(root), "*.dist-info", "RECORD")):
+            with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
+                tops = {line.partition(",")[0].partition("/")[0].strip() for line in lines}
+                found.update(os.path.join(root, top, "") for top in tops - {"", "..", "__pycache__"})
+    return tuple(map(os.path.normcase, found))
 
 
 def location(module: object) -> str | None:

@@ -9,6 +9,7 @@ Assigning the very value that the import gave would be invisible, so what is ass
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import sys
 import warnings
@@ -44,7 +45,7 @@ class ModuleState:
         self._unlisted: dict[Path, Any] = {}  # datasets that are as imported
         self._contents: dict[Path, Any] = {}  # of containers, as the caller has them
         self._homes: dict[int, Path] = {}
-        self._unsettled: list[tuple[str, list[Entry], list[int]]] = []
+        self._unsettled: list[tuple[str, list[Entry], list[Any]]] = []
         self._applied: set[str] = set()
 
     def find(self, home: Path) -> Any:
@@ -74,7 +75,7 @@ class ModuleState:
         again = [
             entry
             for each, left, bound in earlier
-            for entry in (left if bound == _bound(each) else self._to_apply(each))
+            for entry in (left if _are_same(bound, _bound(each)) else self._to_apply(each))
         ]
         for entry in (*again, *entries):
             self._apply_or_say(entry)
@@ -237,9 +238,13 @@ class ModuleState:
         self._differs(Remark((places.spelling(path), *map(str, path)), text))
 
 
-def _bound(module: str) -> list[int]:
-    """Return something that changes when any of the module's globals is assigned."""
-    return list(map(id, places.attributes(sys.modules.get(module)).values()))
+def _bound(module: str) -> list[Any]:
+    return list(places.attributes(sys.modules.get(module)).values())
+
+
+def _are_same(some: list[Any], others: list[Any]) -> bool:
+    """Not by `id`, each call of which is an event for the observer."""
+    return len(some) == len(others) and all(map(operator.is_, some, others))
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -104,7 +104,7 @@ class Capture:
             for name in [name for name in list(sys.modules) if name in new]:
                 entries = self.modules[name] = []
                 for path, value in places.of_module(name).items():
-                    if type(value) in _NUMBERS:
+                    if type(value) in _NUMBERS or (type(value) is str and len(value) < 100):
                         entries.append(Entry(path, "plain", value))
                     else:
                         self._add_place(path, value, entries)

@@ -15,6 +15,7 @@ from .._backend import Backend, imported, known_backends, known_libraries
 from .._command.command import Command
 from .._command.plan import CommandPlan
 from .._host import origins
+from .._host.collector import collector_paused
 from .._options import Options
 from .._shipping import code, entries, parcel, program, seeding, sources, surroundings
 from .._shipping.later_changes import LaterChanges
@@ -198,7 +199,7 @@ class JobBuilder:
         self, roots: list[Any], reach: Reach, share_from: int, like: _Captured | None = None
     ) -> _Captured:
         backends = imported(self.backends)
-        with _capturing:
+        with _capturing, collector_paused():
             capture = Capture(roots, reach, backends, like.capture if like else None)
             interpreter = surroundings.capture(self._loggers, capture.open_files)
             for file in set(capture.open_files) - self._appended:
