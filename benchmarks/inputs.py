@@ -15,7 +15,7 @@ import tracemalloc
 import numpy as np
 
 import isolate
-from isolate._sweep.input_digest import digest_of
+from isolate._store.inputs.input_digest import digest_of
 
 QUIET = {"devices": "cpu", "progress": False}
 FILES = 100_000

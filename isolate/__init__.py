@@ -22,18 +22,21 @@ from ._gpu import device
 
 if _TYPE_CHECKING:
     from . import callbacks
-    from ._command.command import Command, command
-    from ._entry.debug import debug
-    from ._entry.joblib import register_joblib
-    from ._entry.launch import launch
-    from ._entry.map import imap, last_results, map
-    from ._entry.pool import Pool
+    from ._api.debug import debug
+    from ._api.launch import launch
+    from ._api.map import imap, last_results, map
+    from ._api.pool import Pool
+    from ._commands.command import Command, command
     from ._gpu.visibility import Device, devices
-    from ._optuna import optimize
-    from ._record.loading import load
+    from ._integrations.joblib import register_joblib
+    from ._integrations.optuna import optimize
     from ._results.results import AttemptRecord, Results, SweepError, Trial
+    from ._store.loading import load
 
 __version__ = "0.2.0"
+
+# Stored pickles name modules that have moved.
+__path__.append(f"{__path__[0]}/_store/migrations/old_modules")
 
 __all__ = [
     "AttemptRecord",
@@ -79,28 +82,28 @@ __all__ = [
 # Loaded on first use: every worker imports this package and needs none of these.
 _HOMES = {
     "AttemptRecord": "._results.results",
-    "Command": "._command.command",
+    "Command": "._commands.command",
     "Device": "._gpu.visibility",
-    "Pool": "._entry.pool",
+    "Pool": "._api.pool",
     "Results": "._results.results",
     "SweepError": "._results.results",
     "Trial": "._results.results",
-    "command": "._command.command",
-    "debug": "._entry.debug",
+    "command": "._commands.command",
+    "debug": "._api.debug",
     "devices": "._gpu.visibility",
-    "imap": "._entry.map",
-    "last_results": "._entry.map",
-    "launch": "._entry.launch",
-    "load": "._record.loading",
-    "map": "._entry.map",
-    "optimize": "._optuna",
-    "register_joblib": "._entry.joblib",
+    "imap": "._api.map",
+    "last_results": "._api.map",
+    "launch": "._api.launch",
+    "load": "._store.loading",
+    "map": "._api.map",
+    "optimize": "._integrations.optuna",
+    "register_joblib": "._integrations.joblib",
     # Not for users: stored values name them.
-    "_cached": "._shipping.pickling",
-    "_dispatching": "._shipping.pickling",
-    "_find_sent": "._shipping.pickling",
-    "_restore": "._shipping.classes",
-    "_traceback": "._shipping.tracebacks",
+    "_cached": "._state.pickles.pickling",
+    "_dispatching": "._state.pickles.pickling",
+    "_find_sent": "._state.pickles.pickling",
+    "_restore": "._state.pickles.classes",
+    "_traceback": "._state.pickles.tracebacks",
 }
 
 if not _TYPE_CHECKING:

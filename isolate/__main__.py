@@ -1,6 +1,6 @@
 """`python -m isolate`."""
 
-from ._entry.cli import main
+from isolate._cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -8,10 +8,13 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from ._errors import warn
+from ._errors import IsolateError, warn
 from ._public import public
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 
 @public
@@ -199,25 +202,41 @@ def imported(backends: Iterable[Backend]) -> list[Backend]:
     return [backend for backend in backends if not backend.module or backend.module in sys.modules]
 
 
+@functools.cache
 def known_libraries() -> Sequence[Backend]:
     """Return the rows of the table of libraries. They carry state, and neither pin nor cap."""
-    from isolate_backends import LIBRARIES
+    return [row for entry in installed_plugins("isolate.libraries") for row in entry.load()]
 
-    return LIBRARIES
+
+def installed_plugins(group: str) -> list[EntryPoint]:
+    """Return the entry points of a group, isolate's own first."""
+    entries = [entry for entry in _entry_points() if entry.group == group]
+    own = [entry for entry in entries if entry.dist and entry.dist.name == "device-isolate"]
+    if not own:  # trials would run with no cap
+        raise IsolateError(
+            f"isolate's entry points ({group}) were not found. Fix: install it with pip; in a clone, `pip install -e .`."
+        )
+    return [*own, *(entry for entry in entries if entry not in own)]
+
+
+@functools.cache
+def _entry_points() -> list[EntryPoint]:
+    from importlib.metadata import entry_points  # no worker needs it
+
+    every = entry_points()
+    return [
+        entry for group in every.groups if group.startswith("isolate.") for entry in every.select(group=group)
+    ]
 
 
 @functools.cache
 def _discover() -> None:
-    from importlib.metadata import entry_points
-
-    from isolate_backends import BUILT_IN
-
     by_hand = dict(_registered)
-    for backend in BUILT_IN:
-        register_backend(backend)
-    for entry in entry_points(group="isolate.backends"):
+    for entry in installed_plugins("isolate.backends"):
         try:
-            register_backend(entry.load())
+            loaded = entry.load()
+            for backend in loaded if isinstance(loaded, tuple) else [loaded]:
+                register_backend(backend)
         except Exception as error:
             warn(f"The backend {entry.name!r} ({entry.value}) could not be loaded: {error!r}")
     _registered.update(by_hand)

@@ -84,3 +84,16 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
     nearest = get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+class Once:
+    """Keeps a notice or a warning from being given twice."""
+
+    def __init__(self) -> None:
+        self._topics: set[object] = set()
+
+    def is_new(self, topic: object) -> bool:
+        """Return True the first time that it is asked about a topic."""
+        is_new = topic not in self._topics
+        self._topics.add(topic)
+        return is_new

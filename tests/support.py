@@ -5,8 +5,12 @@ import json
 import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import psutil
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 
 # What every script run by the `script` fixture starts with.
 PRELUDE = """\

@@ -37,7 +37,14 @@ def doctor():
 
 def contract(framework):
     test = f"test_on_{'cpu_slots' if KIND == 'cpu' else 'gpus'}[{framework}]"
-    command = [sys.executable, "-m", "pytest", f"{ROOT}/tests/test_backends.py::{test}", "-q", "--tb=short"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        f"{ROOT}/tests/frameworks/test_backends.py::{test}",
+        "-q",
+        "--tb=short",
+    ]
     command += ["-p", "no:cacheprovider", "--basetemp", "pytest"]
     # Plug-ins that happen to be installed take time, and some import a framework.
     variables = {"ISOLATE_TEST_REAL_GPUS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -1,7 +1,7 @@
 """All that is NVIDIA's: NVML, which GPUs are visible, readings and bookings."""
 
-from .. import _context
-from .._public import public
+from isolate import _context
+from isolate._public import public
 
 
 @public

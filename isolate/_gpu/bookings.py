@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._system import files, processes
-from .._wire.blob import Descriptor
+from isolate._system import files, processes
+from isolate._workers.wire.blob import Descriptor
 
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
 UNSEEN = "Other sweeps cannot see this one's bookings ({}). Set ISOLATE_STATE_DIR."

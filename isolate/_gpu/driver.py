@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import uuid
 
-from .._system import conventions, files
+from isolate._system import conventions, files
 
 _NOT_INITIALIZED = 3
 

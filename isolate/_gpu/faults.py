@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._backend import Fault
+from isolate._backend import Fault
 
 # Only errors that belong to one GPU: an illegal address or a failed launch is usually the program's bug.
 _HARDWARE = re.compile(

@@ -7,8 +7,9 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from .._errors import DeviceError
-from .._system import conventions
+from isolate._errors import DeviceError
+from isolate._system import conventions
+
 from . import visibility
 from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, Entry
 from .listing import lineage

@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._text import GIB, MIB
+from isolate._text import GIB, MIB
+
 from . import driver, nvml
 from .bookings import Booking, Entry
 from .listing import Listing

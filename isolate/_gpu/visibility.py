@@ -10,10 +10,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._errors import DeviceError, warn
-from .._public import public
-from .._system import conventions
-from .._text import size
+from isolate._errors import DeviceError, warn
+from isolate._public import public
+from isolate._system import conventions
+from isolate._text import size
+
 from . import nvml
 from .nvml import Gpu
 

@@ -7,8 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._errors import require, warn
-from .._text import brief, keywords, one_line, shorten
+from isolate._errors import require, warn
+from isolate._text import brief, keywords, one_line, shorten
+
 from .reports import Report, as_dicts, unpack
 from .table import OUTDATED, marks_of, spread
 from .varying import is_same

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from .._options import Options
+from isolate._api.options import Options
 
 DEFAULT_HASH_SEED = "1"  # what trials get as PYTHONHASHSEED
 Stored = Sequence[Any]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._text import MIB, brief
+from isolate._text import MIB, brief
 
 MOST_REPORTS = 10_000
 MOST_BYTES = 8 * MIB

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-from .._errors import IsolateError, TrialCancelled, TrialError
-from .._public import public
-from .._text import brief, count, keywords, suggestion
+from isolate._errors import IsolateError, TrialCancelled, TrialError
+from isolate._public import public
+from isolate._text import brief, count, keywords, suggestion
+
 from .replay import Replay, Stored, attach
 from .reports import as_dicts, unpack
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from .._errors import TrialCancelled, TrialError, require
-from .._text import brief, duration, keywords, one_line, printable, shorten, size
+from isolate._errors import TrialCancelled, TrialError, require
+from isolate._text import brief, duration, keywords, one_line, printable, shorten, size
+
 from .varying import is_same
 
 if TYPE_CHECKING:

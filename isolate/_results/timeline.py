@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._errors import require
-from .._text import one_line
+from isolate._errors import require
+from isolate._text import one_line
 
 if TYPE_CHECKING:
     from .results import Trial

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._text import keywords
+from isolate._text import keywords
 
 _SHORT = 40  # characters of parameters that fit anywhere, in their own order
 

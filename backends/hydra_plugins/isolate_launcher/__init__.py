@@ -48,7 +48,7 @@ class IsolateLauncher(Launcher):  # type: ignore[misc]
         self._multirun: Any = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
-        from isolate._entry.hydra import Multirun
+        from isolate._integrations.hydra import Multirun
 
         self._multirun = self._multirun or Multirun(*self._application, self._settings)
         return list(self._multirun.launch(job_overrides, initial_job_idx))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 CUDA_LIBRARY = "libcuda.so.1"
-NO_GPUS = ""  # the value of CUDA_VISIBLE_DEVICES that hides them all
+NO_GPUS = ""  # as a list of visible GPUs, it hides them all
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 UNSUPPORTED: dict[str, str] = {}  # options, each with its reason
 UNWATCHED = ""  # why a program's GPU memory cannot be watched

@@ -1,0 +1,1 @@
+"""What users call: `map`, `imap`, `Pool`, `launch` and `debug`."""

@@ -1,0 +1,129 @@
+"""Points as people write them: after `--grid`, in a spreadsheet, as JSON, or as a list of commands."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from isolate._api.grid import expand, read_whole
+from isolate._commands import shell_lines
+from isolate._text import brief
+
+from . import point_table
+
+Points = list[tuple[str, dict[str, Any]]]  # each after the words that say where it is written
+_VALUE = re.compile(r""" *(?:"((?:[^"]|"")*)"|'([^']*,[^']*)') *(?:,|\Z)|([^,]*)(?:,|\Z)""")
+
+
+def axis(text: str) -> tuple[str, list[str]]:
+    """Read `name=a,b,"c,d"`."""
+    name, equals, rest = text.partition("=")
+    if not name.strip() or not equals:
+        raise ValueError(f"write it as name=value,value; got {text!r}")
+    values: list[str] = []
+    for match in _VALUE.finditer(rest):
+        double, single, plain = match.groups()
+        if plain is None:
+            values.append(single or double.replace('""', '"'))
+        else:
+            values.append(_unquoted(plain.lstrip(" ") if values else plain, name))
+        if not match[0].endswith(","):
+            break
+    return name.strip(), values
+
+
+def _unquoted(value: str, name: str) -> str:
+    if not value:
+        raise ValueError(f'{name} has an empty value: remove the spare comma, or write "" if it is meant')
+    if value.startswith('"'):
+        raise ValueError(f"the quote in {name}'s value {value!r} does not close at the value's end")
+    if sum(map(value.count, "([{")) > sum(map(value.count, ")]}")):
+        raise ValueError(
+            f"a comma ends {name}'s value {value!r} inside its brackets. Put such a value in double quotes, "
+            f"""as in --grid '{name}="[1,2]","[3,4]"'"""
+        )
+    return value
+
+
+def commands_in(path: str) -> Points:
+    points = [
+        (f"{_name(path)}, line {number}", {"command": line})
+        for number, line in shell_lines.lines_of(_read(path))
+    ]
+    if not points:
+        raise ValueError(f"{_name(path)} has no commands")
+    return points
+
+
+def points_in(path: str, placeholders: Collection[str]) -> Points:
+    """Read CSV or JSON. The command's `placeholders` show where a table's header is."""
+    text, name = _read(path), _name(path)
+    is_json = path.endswith((".json", ".jsonl")) or text.lstrip().startswith(("[", "{"))
+    points = list(_json_points(text, name) if is_json else _table_points(text, name, placeholders))
+    if not points:
+        raise ValueError(
+            f"{name} has no points" + ("" if is_json else ": it needs a header, and a row for each")
+        )
+    return points
+
+
+def _name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _read(path: str) -> str:
+    try:
+        text = (sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()).decode("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{_name(path)} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ValueError(
+            f"{_name(path)}, line {line}: this is not UTF-8 text (byte {error.object[error.start]:#04x}). "
+            'Save it as UTF-8; a spreadsheet calls that "CSV UTF-8".'
+        ) from None
+    text = io.StringIO(text, newline=None).read()
+    if stray := re.search(r"[\0\x1a\ufeff]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise ValueError(
+            f"{_name(path)}, line {line}: {stray[0]!r} is not text. Save the file as UTF-8, without it."
+        )
+    return text
+
+
+def _json_points(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Read a list of points, a point on each line, or one object of axes."""
+    documents, position, line = [], 0, 1
+    while start := re.compile(r"\S").search(text, position):
+        line += text.count("\n", position, start.start())
+        try:
+            document, position = json.JSONDecoder().raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{name}, line {error.lineno}: this is not JSON: {error.msg}") from None
+        documents.append((f"{name}, line {line}", document))
+        line += text.count("\n", start.start(), position)
+    if len(documents) == 1 and not name.endswith(".jsonl"):
+        whole = documents[0][1]
+        listed = read_whole(expand(whole)) if isinstance(whole, (list, dict)) else [whole]
+        documents = [(f"{name}, point {number}", point) for number, point in enumerate(listed, 1)]
+    for where, point in documents:
+        if not isinstance(point, dict):
+            raise ValueError(f'{where}: a point is an object, such as {{"lr": 0.1}}; got {brief(point)}')
+        yield where, {key: _as_written(value) for key, value in point.items()}
+
+
+def _as_written(value: Any) -> Any:
+    """A program gets `true`, not Python's `True`."""
+    return value if type(value) in (str, int, float) else json.dumps(value, ensure_ascii=False)
+
+
+def _table_points(text: str, name: str, placeholders: Collection[str]) -> Points:
+    try:
+        return [(f"{name}, line {line}", point) for line, point in point_table.points(text, placeholders)]
+    except point_table.BadLine as error:
+        raise ValueError(f"{name}, {error}") from None

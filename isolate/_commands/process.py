@@ -1,0 +1,157 @@
+"""A running command's process: starting it, passing on what it says, and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import selectors
+import signal
+import socket
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from isolate._errors import PACKAGE_FOLDER
+from isolate._system import is_portable, pipes, processes, stacks, tree
+from isolate._workers.wire import orders
+from isolate._workers.wire.blob import Descriptor
+from isolate._workers.wire.channel import Channel
+from isolate._workers.wire.frames import WatchedEnd
+from isolate._workers.wire.scripts import PythonScript
+
+from .script_server import ScriptServer
+
+_PACE = 0.1  # between looks at a process whose children hold its pipes open
+_PIPE_READ = 1 << 20
+
+
+class _Started(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+
+class _Forked:
+    """A child of the server's, which tells its exit."""
+
+    def __init__(self, server: ScriptServer, descriptors: list[Descriptor]) -> None:
+        self._channel = server.channel
+        self._channel.send(descriptors)
+        self._code: int | None = None
+        if (pid := self._channel.receive()) is None:
+            raise ChildProcessError("the process that starts scripts has died")
+        self.pid: int = pid
+
+    def poll(self) -> int | None:
+        return None if self._code is None and processes.is_alive(self.pid) else self.wait()
+
+    def wait(self) -> int:
+        if self._code is None:
+            code = self._channel.receive()
+            self._code = -signal.SIGKILL if code is None else code
+        return self._code
+
+
+class Process:
+    """Use one of the `start` methods, and then `follow`."""
+
+    _started: _Started
+
+    def __init__(self, owner: contextlib.ExitStack) -> None:
+        self.channel: WatchedEnd | None = None  # to a Python script
+        self._owner = owner
+        ends = [[Descriptor(end) for end in pipes.output_pipe()] for _ in range(2)]
+        self._ours, self._theirs = [pipe[0] for pipe in ends], [pipe[1] for pipe in ends]
+        for descriptor in (*self._ours, *self._theirs):
+            owner.callback(descriptor.close)
+
+    def start_program(
+        self, words: Sequence[str], environment: Mapping[str, str], keep: Sequence[int] = ()
+    ) -> None:
+        self._begin(processes.start(words, environment, keep, **self._streams()))
+
+    def start_interpreter(self, script: PythonScript, environment: Mapping[str, str]) -> None:
+        path = [*script.path[1:], *sys.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
+        command = functools.partial(orders.command, script.flags, "script_process", path=path)
+        if is_portable():
+            from isolate._workers.wire.pipes import start
+
+            started, self.channel = start(command, environment, **self._streams())
+            self._owner.callback(self.channel.close)
+            self._begin(started)
+        else:
+            fd = self._connect().fd
+            self.start_program(command([fd]), environment, [fd])
+
+    def _streams(self) -> dict[str, Any]:
+        return {"stdout": self._theirs[0].fd, "stderr": self._theirs[1].fd}
+
+    def start_fork(self, server: ScriptServer) -> None:
+        self._begin(_Forked(server, [self._connect(), *self._theirs[:2]]))
+
+    def _connect(self) -> Descriptor:
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, blocking=False)
+        self._owner.callback(self.channel.close)
+        self._theirs.append(Descriptor(theirs.detach()))
+        return self._theirs[-1]
+
+    def _begin(self, started: _Started) -> None:
+        self._started = started
+        self._owner.callback(self._end)
+        for descriptor in self._theirs:
+            descriptor.close()
+
+    def _end(self) -> None:
+        if self._started.poll() is None:  # we were interrupted
+            family = tree.family([self._started.pid])
+            tree.end(lambda: family, grace=1.0, limit=3.0)
+            self._started.poll()
+
+    def follow(self, on_output: Callable[[int, bytes], None], on_message: Callable[[Any], None]) -> int:
+        """Return the exit code. Each stream's last piece of output is empty."""
+        with pipes.Selector() as selector:
+            for stream, pipe in enumerate(self._ours, 1):
+                selector.register(pipe.fd, selectors.EVENT_READ, stream)
+            if channel := self.channel:
+                selector.register(channel.socket, selectors.EVENT_READ, 0)
+            code = None
+            while selector.get_map() and code is None:
+                code = self._started.poll()  # first: all that it wrote before then is read below
+                is_waiting = not (channel and channel.flush()) and code is None
+                for key, _ in selector.select(_PACE if is_waiting else 0.001):
+                    if key.data:
+                        if data := pipes.read_output(key.fd, _PIPE_READ):
+                            on_output(key.data, data)
+                        elif data is not None:
+                            selector.unregister(key.fd)
+                    elif channel:
+                        _pass_on(channel, on_message)
+                        if channel.ended:
+                            selector.unregister(key.fd)
+        if channel:
+            channel.expect_end()
+            while not channel.ended and _pass_on(channel, on_message):
+                pass
+        for stream in (1, 2):
+            on_output(stream, b"")
+        return processes.exit_code(self._started.wait())
+
+    def standing_in(self, stacks_fd: int) -> contextlib.AbstractContextManager[None]:
+        """In a worker: show the process's stack for ours."""
+
+        def show_stack() -> None:
+            if not (self.channel and not self.channel.ended and stacks.request(self._started.pid)):
+                os.write(stacks_fd, b"It is another program, which shows no stack.\n")
+
+        return stacks.standing_in(stacks_fd, show_stack)
+
+
+def _pass_on(channel: WatchedEnd, on_message: Callable[[Any], None]) -> bool:
+    has_come = channel.read()
+    while channel.inbox:
+        on_message(channel.inbox.popleft())
+    return has_come

@@ -1,0 +1,121 @@
+"""What the scheduler keeps track of, what it is told, and what it decides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from isolate._api.options import Request
+from isolate._workers.protocol import GpuReading, Notice
+
+from .memory_policy import Share
+
+Kind = Literal[
+    "ok", "failed", "start_failed", "gpu_memory", "hardware", "blameless", "stale", "limit", "cancelled"
+]
+
+
+class AttemptOutcome(NamedTuple):
+    kind: Kind
+    seconds: float = 0.0
+    peak: int | None = None
+    requested: int = 0
+    overhead: int = 0  # of its context, if that was measured
+    certain: bool = True  # that it was memory that ran out
+    by_driver: bool = False  # the allocation that failed was none that a cap counts
+    keeps_reserve: bool = False  # uncapped, its framework leaves a part of the GPU unused
+    squeezed: bool = False  # the next worker's context took a part of its booking
+
+    @property
+    def need(self) -> int:
+        return (self.peak or 0) + self.requested
+
+
+@dataclass(slots=True, eq=False)
+class QueuedTrial:
+    """A trial that has not ended, and what its attempts have taught."""
+
+    trial: int
+    request: Request
+    attempts: int = 0
+    failures: int = 0
+    mishaps: int = 0
+    growth: int = 0
+    floor: int = 0  # the smallest cap worth trying
+    slack: int = 0  # to book beyond the user's cap and the context
+    wants: int = 0  # the least free memory that a GPU worth trying has
+    wanting_since: float | None = None  # no GPU has had that much
+    avoid: frozenset[str] = frozenset()  # GPUs that it calls broken
+    doubts: frozenset[str] = frozenset()  # GPUs that it failed on, and that may not suit this sweep
+    needs_cap: bool = False  # even when it runs alone
+    had_benefit_of_doubt: bool = False
+    was_crowded_out: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A place on a node, with a share of some GPUs. With `reuse` it outlives its trial."""
+
+    number: int
+    node: str
+    readings: tuple[GpuReading, ...]  # of its GPUs, when it was taken
+    share: Share
+    threads: int
+    request: Request
+    queued: QueuedTrial | None = None
+    ready: bool = False
+    followed: bool = False  # `OpenNext` has been decided for it
+    measuring: bool = False  # its trial's memory must grow on demand, so that it can be seen
+    least_free: int = 0  # outside any booking, during this attempt
+    crowded: bool = False  # during this attempt a GPU of its had less room than was booked
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self.readings)
+
+    def failed_below_cap(self, outcome: AttemptOutcome) -> bool:
+        """Tell whether it was the GPU that was full, and not the cap."""
+        cap = self.share.cap
+        if cap is None or (outcome.peak or 0) > cap:
+            return False
+        return outcome.by_driver or (1.02 * outcome.need < cap if outcome.requested else self.crowded)
+
+
+class Start(NamedTuple):
+    slot: Slot
+    trial: int
+    attempt: int
+    failures: int
+    new: bool  # false: the slot's process is there already
+    measure: bool = False  # the context's overhead is still to be learned
+
+
+class OpenNext(NamedTuple):
+    """A trial will follow this slot's, so the next worker may open its context already."""
+
+    slot: int
+
+
+class Retire(NamedTuple):
+    slot: int
+
+
+class Evict(NamedTuple):
+    """End the slot's trial, which is not to blame."""
+
+    slot: int
+
+
+class Abandon(NamedTuple):
+    """These trials will never run, and neither will later ones."""
+
+    trials: list[int]
+
+
+class GiveUp(NamedTuple):
+    """The room that a retry waited for has not come. The trial ends with its last error."""
+
+    trial: int
+
+
+Decision = Start | OpenNext | Retire | Evict | GiveUp | Abandon | Notice

@@ -1,1 +1,0 @@
-"""What users call: `map`, `imap`, `Pool`, `launch`, the joblib backend and the command line."""

@@ -1,1 +1,0 @@
-"""This machine: its cores and memory, its processes, and its installed packages."""

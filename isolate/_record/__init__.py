@@ -1,1 +1,0 @@
-"""What a sweep writes to disk: the resume file and the logs."""

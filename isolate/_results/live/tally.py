@@ -1,0 +1,68 @@
+"""Counting a sweep's trials, and estimating the time left."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from isolate._engine.events import Running, Status
+from isolate._errors import TrialCancelled
+from isolate._results.results import Trial
+
+_ENOUGH = 10  # successes, after which failures are expected to go on at their rate so far
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.done = self.pruned = self.failed = self.stopped = self.outdated = 0
+        self.opened = time.time()
+        self._latest: deque[int] = deque(maxlen=1024)
+        self._timed = self._timed_failures = 0
+        self._seconds = self._failures_seconds = 0.0
+        self._first_began = float("inf")
+
+    @property
+    def ended(self) -> int:
+        return self.done + self.pruned + self.failed + self.stopped
+
+    def add(self, trial: Trial) -> None:
+        self._latest.append(trial.index)
+        self.outdated += trial.outdated
+        if trial.pruned:
+            self.pruned += 1
+        elif trial.error is None:
+            self.done += 1
+        elif isinstance(trial.error, TrialCancelled):
+            self.stopped += 1
+            return
+        else:
+            self.failed += 1
+        # Results that resume= found took no time in this sweep.
+        if trial.history and (last := trial.history[-1]).began >= self.opened:
+            if trial.ok:
+                self._timed += 1
+                self._seconds += last.seconds
+            else:
+                self._timed_failures += 1
+                self._failures_seconds += last.seconds
+            self._first_began = min(self._first_began, last.began)
+
+    def running(self, status: Status) -> list[Running]:
+        """Return the running trials. The status is a moment old, and may list some that have ended."""
+        ended = set(self._latest)
+        return sorted((run for run in status.running if run.trial not in ended), key=lambda run: run.trial)
+
+    def seconds_left(self, total: int | None, running: list[Running], now: float) -> float | None:
+        """Estimate it from the trials that succeeded: how long a failure took says little about the others."""
+        if total is None or not self._seconds or self.ended >= total:
+            return None
+        ages = [max(now - run.since, 0) for run in running if not run.starting]
+        # The quick trials end first, so those that have outlasted them are evidence too.
+        overdue = [age for age in ages if age > self._seconds / self._timed]
+        mean = (self._seconds + sum(overdue)) / (self._timed + len(overdue))
+        # Running trials count in part, or the estimate would jump each time a wave of them ends.
+        parts = [min(age / mean, 0.9) for age in ages]
+        work = self._timed + self._failures_seconds / mean  # in trials of the mean length
+        pace = (now - self._first_began) / (work + sum(parts))
+        each = work / (self._timed + self._timed_failures) if self._timed >= _ENOUGH else 1
+        return max((total - self.ended - sum(parts)) * each * pace, (1 - min(parts, default=1)) * mean)

@@ -1,1 +1,0 @@
-"""Getting the user's code, data and state to a worker, and values back."""

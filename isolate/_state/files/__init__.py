@@ -1,0 +1,1 @@
+"""The files that a trial opens: seeing them, and keeping two trials from overwriting one."""

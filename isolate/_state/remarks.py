@@ -1,0 +1,44 @@
+"""A known difference between a sweep and a loop: an error, unless it is intended as often as not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from isolate._errors import StateError, warn
+
+
+class Remark(NamedTuple):
+    names: tuple[str, ...]  # any of which `may_differ=` takes for it
+    text: str
+    is_error: bool = True
+
+    def is_allowed(self, may_differ: Collection[str]) -> bool:
+        return any(name in may_differ for name in self.names)
+
+    def error(self) -> StateError:
+        return StateError(
+            f"{self.text} If that is intended, pass may_differ=[{self.names[0]!r}].", self.names[0]
+        )
+
+
+class Remarks:
+    """Gives each warning once."""
+
+    def __init__(self, may_differ: Collection[str]) -> None:
+        self._may_differ = may_differ
+        self._said: set[str] = set()
+
+    def make(self, remarks: Iterable[Remark]) -> None:
+        """Raises StateError."""
+        for remark in remarks:
+            if remark.is_allowed(self._may_differ) or remark.text in self._said:
+                continue
+            if remark.is_error:
+                from isolate._results.results import Results  # a worker needs none
+
+                error = remark.error()
+                error.results = Results()
+                raise error
+            self._said.add(remark.text)
+            warn(remark.text)

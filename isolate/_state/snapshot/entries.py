@@ -1,0 +1,90 @@
+"""A value of the caller's, as it is written down for workers."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from isolate._state.pickles import bindings, parcel
+from isolate._workers.wire.blob import same_bytes
+from isolate._workers.wire.messages import Path, State
+
+
+class Pickle(NamedTuple):
+    pieces: list[int]  # positions in the state's: the stream, then its buffers
+    length: int  # of the value's own part of the stream
+    refers_to: set[Path]  # other entries
+
+
+class Unsendable(NamedTuple):
+    kind: str  # its type's name
+    reason: str
+    outline: str  # of a container's items, by which a worker can tell whether its own is the same
+    is_missed: bool = False  # trials use it, and do not make their own
+
+
+class Entry(NamedTuple):
+    """`content` follows `how`.
+
+    plain: the value. same: the path and the part's number of another entry. named: a module and a name in it.
+    pickled: a `Pickle`. unsendable: an `Unsendable`. parts: the same, and its fields have entries of their own.
+    """
+
+    path: Path
+    how: Literal["plain", "same", "named", "pickled", "unsendable", "parts"]
+    content: Any
+
+
+class Entries:
+    """Reads the entries of one `State`."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.assigned: dict[str, list[Entry]]  # on installed modules, by module
+        self.by_name: dict[str, Entry]
+        self.libraries: dict[str, Entry]
+        self.assigned, self.by_name, self.libraries = pickle.loads(state.others)
+
+    @functools.cached_property
+    def _pieces(self) -> Sequence[Any]:
+        return self.state.pieces.open()
+
+    def of_module(self, name: str) -> list[Entry]:
+        return (
+            list(map(Entry._make, pickle.loads(self.state.modules[name])))
+            if name in self.state.modules
+            else []
+        )
+
+    def pickle_of(self, entry: Entry) -> list[Any]:
+        stream, *buffers = (self._pieces[position] for position in entry.content.pieces)
+        return [stream[: entry.content.length], *buffers]
+
+    def load(self, entry: Entry, find: Callable[[Path], Any], parts: dict[int, Any] | None = None) -> Any:
+        if entry.how == "plain":
+            return entry.content
+        if entry.how == "same":
+            return find(entry.content)
+        if entry.how == "named":
+            module, name = entry.content
+            return getattr(importlib.import_module(module), name) if name else importlib.import_module(module)
+        stream, *buffers = (self._pieces[position] for position in entry.content.pieces)
+        with bindings.keeping():
+            return parcel.load(stream, buffers, find, parts)[0]
+
+    def has_changed(self, entry: Entry, earlier: Entries, old: Entry | None) -> bool:
+        if old and entry.how == old.how == "pickled":
+            return not same_pickle(self.pickle_of(entry), earlier.pickle_of(old))
+        return not old or repr((old.how, old.content)) != repr((entry.how, entry.content))
+
+
+def dumps(entries: list[Entry]) -> bytes:
+    """As plain tuples, which is several times quicker. A project may have thousands."""
+    return pickle.dumps(list(map(tuple, entries)), 5)
+
+
+def same_pickle(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    return len(one) == len(other) and all(map(same_bytes, one, other))

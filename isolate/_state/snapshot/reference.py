@@ -1,0 +1,146 @@
+"""A reference import: modules as a new interpreter makes them in the caller's own surroundings.
+
+It tells what the caller has changed from what a module works out from its process, such as a rank or a device.
+It costs an interpreter and the imports, so it is made only for a value that is in doubt, and remembered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import time
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from isolate._backend import Backend, imported, known_backends, known_libraries
+from isolate._state.pickles import pickling
+from isolate._state.pickles.pickling import SCALARS
+from isolate._workers.wire import orders
+from isolate._workers.wire.messages import Path
+
+from . import places
+
+_SMALL = 8192  # bytes of pickle, which a generator's state fits in
+_FRESH = 5.0  # seconds for which an import also answers for values that were not asked about
+Steps = tuple[tuple[str, Any], ...]
+Variable = tuple[str, Steps]  # of an installed module
+
+
+class _Import(NamedTuple):
+    spec: Any
+    made: float
+    signatures: dict[Path, int]
+    asked: set[Path]
+
+
+_own_modules: dict[str, _Import] = {}
+
+
+def signature(value: Any, backends: Sequence[Backend]) -> int | None:
+    """Return a number that stands for a small value; None for any other."""
+    if type(value) in (list, tuple, set, dict, str, bytes) and len(value) > _SMALL:
+        return None
+    try:
+        if type(value) in SCALARS:
+            return zlib.crc32(ascii(value).encode())
+        pickling.Pickler(file := pickling.Limited(_SMALL), backends, returning=True).dump(value)
+    except Exception:
+        return None
+    return zlib.crc32(file.getvalue())
+
+
+def answer(path: Path) -> int | None:
+    """In the caller: return the signature of a place in one of the user's modules, as the reference has it.
+
+    A value that is first asked about late gets a new import, since it may be the time of day.
+    """
+    name = path[0]
+    spec, known = getattr(sys.modules.get(name), "__spec__", None), _own_modules.get(name)
+    is_usable = (
+        known and known.spec is spec and (path in known.asked or time.monotonic() < known.made + _FRESH)
+    )
+    if known is None or not is_usable:
+        signatures = _in_new_interpreter("signatures", name) or {}
+        known = _own_modules[name] = _Import(
+            spec, time.monotonic(), signatures, known.asked if known else set()
+        )
+    known.asked.add(path)
+    return known.signatures.get(path)
+
+
+def changed_in_packages(candidates: Collection[Variable]) -> list[Variable]:
+    """Return the variables of installed modules that differ from a clean import's, where two of those agree."""
+    wanted = tuple(sorted(candidates, key=repr))
+    clean = _clean_outlines(wanted, 1)
+    differing = [each for each, now in outlines(wanted).items() if clean.get(each, now) != now]
+    return [each for each in differing if _clean_outlines(wanted, 2).get(each) == clean[each]]
+
+
+def made_by_importing(modules: Collection[str], variables: list[Variable]) -> list[Variable]:
+    """Return those that are as the user's modules leave them, as a registry is that their decorators fill."""
+    imported = _clean_outlines(tuple(variables), 1, tuple(sorted(modules))) if variables and modules else {}
+    return [each for each, now in outlines(variables).items() if imported.get(each) == now]
+
+
+@functools.lru_cache(maxsize=64)
+def _clean_outlines(
+    wanted: tuple[Variable, ...], turn: int, after: tuple[str, ...] = ()
+) -> dict[Variable, str]:
+    return dict(_in_new_interpreter("outlines", wanted, after) or {})
+
+
+def _in_new_interpreter(job: str, *subject: Any) -> Any:
+    """Returns None if the import fails there. Then nothing is known, and the caller's values win."""
+    path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
+    order = pickle.dumps((job, subject, sys.argv))
+    done = subprocess.run(orders.command((), "reference", (), path), input=order, capture_output=True)
+    return pickle.loads(done.stdout) if done.returncode == 0 and done.stdout else None
+
+
+def signatures(module: str) -> dict[Path, int]:
+    importlib.import_module(module)
+    backends = imported([*known_backends().values(), *known_libraries()])
+    leaves = (leaf for path, value in places.of_module(module).items() for leaf in _leaves(path, value, 4))
+    return {path: found for path, value in leaves if (found := signature(value, backends)) is not None}
+
+
+def _leaves(path: Path, value: Any, depth: int) -> Iterator[tuple[Path, Any]]:
+    yield path, value
+    for name, part in list((places.fields(value) or {}).items()) if depth else ():
+        yield from _leaves((*path, name), part, depth - 1)
+
+
+def outlines(wanted: Collection[Variable], after: Collection[str] = ()) -> dict[Variable, str]:
+    for name in after:
+        importlib.import_module(name)
+    found = {}
+    for module, steps in wanted:
+        found[module, steps] = "missing"
+        with contextlib.suppress(Exception):
+            found[module, steps] = outline(
+                functools.reduce(places.follow, steps, importlib.import_module(module))
+            )
+    return found
+
+
+def outline(value: Any, depth: int = 4) -> str:
+    """Describe any value in a way that is the same in every process, with only the type of an object."""
+    kind = type(value)
+    if kind in SCALARS:
+        return ascii(value)
+    if issubclass(kind, (type, FunctionType)):
+        return f"{value.__module__}.{value.__qualname__}"
+    if depth and issubclass(kind, dict):
+        return repr(sorted(f"{outline(k, depth - 1)}: {outline(v, depth - 1)}" for k, v in dict.items(value)))
+    if depth and issubclass(kind, (set, frozenset)):
+        return repr(sorted(outline(item, depth - 1) for item in value))
+    if depth and (issubclass(kind, (list, tuple)) or kind.__name__ == "deque"):
+        return repr([outline(item, depth - 1) for item in value])
+    return "module" if issubclass(kind, ModuleType) else kind.__name__

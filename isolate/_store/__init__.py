@@ -1,0 +1,1 @@
+"""A sweep's record on disk, its logs, and the choice of which recorded results still hold."""

@@ -1,1 +1,0 @@
-"""The thread that runs a sweep's attempts."""

@@ -1,0 +1,88 @@
+"""Process trees: finding them and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Callable, Collection, Iterable
+
+import psutil
+
+from . import processes
+from .stopwatch import Stopwatch
+
+Children = Callable[[int], Iterable[int]]
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """On Linux, keep descendants below this process when their parents die, even those that called setsid."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def own_children() -> set[int] | None:
+    """Return this single-threaded process's children, or None if only a scan of all processes can tell."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
+            return set(map(int, file.read().split()))
+    except OSError:
+        return None
+
+
+def family(roots: Iterable[int], children: Children | None = None) -> list[int]:
+    """Return the roots and all their descendants."""
+    children = children or processes.children_now()
+    members = list(roots)
+    for pid in members:
+        members += children(pid)
+    return members
+
+
+def wait(pids: Collection[int], limit: float) -> None:
+    deadline = time.monotonic() + limit
+    while any(map(processes.is_alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def end(find: Callable[[], Collection[int]], grace: float, limit: float) -> list[int]:
+    """Ask, wait, kill, wait. Look again each time, since the dying may fork. Return the survivors."""
+    stopwatch = Stopwatch()
+    began, asked = stopwatch.read(), False
+    while alive := [pid for pid in find() if processes.is_alive(pid)]:
+        waited = stopwatch.read() - began
+        if waited > limit:
+            break
+        if waited >= grace:
+            processes.kill(alive)
+        elif not asked:
+            processes.ask_to_end(alive)
+            asked = True
+        time.sleep(min(0.05, 0.002 + waited / 4))
+    return alive
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += sum(psutil.Process(pid).cpu_times()[:4])
+    return total
+
+
+def private_memory(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += _anonymous_share(pid) or psutil.Process(pid).memory_full_info().uss
+    return total
+
+
+def _anonymous_share(pid: int) -> int | None:
+    # USS would count a shared file, such as the sweep's data, while only one worker has mapped it.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        for line in file:
+            if line.startswith(b"Pss_Anon:"):
+                return int(line.split()[1]) << 10
+    return None

@@ -1,0 +1,138 @@
+"""The caller's state in a worker. Each part is applied as soon as its module is imported, and only once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from isolate._backend import Backend
+from isolate._state.pickles import functions
+from isolate._state.remarks import Remark
+from isolate._state.snapshot import places, surroundings
+from isolate._state.snapshot.entries import Entries, Entry
+from isolate._state.snapshot.module_state import ModuleState, refill
+from isolate._workers.wire.messages import Path, State
+
+from . import environment
+from .imports import ImportHook
+
+
+class Carried:
+    """`caller_environment` is what the user's modules saw when the caller imported them."""
+
+    def __init__(
+        self,
+        state: State,
+        imports: ImportHook,
+        backends: Sequence[Backend],
+        caller_environment: Mapping[str, str],
+        ask_reference: Callable[[Path], int | None],
+        differs: Callable[[Remark], None],
+    ) -> None:
+        self._entries = Entries(state)
+        self._modules = ModuleState(self._entries, backends, self._reference, differs)
+        self.find, self.own_generators = self._modules.find, self._modules.own_generators
+        self.answers: dict[Path, int | None] = {}  # of the reference import
+        self._ask_reference = ask_reference
+        self._imports = imports
+        self._backends = backends
+        self._caller_environment = caller_environment
+        self._differs = differs
+        self._awaited: set[str] = set()
+        self._is_loaded = False
+
+    @property
+    def state(self) -> State:
+        return self._entries.state
+
+    def begin(self) -> None:
+        surroundings.restore_interpreter(self._entries.state.surroundings, loaded=False)
+        self._await(self._entries, None)
+
+    def loaded(self) -> None:
+        """Apply what has to wait until the function is loaded."""
+        self._is_loaded = True
+        surroundings.restore_interpreter(self._entries.state.surroundings, loaded=True)
+        for package, restore in surroundings.loggers(self._entries.state.surroundings):
+            self._imports.when_imported(package, restore)
+
+    def advance(self, state: State) -> None:
+        """Go on to the state of a later call. What the caller has not changed stays as the worker left it."""
+        earlier, self._entries = self._entries, Entries(state)
+        environment.assign({name: self._caller_environment.get(name) for name in earlier.state.variables})
+        environment.assign(state.variables)
+        self._modules.advance(self._entries)
+        self._await(self._entries, earlier)
+        if self._is_loaded and state.surroundings != earlier.state.surroundings:
+            self.loaded()
+
+    def _await(self, entries: Entries, earlier: Entries | None) -> None:
+        for name in entries.state.modules.keys() - self._awaited:
+            self._awaited.add(name)
+            self._imports.when_imported(name, functools.partial(self._modules.imported, name))
+        for backend in self._backends:
+            entry, old = entries.libraries.get(backend.name), earlier and earlier.libraries.get(backend.name)
+            if entry and (not earlier or entries.has_changed(entry, earlier, old or None)):
+                self._imports.when_imported(backend.module, functools.partial(self._restore, backend))
+        for module, assigned in entries.assigned.items():
+            before = {entry.path: entry for entry in earlier.assigned.get(module, ())} if earlier else {}
+            for entry in assigned:
+                if not earlier or entries.has_changed(entry, earlier, before.get(entry.path)):
+                    self._imports.when_imported(module, functools.partial(self._assign, entries, entry))
+        for name in entries.state.imports:
+            with contextlib.suppress(ImportError):  # the function may well do without it, on another machine
+                importlib.import_module(name)
+        main = vars(sys.modules["__main__"])
+        for name, entry in entries.by_name.items():
+            if entry.path[1]:
+                main["__getattr__"] = self._global
+            elif not earlier or entries.has_changed(entry, earlier, earlier.by_name.get(name)):
+                with self._saying(f"The script's {name}", name):
+                    value = entries.load(entry, self.find)
+                    main[name] = value if earlier else main.get(name, value)
+
+    def _global(self, name: str) -> Any:
+        if name not in self._entries.by_name:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self._entries.load(self._entries.by_name[name], self.find)
+
+    def _restore(self, backend: Backend) -> None:
+        if entry := self._entries.libraries.get(backend.name):
+            with self._saying(f"The caller's settings of {backend.name}", backend.name):
+                backend.restore(self._entries.load(entry, self.find))
+
+    def _assign(self, entries: Entries, entry: Entry) -> None:
+        module, steps, in_place, place = entry.path
+        name = ".".join(str(key) for _, key in steps)
+        with self._saying(f"{place}: {module}.{name}", module.partition(".")[0]):
+            value = entries.load(entry, self.find)
+            holder = functools.reduce(places.follow, steps[:-1], sys.modules[module])
+            own = places.MISSING
+            with contextlib.suppress(LookupError, AttributeError):
+                own = places.follow(holder, steps[-1])
+            if callable(own):
+                functions.replaced.setdefault((module, name), own)
+            if (refill(own, value) if in_place else value) is not own:
+                (holder.__setitem__ if steps[-1][0] == "item" else functools.partial(setattr, holder))(
+                    steps[-1][1], value
+                )
+
+    @contextlib.contextmanager
+    def _saying(self, what: str, name: str) -> Any:
+        try:
+            yield
+        except Exception as error:
+            text = (
+                f"{what} could not be set in a trial ({type(error).__name__}: {error}). Fix: set it inside the "
+                "function, or in one that you pass as initializer=."
+            )
+            self._differs(Remark((name,), text))
+
+    def _reference(self, path: Path) -> int | None:
+        if path not in self.answers:
+            self.answers[path] = self._ask_reference(path)
+        return self.answers[path]

@@ -1,0 +1,253 @@
+"""This machine as a node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import shutil
+import socket
+from typing import TYPE_CHECKING, Any
+
+from isolate._gpu.gpus import Gpus
+from isolate._system import conventions, is_portable, pipes, processes, resources, stacks, tree
+from isolate._system.stopwatch import Stopwatch
+from isolate._workers.wire.blob import Descriptor
+from isolate._workers.wire.messages import Job, Setup
+
+from . import template_handle, variables
+from .next_workers import Emit, NextWorkers
+from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
+from .template_handle import TemplateKey
+from .template_pool import TemplatePool
+from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
+
+if TYPE_CHECKING:
+    from .spawn_pool import SpawnPool
+
+_GPU_INTERVAL = 0.5
+_CPU_INTERVAL = 5.0
+_PACE = 0.1
+_WORKER_FILES = 7  # descriptors while one starts
+_SPARE_FILES = 16  # left to the caller, on top of a log for each trial
+
+
+def _starter() -> type[TemplatePool | SpawnPool]:
+    if not is_portable():
+        return TemplatePool
+    from .spawn_pool import SpawnPool  # Linux has no need to import `multiprocess`
+
+    return SpawnPool
+
+
+class LocalNode:
+    """See `Node`. `watch_host` adds the costlier readings that automatic packing needs."""
+
+    patience = 0.0
+
+    def __init__(
+        self,
+        job: Job,
+        devices: str | tuple[int | str, ...],
+        watch_host: bool,
+        name: str = "",
+        cores: int | None = None,
+    ) -> None:
+        self.name = name or socket.gethostname()
+        self._job = job
+        # Trials make it if they need it.
+        self._scratch = os.path.join(conventions.temporary_folder(), f"isolate-{os.urandom(8).hex()}")
+        self._events: list[Event] = []
+        self._gpus = Gpus(devices, warn=lambda text: self._events.append(Notice(text, warning=True)))
+        self._stopwatch = Stopwatch()
+        self._cores = cores or resources.usable_cores()
+        self._watch_host = watch_host
+        self._host_peak = 0
+        self._slots: dict[int, list[WorkerHandle]] = {}
+        self._inspections: dict[int, float] = {}
+        self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
+        self._selector = pipes.Selector()
+        self._starter = _starter()(job, self._selector, self._emit)
+        self._next = NextWorkers(self._gpus, self._fork_ahead, self._emit)
+        self._bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(4096))
+        self._next_survey = self._next_sample = 0.0
+
+    def open(self) -> list[Event]:
+        self._emit(self._survey())
+        events, self._events = self._events, []
+        return events
+
+    def expect(self, width: int) -> None:
+        """The surveys say all that there is to know."""
+
+    def start(self, placement: Placement) -> None:
+        slot, ranks, capped = placement.slot, placement.ranks or 1, placement.cap is not None
+        try:
+            if self._slots:
+                resources.require_descriptors(_WORKER_FILES * ranks + _SPARE_FILES + len(self._slots))
+            setups = self._setups(placement)
+        except OSError as error:
+            self._events += [never_started(slot, rank, error) for rank in range(ranks)]
+            return
+        key = self._template_key(placement)[0]
+        ready = self._next.offer(placement, key, self._stopwatch.read())
+        room = (slot, placement.gpus, placement.booking)
+        if not self._gpus.book(
+            *room, solo=placement.solo, capped=capped, replacing=ready.slot if ready else None
+        ):
+            self._emit(self._survey())
+            return self._emit(Refused(slot))
+        self._next.started(placement, ready)
+        if ready:
+            self._slots[slot] = [ready]
+            return ready.give_trial(slot, setups[0], placement.run, self._emit)
+        shared = (placement.run, key, self._selector, self._emit)
+        self._slots[slot] = [WorkerHandle(slot, setup, *shared) for setup in setups]
+        for worker in self._slots[slot]:
+            self._starter.start(worker)
+
+    def _fork_ahead(self, number: int, like: Placement, emit: Emit) -> WorkerHandle:
+        key = self._template_key(like)[0]
+        worker = WorkerHandle(number, self._setups(like)[0], None, key, self._selector, emit)
+        self._starter.start(worker)
+        return worker
+
+    def _setups(self, placement: Placement) -> list[Setup]:
+        _, env, threads = self._template_key(placement)
+        token, port = f"isolate-{os.urandom(6).hex()}", None
+        shared = {name: env.get(name) for name in template_handle.VOLATILE} | self._gpus.nesting(env)
+        shared[RERUN_VARIABLE] = os.path.join(conventions.temporary_folder(), token)
+        pinned = self._gpus.visibility(placement.gpus)
+        if placement.ranks:
+            # Handed to rank 0 still open: a port that is found and then closed can be taken by another trial.
+            with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
+                pinned |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+                port = Descriptor(listener.detach())
+            shared["TORCHELASTIC_RUN_ID"] = token
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                shared[name] = env.get(name, conventions.LOOPBACK)
+        setups = []
+        for rank in range(placement.ranks or 1):
+            settings = {
+                "gpus": placement.gpus,
+                "memory_limit": placement.cap,
+                "memory_total": self._gpus.total(placement.gpus),
+                "threads": threads,
+                "measuring": placement.measuring,
+                "rank": rank,
+                "world_size": placement.ranks or 1,
+            }
+            own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
+            rest = (placement.imports, placement.measure, self._job.reuse or placement.ranks > 0)
+            scratch = os.path.join(self._scratch, f"{token}.{rank}")
+            setups.append(Setup(self._job, own, pinned, settings, port, *rest, scratch))
+            port = None
+        return setups
+
+    def _template_key(self, placement: Placement) -> tuple[TemplateKey, dict[str, str], int | None]:
+        key = (placement.threads, len(placement.gpus))
+        if key not in self._template_keys:
+            env, threads = variables.for_sweep(self._job, placement.threads)
+            template_key = TemplateKey.of(env, self._job.script.path, len(placement.gpus))
+            self._template_keys[key] = template_key, env, threads
+        return self._template_keys[key]
+
+    def _emit(self, event: Event) -> None:
+        if type(event) is Forked:
+            self._gpus.attach(event.slot, event.pid)
+        elif type(event) is Exited and all(worker.finished for worker in self._slots[event.slot]):
+            if not any(worker.stuck for worker in self._slots.pop(event.slot)):
+                self._gpus.release(event.slot)
+            if self._gpus:  # before the exit, so that the freed room is judged by a fresh reading
+                self._emit(self._survey(with_host=False))
+        if self._gpus:
+            self._next.saw(event, self._stopwatch.read())
+        self._events.append(event)
+
+    def send(self, slot: int, rank: int, message: Any) -> None:
+        if slot in self._slots:
+            self._slots[slot][rank].send(message)
+
+    def open_next(self, slot: int) -> None:
+        self._starter.prepare(self._slots.get(slot, ()))
+        self._next.allow(slot)
+
+    def inspect(self, slot: int) -> None:
+        for worker in self._slots.get(slot, ()):
+            worker.request_stacks()
+        self._inspections[slot] = self._stopwatch.read() + stacks.DELAY
+
+    def kill(self, *slots: int) -> None:
+        if workers := [worker for slot in slots for worker in self._slots.get(slot, ())]:
+            children = processes.children_now()
+            for worker in workers:
+                worker.ask_to_end(children, self._stopwatch.read())
+
+    def _workers(self) -> list[WorkerHandle]:
+        return [worker for workers in (*self._slots.values(), self._next.workers()) for worker in workers]
+
+    def set_waiting(self, waiting: bool) -> None:
+        self._gpus.set_waiting(waiting)
+
+    def poll(self, timeout: float) -> list[Event]:
+        for key, _ in self._selector.select(0 if self._events else min(timeout, _PACE)):
+            key.data()
+        self._tick(self._stopwatch.read())
+        events, self._events = self._events, []
+        return events
+
+    def _tick(self, now: float) -> None:
+        self._starter.tick(now)
+        self._next.tick(now)
+        for slot, due in list(self._inspections.items()):
+            if now >= due:
+                del self._inspections[slot]
+                self._emit(Stacks(slot, tuple(worker.stacks() for worker in self._slots.get(slot, ()))))
+        for worker in self._workers():
+            worker.press(now)
+        if self._gpus and now >= self._next_survey:
+            self._next_survey = now + _GPU_INTERVAL
+            self._emit(self._survey())
+            self._events += [Sample(slot, None, self._gpus.usage(slot)) for slot in self._slots]
+        if now >= self._next_sample:
+            self._next_sample = now + _CPU_INTERVAL
+            self._events += [Sample(slot, tree.cpu_seconds(pids), None) for slot, pids in self._families()]
+
+    def _families(self) -> list[tuple[int, list[int]]]:
+        """Return every slot with all of its processes."""
+        children = processes.children_now() if self._slots else None
+        return [
+            (slot, tree.family([w.pid for w in workers if w.pid and not w.finished], children))
+            for slot, workers in self._slots.items()
+        ]
+
+    def _survey(self, with_host: bool = True) -> Survey:
+        slots = None
+        if self._watch_host and with_host and self._gpus and self._slots:
+            sizes = [tree.private_memory(pids) for _, pids in self._families()]
+            self._host_peak = max(self._host_peak, *sizes)
+            if self._host_peak:
+                slots = max(1, int(0.9 * (resources.available_memory() + sum(sizes)) / self._host_peak))
+        return Survey(self.name, self._cores, self._gpus.read(), slots)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # full means that it is ringing already
+            self._clapper.send(b"!")
+
+    def close(self) -> None:
+        self.kill(*self._slots)
+        began = self._stopwatch.read()
+        self._next.close(began)
+        while self._workers() and (now := self._stopwatch.read()) < began + 0.8:
+            for worker in self._workers():
+                worker.press(now, grace=0.4)
+            self.poll(_PACE / 2)
+        self._starter.close()  # a keeper that still has workers is ended with them
+        for worker in self._workers():
+            worker.gone(None)
+        self._gpus.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        for resource in (self._selector, self._bell, self._clapper):
+            resource.close()

@@ -1,0 +1,212 @@
+"""`isolate run`: its flags, what people write for it, and how it ends."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from isolate._api.options import OPTIONS
+from isolate._cli.main import main
+from support import Script, wait_for
+
+CLEAN = "echo 1e-3 a\necho 0.10 'b, c'\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run the command line in this process. Returns the exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+    def run(*arguments, file=None):
+        if file is not None:
+            Path("file").write_bytes(file if isinstance(file, bytes) else file.encode())
+        try:
+            code = main(["run", *arguments])
+        except SystemExit as leaving:
+            code = leaving.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'lr,name\n1e-3,a\n0.10,"b, c"\n',
+        '\ufefflr,name\r\n1e-3,a\r\n0.10,"b, c"',
+        'lr,name\r1e-3,a\r0.10,"b, c"\r',
+        "sep=;\nlr;name\n1e-3;a\n;\n0.10;b, c\n",
+        "Name\tLR\na\t1e-3\n\nb, c\t0.10\n",
+        'My sweep,,\n,,\n"lr","name",\n1e-3,a,\n0.10,"b, c",\n,,\n',
+        '# tried, lr\nlr, name\n1e-3, a \n# 5, z\n0.10, "b, c"\n',
+        ',lr,name\n,1e-3,a\n,lr,name\n, 0.10 ,"b, c"\n',
+        '[{"lr": "1e-3", "name": "a"}, {"name": "b, c", "lr": "0.10"}]',
+        '{"lr": "1e-3", "name": "a"}\n\n{"lr": "0.10", "name": "b, c"}\n',
+    ],
+)
+def test_a_points_file_as_people_save_it(run, text):
+    assert run("--dry-run", "--points", "file", "--", "echo", "{lr}", "{name}", file=text) == (0, CLEAN, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("lr,name\n1,a\n2,é\n".encode("cp1252"), "file, line 3: this is not UTF-8"),
+        ("lr,name\n1,a\n".encode("utf-16"), "file, line 1: this is not UTF-8"),
+        ("lr,name\n1,a\n".encode("utf-16-le"), "file, line 1: '\\x00' is not text"),
+        ("lr,name\n1,a\n\n0,1,b\n", "line 4: this row has 3 values, and the header has 2"),
+        ("lr,name\n1\n", "line 2: this row has 1 value"),
+        ('lr,name\n1,"a\n2,b\n', "line 2: unexpected end of data"),
+        ('lr, name\n1, "a\n2, b\n', "line 2: unexpected end of data"),
+        ("lr,lr\n1,2\n", "line 1: two columns are called 'lr'"),
+        (",lr,name\n0,1,a\n", "line 2: '0' is in a column that has no name"),
+        ("lr,name,note\n1,a,x\n", "line 2: the parameter 'note' would not reach the program"),
+        ("rate,name\n1,a\n", "no parameter is called 'lr'"),
+        ("lr,name\n1,a\n2,b\nTotal,\n", "line 4: lr is 'Total' here"),
+        ("lr,name\n#DIV/0!,a\n,b\n2,c\n", "line 2: lr is '#DIV/0!' here"),
+        ("1,a\nlr,name\n2,b\n", "line 1: this looks like a point"),
+        ("lr,name\n", "file has no points"),
+        ("", "file has no points"),
+        ('[\n{"lr": 1,}]', "line 2: this is not JSON"),
+        ('[{"lr": 1, "name": 2}, {"lr": 1}]', "point 2: the command has {name}"),
+        ("[1]", "point 1: a point is an object"),
+    ],
+)
+def test_what_cannot_be_read_is_named_with_its_line(run, text, words):
+    code, out, err = run("--points", "file", "--", "touch", "{lr}", "{name}", file=text)
+    assert (code, out, os.listdir()) == (2, "", ["file"]) and words in err
+
+
+def test_axes_are_as_typed_and_multiply_the_points(run):
+    axis = """v=007, 1e-3,"a,b",'c,d',it's,"say ""x"" ","",$(id),{k}"""
+    out = run("--dry-run", "--grid", axis, "--", "echo", "{v}")[1]
+    values = subprocess.run(["sh"], input=out, capture_output=True, text=True).stdout.splitlines()
+    assert values == ["007", "1e-3", "a,b", "c,d", "it's", 'say "x" ', "", "$(id)", "{k}"]
+    arguments = (
+        "--dry-run",
+        "--points",
+        "file",
+        "--grid",
+        "b=1,2",
+        "--fixed",
+        "c=3",
+        "echo {a} {b} {c} {index}",
+    )
+    assert run(*arguments, file='{"a": [true]}')[1] == "echo true 1 3 0\necho true 2 3 1\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--grid a -- echo", "name=value"),
+        ("--grid a=1,2, -- echo {a}", "empty value"),
+        ("--grid a=[1,2],[3,4] -- echo {a}", "inside its brackets"),
+        ('--grid a="1,2 -- echo {a}', "does not close"),
+        ("--grid a=1 --grid a=2 -- echo {a}", "given twice"),
+        ("--metric a=( -- echo", "not a regular expression"),
+        ("--memory 4 -- echo", "--memory: memory=4 has no unit"),
+        ("--per-device many -- echo", "--per-device"),
+        ("--devices 7 -- echo", "GPU"),
+        ("--points gone.csv -- echo", "No such file"),
+        ("--grid a=1 2 --dry-run -- echo {a}", "separated by commas"),
+        ("--grid a=1", "give the command"),
+        ("--commands file -- echo", "whole commands"),
+        ("-- python gone.py", "'gone.py' does not exist"),
+    ],
+)
+def test_wrong_usage(run, arguments, words):
+    code, out, err = run(*arguments.split())
+    assert (code, out) == (2, "") and words in err
+
+
+def test_every_option_that_is_text_has_a_flag(run):
+    shown = run("--help")[1]
+    missing = {name for name in OPTIONS if f"--{name.replace('_', '-')}" not in shown}
+    assert missing == {"initializer", "initargs", "unpack"}
+
+
+JOBS = """\
+#!/bin/bash
+# first the plain one\r
+python job.py 'a # b' {index}  # it's plain
+
+  python job.py \\
+      second
+WHO=me; echo "n $WHO" | awk '{print}' > "{directory}/out put" && cat {directory}/out*
+exit 4
+"""
+
+
+def test_a_list_of_commands(run):
+    Path("job.py").write_text("import sys, isolate\nisolate.report(argv=sys.argv[1:])")
+    arguments = ("--commands", "file", "--json", "--directory", "it's $here", "--metric", r"n=n (\w+)")
+    code, out, err = run(*arguments, file=JOBS)
+    assert "isolate: The metric 'n' matched no line" in err
+    trials = json.loads(out)["trials"]
+    assert code == 1 and [trial["state"] for trial in trials] == ["ok", "ok", "ok", "failed"]
+    assert [trial["value"] for trial in trials[:3]] == [
+        {"argv": ["a # b", "0"]},
+        {"argv": ["second"]},
+        {"n": "me"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("echo 'a", "cannot read it as one whole command"),
+        ("for i in 1 2; do", "cannot read it as one whole command"),
+        ("sleep 1 &", "ends with &"),
+        ("cd elsewhere", "a shell of its own"),
+        ("conda activate ml", "a shell of its own"),
+        ("A=1", "names no program"),
+        ("CUDA_VISIBLE_DEVICES=1 true", "pins each trial"),
+        ("echo \u2013lr 1", "word processor"),
+        ("pyhton a.py", "'pyhton' is not on PATH"),
+        ("python gone.py; true", "'gone.py' does not exist"),
+    ],
+)
+def test_a_line_that_would_mislead_is_refused(run, line, words):
+    code, _, err = run("--commands", "file", file=f"touch ran\n\n{line}\n")
+    assert code == 2 and "file, line 3: " in err and words in err and not Path("ran").exists()
+
+
+def test_the_table_and_resuming(run):
+    Path("job.sh").write_text('echo run >> runs; echo "acc 0.$1 $MARK"; test $1 != 2')
+    arguments = ("--grid", "x=1,2", "--env", "MARK=[red]", "--metric", "acc=acc (.*)", "--directory", "7")
+    for runs in (2, 3):
+        code, out, err = run(*arguments, "--output", "quiet", "--", "sh", "job.sh", "{x}")
+        header, first, second, total = out.strip().splitlines()
+        assert code == 1 and {"trial", "x", "acc", "time", "folder", "result"} <= set(header.split())
+        assert first.split()[:4] == ["0", "1", "0.1", "[red]"] and second.endswith("exited with code 1")
+        assert total == "2 trials, 1 succeeded, 1 failed" and "Last output" in err
+        assert Path("runs").read_text().count("run") == runs and "changed" not in err
+
+
+def test_a_metric_may_share_a_parameters_name(run):
+    out = run("--grid", "m=a", "--metric", r"m=(\d\S*)", "--", "echo", "{m}", "0.7")[1]
+    assert out.splitlines()[-2].split()[:3] == ["0", "a", "0.7"]
+
+
+def test_commands_from_standard_input_and_ctrl_c(tmp_path):
+    command = [sys.executable, "-m", "isolate", "run", "--json", "--n-jobs", "1", "--commands"]
+    done = subprocess.run(
+        [*command, "-"], input="cat\necho hi\n", cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and len(json.loads(done.stdout)["trials"]) == 2 and "[1] hi" in done.stderr
+    (tmp_path / "jobs").write_text("true\ntouch begun; sleep 600\ntrue\n")
+    running = Script([*command, "jobs"], tmp_path, dict(os.environ), "run")
+    try:
+        wait_for((tmp_path / "begun").exists)
+        running.process.send_signal(signal.SIGINT)
+        running.finish(130)
+    finally:
+        running.kill()
+    status = json.loads(running.stdout)
+    assert status["state"] == "interrupted"
+    assert [trial["state"] for trial in status["trials"]] == ["ok", "cancelled", "cancelled"]

@@ -1,0 +1,218 @@
+"""The layers, and the manual's agreement with the code."""
+
+import ast
+import importlib.util
+import re
+import string
+from pathlib import Path
+
+import pytest
+
+from isolate._api.options import OPTIONS
+from support import ROOT
+
+LAYERS = [
+    "_public",
+    "_system",
+    "_text",
+    "_lines",
+    "_errors",
+    "_context",
+    "_backend",
+    "_options",
+    "_host",
+    "_results",
+    "_wire",
+    "_shipping",
+    "_gpu",
+    "_child",
+    "_command",
+    "_node",
+    "_ray",
+    "_scheduler",
+    "_supervisor",
+    "_display",
+    "_record",
+    "_sweep",
+    "_optuna",
+    "_entry",
+]
+FRONT = ["__init__", "__main__", "_parts", "callbacks"]  # above every layer
+# Keys keep the spelling that they had in version 0.1.0.
+OLD_PATHS = (("_store/inputs/keys.py", "_store/inputs/fingerprint.py"), "isolate._parts")
+FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
+PURE = {"__future__", "collections", "dataclasses", "enum", "itertools", "math", "typing"}
+SOURCES = {
+    str(path.relative_to(ROOT / "isolate")): path.read_text() for path in (ROOT / "isolate").rglob("*.py")
+}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports(source, package):
+    """Yield the full name of everything that the source imports, wherever and however it does."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            given = [*node.args[:1], *(keyword.value for keyword in node.keywords if keyword.arg == "name")]
+            names = [name.value for name in given if isinstance(name, ast.Constant)]
+            yield from (importlib.util.resolve_name(name, package) for name in names)
+
+
+def imports_of(file, source):
+    return imports(source, ".".join(("isolate", *Path(file).parts[:-1])))
+
+
+def upward_imports(file, source):
+    layer = Path(file).parts[0].removesuffix(".py")
+    allowed = [*LAYERS[: LAYERS.index(layer) + 1], "__version__"] if layer not in FRONT else None
+    return [
+        name
+        for name in imports_of(file, source)
+        if allowed and name.partition(".")[0] == "isolate" and f"{name}.".split(".")[1] not in allowed
+        if not (file in OLD_PATHS[0] and name.startswith(OLD_PATHS[1]))
+    ]
+
+
+def frameworks_named(source):
+    """Return the frameworks that are a word of any import, identifier or string. Docstrings may name them."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {
+        node.value for node in nodes if isinstance(node, ast.Expr) and type(node.value) is ast.Constant
+    }
+    texts = [
+        v for node in nodes if node not in docstrings for _, v in ast.iter_fields(node) if type(v) is str
+    ]
+    words = re.findall(r"[A-Za-z][A-Za-z\d]*", " ".join(texts)) + re.findall(r"[A-Z][a-z]+", " ".join(texts))
+    return FRAMEWORKS & {word.lower().rstrip(string.digits) for word in words}
+
+
+def impurities(file, source):
+    """Return the ways in which the source could reach state that it was not given."""
+    records = (
+        "_errors.DeviceError",
+        "_options.Options",
+        "_options.Request",
+        "_text.",
+        "_node.protocol.",
+        "_scheduler.",
+    )
+    found = [
+        name
+        for name in imports_of(file, source)
+        if name.partition(".")[0] not in PURE and not name.startswith(tuple(f"isolate.{r}" for r in records))
+    ]
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Global) or getattr(node, "id", "") in ("open", "print", "globals", "input"):
+            found.append(ast.unparse(node))
+    mutable = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.Call)
+    assignments = [node for node in tree.body if isinstance(node, (ast.Assign, ast.AnnAssign))]
+    return found + [ast.unparse(node) for node in assignments if isinstance(node.value, mutable)]
+
+
+def test_imports_point_down():
+    assert {file: found for file, text in SOURCES.items() if (found := upward_imports(file, text))} == {}
+
+
+def test_the_core_names_no_framework():
+    core = {file: text for file, text in SOURCES.items() if file != "callbacks.py"}
+    assert {file: found for file, text in core.items() if (found := frameworks_named(text))} == {}
+
+
+def test_the_scheduler_reads_no_global():
+    sources = {file: text for file, text in SOURCES.items() if file.startswith("_scheduler/")}
+    assert sources and not [found for file, text in sources.items() for found in impurities(file, text)]
+
+
+def test_an_attempt_reads_no_clock_and_does_no_io():
+    for file in ("_engine/attempt.py", "_engine/deadlines.py", "_engine/evidence.py"):
+        outside = {name.partition(".")[0] for name in imports_of(file, SOURCES[file])}
+        assert outside <= PURE | {"isolate", "signal"}
+        assert not [name for name in imports_of(file, SOURCES[file]) if name.startswith("isolate._system")]
+
+
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("_gpu/x.py", "from .._node.protocol import Notice"),
+        ("_gpu/x.py", "from .. import _text, _node"),
+        ("_gpu/x.py", "from .. import Pool"),
+        ("_gpu/x.py", "import isolate"),
+        ("_gpu/x.py", "import isolate._workers.local as local"),
+        ("_gpu/x.py", "from .._parts import OLD_SPELLING"),
+        ("_gpu/deeper/x.py", "from ... import _node"),
+        ("_text.py", "from . import _errors"),
+        ("_text.py", "def f():\n    from ._gpu import device"),
+        ("_text.py", "if TYPE_CHECKING:\n    from ._options import Options"),
+        ("_text.py", "importlib.import_module('._gpu', __package__)"),
+        ("_text.py", "import_module(name='isolate._gpu')"),
+        ("_text.py", "__import__('isolate._gpu')"),
+    ],
+)
+def test_every_form_of_upward_import_is_seen(file, source):
+    assert len(upward_imports(file, source)) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch.nn",
+        "from jax import jit",
+        "def _with_keras(): ...",
+        "x.TorchBackend",
+        "f'{x} TensorFlow'",
+    ],
+)
+def test_every_way_to_name_a_framework_is_seen(source):
+    assert frameworks_named(source)
+    assert not frameworks_named(f'"""{source}"""\nmathjax = 1  # {source}')
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from .. import _context",
+        "import time",
+        "from os import environ",
+        "_seen = {}",
+        "def f():\n    global x",
+    ],
+)
+def test_every_way_to_a_global_is_seen(source):
+    assert impurities("_scheduler/x.py", source)
+
+
+def test_backends_use_only_the_public_interface():
+    for path in (ROOT / "backends" / "isolate_backends").glob("*.py"):
+        names = imports(path.read_text(), "isolate_backends")
+        assert not [name for name in names if name.startswith("isolate._")], path
+
+
+def test_every_option_is_documented():
+    page = (ROOT / "docs" / "options.md").read_text()
+    rows = "".join(line.split("|")[1] for line in page.splitlines() if line.startswith("| `"))
+    assert set(re.findall(r"`(\w+)`", rows)) == OPTIONS.keys()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = [line for line in PAGES[0].read_text().splitlines() if "bin/pytest" in line]
+    assert f"\n{command}\n" in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/backends.md"])
+@pytest.mark.slow("docs")
+def test_snippets_run(script, name):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    assert snippets
+    script("\n".join(snippets)).finish()
