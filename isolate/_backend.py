@@ -214,7 +214,7 @@ def installed_plugins(group: str) -> list[EntryPoint]:
     own = [entry for entry in entries if entry.dist and entry.dist.name == "device-isolate"]
     if not own:  # trials would run with no cap
         raise IsolateError(
-            f"isolate's entry points ({group}) were not found. Fix: install it with pip; in a clone, `pip install -e .`."
+            f"isolate's entry points ({group}) are missing. Fix: install it again; in a clone, `pip install -e .`."
         )
     return [*own, *(entry for entry in entries if entry not in own)]
 

@@ -25,7 +25,7 @@ CALLS = {
 def test_entry_points_talk_to_the_sweep_alone():
     behind = {"supervisor", "mailbox", "display", "builder", "resume_file"}
     hidden = ("isolate._engine", "isolate._results.live", "isolate._store", "sweep.job")
-    shared = ("live.interrupt.", "live.sweep_error.", "points.point_of")  # they hold no state
+    shared = ("live.interrupt.", "live.sweep_error.", "points.point_of", "anatomy.")  # they hold no state
     paths = [*(PACKAGE / "_api").glob("*.py"), *(PACKAGE / "_integrations").glob("*.py")]
     paths += (PACKAGE / "_integrations" / "optuna").glob("*.py")
     assert len(paths) > 10
