@@ -17,8 +17,8 @@ import psutil
 
 from isolate import _context
 from isolate._backend import Settings, known_backends, known_libraries
-from isolate._commands.command import Command
 from isolate._errors import IsolateError, TrialError, require, warn
+from isolate._external import External
 from isolate._gpu.visibility import devices
 from isolate._results.replay import Replay, facts_of
 from isolate._results.results import Trial
@@ -95,7 +95,7 @@ def _check(fn: Any, replay: Replay, fixed: Mapping[str, Any]) -> None:
         raise TypeError(
             f"a trial does not keep its sweep's fixed values, so debug() needs fixed={{{listed}}}"
         )
-    if isinstance(fn, Command):
+    if isinstance(fn, External):
         warn(
             "A command runs in a process of its own under debug() too, so no debugger reaches it, and its "
             "{seed} is the trial's only if the sweep had seed=."

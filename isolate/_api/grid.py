@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
-from isolate._commands.command import Command
+from isolate._external import External
 from isolate._state.text.code import name_of
 from isolate._store.inputs.anatomy import SCALARS, is_config
 from isolate._text import brief, suggestion
@@ -142,7 +142,7 @@ class CallBinder:
         if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
             raise TypeError(f"{name_of(fn)}() must return its value: it cannot be async or a generator")
         self._name, self._fixed, self._unpack = name_of(fn), fixed, unpack
-        self._command = fn if isinstance(fn, Command) else None
+        self._command = fn if isinstance(fn, External) else None
         if self._command:
             self._command.forget_points()
         self._checked: dict[tuple[Any, ...] | None, bool] = {}

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import re
 import shlex
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from isolate._external import External, Plan
 from isolate._gpu.variables import VISIBLE
 from isolate._public import public
 from isolate._system import conventions
-from isolate._workers.wire.scripts import Head
 
 from . import locating, placeholders
 from . import metrics as metric_patterns
+from .scripts import Head
+
+if TYPE_CHECKING:
+    from isolate._api.options import Options
+    from isolate._backend import Backend
+    from isolate._engine.events import Outcome
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 # What each command's points have run. It is kept outside, since resuming compares a command's attributes.
@@ -41,7 +48,7 @@ def command(
 
 @public
 @dataclass(frozen=True, eq=False, repr=False)
-class Command:
+class Command(External):
     """What `command` returns."""
 
     words: tuple[str, ...]
@@ -100,13 +107,26 @@ class Command:
         return list(_heads.get(self) or filter(None, [self.head({}) if self.words else None]))
 
     def check(self, params: Mapping[str, Any]) -> None:
-        """Refuse a point that it cannot take, and note what the point runs."""
         self._check_names(params)
         if head := self.first_program(params):
             _heads.setdefault(self, {})[head] = None
 
     def forget_points(self) -> None:
         _heads.pop(self, None)
+
+    def as_input(self) -> tuple[Any, str]:
+        patterns = {name: [pattern.pattern, pattern.flags] for name, pattern in self.metrics.items()}
+        return (type(self).__name__, self.words), json.dumps(patterns)
+
+    def reread(self, outcome: Outcome, log: str, old: str, new: str) -> Outcome | None:
+        from .rereading import reread  # no worker needs it
+
+        return reread(outcome, log, old, new)
+
+    def new_plan(self, options: Options, frameworks: Sequence[Backend]) -> Plan:
+        from .plan import CommandPlan  # no worker needs it
+
+        return CommandPlan(options, frameworks)
 
     def _check_names(self, params: Mapping[str, Any]) -> None:
         placeholders.check(self.words, params)

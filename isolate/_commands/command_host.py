@@ -4,27 +4,55 @@ from __future__ import annotations
 
 import os
 import random
+import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from isolate import _context
 from isolate._backend import Fault, Settings
 from isolate._state.pickles.parcel import pack, unpack
 from isolate._system import origins
+from isolate._workers.child.worker import Worker
 from isolate._workers.wire import messages
 from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.frames import End
-from isolate._workers.wire.scripts import Commands, PythonScript
+
+from .scripts import PythonScript
 
 if TYPE_CHECKING:
     from .script_server import ScriptServer
 
-host: CommandHost | None = None  # set in workers only
+_making_host = threading.Lock()
+
+
+class Commands(NamedTuple):
+    """The commands that a function is, or holds. They are a worker's `Guests`."""
+
+    scripts: tuple[PythonScript, ...] = ()
+    is_alone: bool = False  # the function is a command, and nothing else runs in its worker
+    modules: tuple[str, ...] = ()  # to preload for them
+
+    def move_in(self, start: messages.WorkerStart) -> tuple[CommandHost, messages.Setup]:
+        host = CommandHost(self, start.setup, start.stacks_fd, start.preloaded)
+        return host, host.open(start.channel, start.unseeded)
+
+
+def current() -> CommandHost | None:
+    """Return this worker's host; None outside one. A command that the trial has made itself finds none ready."""
+    if not isinstance(worker := _context.worker, Worker):
+        return None
+    with _making_host:
+        if not isinstance(host := worker.host, CommandHost):
+            host = worker.host = CommandHost(Commands(), worker.setup, worker.stacks_fd, {})
+    return host
 
 
 class CommandHost:
-    def __init__(self, setup: messages.Setup, stacks_fd: int, preloaded: dict[str, set[str]]) -> None:
+    def __init__(
+        self, commands: Commands, setup: messages.Setup, stacks_fd: int, preloaded: dict[str, set[str]]
+    ) -> None:
         self.setup = setup
-        self.commands = setup.imports.commands or Commands((), False, ())
+        self.commands = commands
         self.stacks_fd = stacks_fd
         self.server: ScriptServer | None = None
         self.rendezvous: Descriptor | None = None
@@ -37,7 +65,6 @@ class CommandHost:
 
     def open(self, channel: End, unseeded: Iterable[random.Random]) -> messages.Setup:
         """Call this before anything is loaded. Returns the set-up that is left for the worker itself."""
-        global host
         setup = self.setup
         if any(map(self.suits, self.commands.scripts)):
             from .script_server import ScriptServer
@@ -45,9 +72,6 @@ class CommandHost:
             self.server = ScriptServer(channel, setup.rendezvous, unseeded)
             settings, chosen = Settings(**setup.settings), unpack(setup.job.backends)[1]
             self._ours.update(name for backend in chosen for name in backend.environment(settings))
-        host = self
-        if setup.imports.commands is None:
-            return setup
         self.rendezvous, job = setup.rendezvous, setup.job
         if self.commands.is_alone and not job.reuse:  # a rank's backend would open a second context
             job = job._replace(backends=pack({"backends": [], "backend": []}, ()))

@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from isolate._system import origins
 from isolate._text import suggestion
-from isolate._workers.wire.scripts import Head, PythonScript
+
+from .scripts import Head, PythonScript
 
 _PYTHON = re.compile(r"python[\d.]*t?(?i:\.exe)?")
 _SHELLS = ("sh", "bash", "zsh")

@@ -6,7 +6,8 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from isolate._api.options import Options
 from isolate._backend import Backend
@@ -14,9 +15,11 @@ from isolate._gpu.variables import CHOSEN_IN_TEXT, VISIBLE
 from isolate._gpu.visibility import devices
 from isolate._state.remarks import Remark
 from isolate._system import is_portable, origins
-from isolate._workers.wire.scripts import Commands, Head, PythonScript
 
 from . import locating, reading
+from .command import Command
+from .command_host import Commands
+from .scripts import Head, PythonScript
 
 _OURS = ("isolate._commands.command", "isolate._commands.running")
 _SET_AFTER_A_FORK = {"-u", "-B"}
@@ -36,13 +39,24 @@ class CommandPlan:
         self._options, self._frameworks = options, frameworks
         self._scripts: dict[Head, tuple[PythonScript, list[str]] | None] = {}
         self._sources: dict[str, bytes] = {}
+        self.words: list[str] = []
 
-    def require(self, heads: Iterable[Head]) -> None:
-        """Raise OSError for a program or a script that is not there. A cluster's nodes may have their own."""
-        for head in () if self._options.cluster else heads:
-            locating.locate(head, environment_of(self._options))
+    def review(self, functions: Sequence[Command], is_alone: bool) -> Iterator[Remark]:
+        heads = _heads_of(functions)
+        self.words = [word for head in heads for word in head.words]
+        if is_alone and not self._options.cluster:  # a cluster's nodes may have programs of their own
+            for head in heads:
+                locating.locate(head, environment_of(self._options))
+        return self._remarks(heads)
 
-    def commands(self, heads: Iterable[Head], is_alone: bool) -> Commands:
+    def guests(self, functions: Sequence[Command]) -> Commands:
+        return self._commands(_heads_of(functions), is_alone=False)
+
+    def guests_of_point(self, function: Command, params: Mapping[str, Any]) -> tuple[Any, Commands]:
+        head = function.head(params)
+        return head and tuple(head), self._commands([head] if head else [], is_alone=True)
+
+    def _commands(self, heads: Iterable[Head], is_alone: bool) -> Commands:
         found = list(filter(None, map(self._read, heads)))
         modules = [name for _, preloaded in found for name in preloaded]
         if not is_alone and (self._options.ranks > 1 or "ranks" in self._options.by_point):
@@ -52,10 +66,9 @@ class CommandPlan:
         )
 
     def source_of(self, path: str) -> bytes | None:
-        """Return the text that scripts run for this file, if it was read with one of them."""
         return self._sources.get(path)
 
-    def remarks(self, heads: Iterable[Head]) -> Iterator[Remark]:
+    def _remarks(self, heads: Iterable[Head]) -> Iterator[Remark]:
         """Point out a Python that is not ours by accident, and another program that would undo its pinning."""
         others = [head for head in heads if not self._read(head)]
         environment = environment_of(self._options)
@@ -103,6 +116,10 @@ class CommandPlan:
             if backend.module in script.packages and not script.sets_variables:
                 modules += backend.preload(names)
         return script._replace(can_fork=True), modules
+
+
+def _heads_of(commands: Sequence[Command]) -> list[Head]:
+    return [head for command in commands for head in command.heads()]
 
 
 def _can_fork(script: PythonScript) -> bool:

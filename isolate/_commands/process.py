@@ -18,9 +18,9 @@ from isolate._workers.wire import orders
 from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import WatchedEnd
-from isolate._workers.wire.scripts import PythonScript
 
 from .script_server import ScriptServer
+from .scripts import PythonScript
 
 _PACE = 0.1  # between looks at a process whose children hold its pipes open
 _PIPE_READ = 1 << 20

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from isolate._gpu.variables import PINNING
 from isolate._system import origins
-from isolate._workers.wire.scripts import PythonScript
 
 from .locating import find_module
+from .scripts import PythonScript
 
 _MOST_FILES = 300  # of the user's; a checkout of a large library has thousands
 _SETTERS = ("putenv", "unsetenv", "load_dotenv")

@@ -20,13 +20,13 @@ from isolate._system import conventions, is_portable, origins, processes, tree
 from isolate._workers.child.frameworks import derived_seed
 from isolate._workers.wire import messages
 from isolate._workers.wire.blob import Descriptor
-from isolate._workers.wire.scripts import PythonScript, RunScript, ScriptEnded
 from isolate._workers.wire.sightings import Saw
 
 from . import command_host, locating
 from .failure import LastOutput
 from .metrics import Matcher
 from .process import Process
+from .scripts import PythonScript, RunScript, ScriptEnded
 
 # Held in a buffer, a program's lines would reach neither the live view nor stall_timeout. They are read as UTF-8.
 _READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
@@ -45,7 +45,7 @@ class Run:
         self._last = LastOutput()
         self._ended = ScriptEnded("", None, None, None)
         self._script: PythonScript | None = None
-        host = self._host = command_host.host
+        host = self._host = command_host.current()
         known = [*known_backends().values(), *known_libraries()] if host is None else []
         self._packed = host.setup.job.backends if host else pack({"backends": known, "backend": []}, ())
         self._backends: list[Backend]
@@ -219,7 +219,7 @@ class Run:
 
 def of_the_trial(name: str) -> str:
     """Return the text of {directory}, {index} or {seed}."""
-    here, host = _context.current(), command_host.host
+    here, host = _context.current(), command_host.current()
     if name == "directory":
         return str(here.directory)
     if name == "index":

@@ -15,26 +15,24 @@ import runpy
 import shlex
 import socket
 import sys
-import threading
 import traceback
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
 from isolate import _context
-from isolate._backend import Settings
 from isolate._errors import PACKAGE_FOLDER, IsolateError
-from isolate._state.files.observer import Observer
 from isolate._state.pickles.parcel import remember_source, unpack
 from isolate._system import files, origins, processes, stacks
 from isolate._workers.child import environment, script
-from isolate._workers.child.frameworks import Frameworks
 from isolate._workers.child.imports import ImportHook
 from isolate._workers.child.title import set_title
+from isolate._workers.child.trial_process import TrialProcess
 from isolate._workers.wire import messages
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import End
 from isolate._workers.wire.pieces import Pieces
-from isolate._workers.wire.scripts import PythonScript, RunScript, ScriptEnded
+
+from .scripts import PythonScript, RunScript, ScriptEnded
 
 
 def main(*handles: int) -> NoReturn:
@@ -55,13 +53,10 @@ def main(*handles: int) -> NoReturn:
     script.leave(inherited, lambda: None, code)
 
 
-class ScriptProcess:
+class ScriptProcess(TrialProcess):
     def __init__(self, channel: End, order: RunScript) -> None:
-        self.context = order.context
-        self._channel, self._order = channel, order
-        self._pid = os.getpid()
-        self._sending = threading.RLock()
-        self._warned: set[str] = set()
+        super().__init__(channel, order.settings)
+        self.context, self._order = order.context, order
         _context.worker = self
         if order.stacks:
             stacks.serve(order.stacks.detach())
@@ -71,24 +66,23 @@ class ScriptProcess:
 
         sys.path[:] = order.backend_path
         backends, chosen = unpack(order.backends)
-        hosted = any(backend.hosts_rendezvous for backend in chosen)
-        if order.rendezvous and not hosted:
-            order.rendezvous.close()
-        rendezvous = order.rendezvous.detach() if order.rendezvous and hosted else None
-        self._settings = Settings(**order.settings, rendezvous_fd=rendezvous, warn=self._warn)
-        self._frameworks = Frameworks(backends, chosen, self._settings, self._seed)
-
         sys.path[:] = order.script.path
         paths, texts = zip(*order.script.sources, strict=True) if order.script.sources else ((), ())
         snapshot = Pieces.of([memoryview(text) for text in texts], sys.maxsize)
         self._imports = ImportHook(messages.Sources(paths, snapshot, {}, ()), set(), lambda package: None)
-        modules = [backend.module for backend in backends]
-        environment.guard(order.pinned, modules, self._warn, lambda name: self._imports.environment_changed())
-        self._frameworks.install(self._imports)
+        self._take_device(
+            self._imports,
+            backends,
+            chosen,
+            pinned=order.pinned,
+            frameworks=[backend.module for backend in backends],
+            rendezvous=order.rendezvous,
+            seeds=self._seed,
+            on_variable_change=lambda name: self._imports.environment_changed(),
+        )
         self._imports.around = contextlib.nullcontext  # what an import draws, it draws from a shell too
-        self._observer = Observer(order.watched, self.send) if order.watched else None
-        if self._observer:
-            self._observer.extend(self._imports.when_imported, backends)
+        if order.watched:
+            self._observe(order.watched, self._imports, backends)
 
     def run(self) -> int:
         """Run the script, and return its exit status."""
@@ -107,11 +101,8 @@ class ScriptProcess:
         return code
 
     def _conclude(self, error: BaseException | None) -> None:
-        usage, overhead = self._frameworks.usage(), None
-        if usage and usage.held is not None and self._order.measure:
-            from isolate._gpu.nvml import own_memory
-
-            overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
+        usage = self._frameworks.usage()
+        overhead = self._overhead(usage) if self._order.measure else None
         summary = ""
         if error and not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):  # its own __str__ may raise
@@ -125,21 +116,6 @@ class ScriptProcess:
 
     def _seed(self, backend: str) -> int:
         return random.SystemRandom().getrandbits(31) if self.context.seed is None else self.context.seed
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.send(messages.Warn(text))
-
-    def send(self, message: object) -> None:
-        if os.getpid() == self._pid:
-            with self._sending:
-                self._channel.send(message)
-
-    def report(self, metrics: dict[str, Any]) -> None:
-        if self._observer:
-            self._observer.reporting()
-        self.send(messages.Report(metrics))
 
     def ask(self, question: Any) -> Any:
         raise IsolateError("a command's script cannot use an Optuna trial of the sweep that runs it")

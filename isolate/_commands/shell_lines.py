@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from isolate._system import conventions
-from isolate._workers.wire.scripts import Head
 
 from . import locating, placeholders
 from .command import Command, check_assignments, count_assignments, split_assignments
+from .scripts import Head
 
 # As long as a line has only these, a shell would do nothing but split it.
 _ESCAPE = re.escape(conventions.ESCAPE)

@@ -12,3 +12,9 @@ def device() -> str:
     from .visibility import devices  # it loads NVML, which no worker needs
 
     return "cuda:0" if devices() else "cpu"
+
+
+def own_memory(gpus: tuple[str, ...]) -> int:
+    from . import nvml
+
+    return nvml.own_memory(gpus)

@@ -15,8 +15,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from isolate._commands.rereading import reread
 from isolate._engine.events import Outcome
+from isolate._external import External
 from isolate._results.reports import numbered
 from isolate._store.inputs.changes import FOR_GOOD, Changes, Comparison
 from isolate._store.inputs.files import OTHER, Files
@@ -45,7 +45,10 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, ledger: Ledger, files: Files, resumes: bool, keeps: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, files: Files, resumes: bool, keeps: bool, external: External | None
+    ) -> None:
+        self._external = external
         self.ledger, self._store = ledger, ledger.store
         self._files, self._resumes, self._keeps = files, resumes, keeps
         self._old_rows = OldRows(self._store.rows("point > ? AND point < ?", PREFIX, f"{PREFIX}~"))
@@ -132,9 +135,11 @@ class Chooser:
         if others == changes or not self._is_result(row):
             return row, others
         recorded = self._store.inputs(row.given)
-        if row.folder and (self._keeps or not others):
+        if self._external and row.folder and (self._keeps or not others):
             old = self._store.outcome(row, wanted.position)
-            if new := reread(old, self.ledger.log(row), recorded[METRICS], wanted.given[METRICS]):
+            if new := self._external.reread(
+                old, self.ledger.log(row), recorded[METRICS], wanted.given[METRICS]
+            ):
                 self.reread_results += 1
                 self.unmatched.update(json.loads(wanted.given[METRICS]).keys() - (new.metrics or {}).keys())
                 given = recorded | {METRICS: wanted.given[METRICS]}

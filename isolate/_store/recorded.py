@@ -95,7 +95,9 @@ class Recorded(Records):
             store = Store(where, kind.name, kind.total, self._notice)
             unstarted.callback(store.close, "interrupted")
             ledger = Ledger(store, files, kind.concludes, is_remote=bool(o.cluster))
-            self._choosers.append(Chooser(ledger, files, kind.resumes, o.on_change == "keep"))
+            self._choosers.append(
+                Chooser(ledger, files, kind.resumes, o.on_change == "keep", self._inputs.external)
+            )
         self._start_recorder(undo, self._ledgers)
         unstarted.pop_all()  # the recorder closes them
 

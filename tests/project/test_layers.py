@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import re
+import shutil
 import string
 from pathlib import Path
 
@@ -11,35 +12,44 @@ import pytest
 from isolate._api.options import OPTIONS
 from support import ROOT
 
+# From the bottom up. A module belongs to the longest name that fits.
 LAYERS = [
     "_public",
     "_system",
     "_text",
-    "_lines",
     "_errors",
     "_context",
     "_backend",
-    "_options",
-    "_host",
-    "_results",
-    "_wire",
-    "_shipping",
+    "_external",
+    "_workers.wire",
     "_gpu",
-    "_child",
-    "_command",
-    "_node",
-    "_ray",
-    "_scheduler",
-    "_supervisor",
-    "_display",
-    "_record",
-    "_sweep",
-    "_optuna",
-    "_entry",
+    "_api.options",
+    "_results",
+    "_state",
+    "_workers.child.patches",
+    "_state.files",
+    "_workers.child",
+    "_workers",
+    "_engine.scheduler",
+    "_engine",
+    "_results.live",
+    "_store",
+    "_api.sweep",
+    "_api",
+    "_commands",
+    "_integrations",
+    "_cli",
 ]
-FRONT = ["__init__", "__main__", "_parts", "callbacks"]  # above every layer
-# Keys keep the spelling that they had in version 0.1.0.
-OLD_PATHS = (("_store/inputs/keys.py", "_store/inputs/fingerprint.py"), "isolate._parts")
+FEATURES = ("_integrations", "_commands", "_cli")
+# Above every layer.
+FRONT = ("__init__.py", "__main__.py", "callbacks.py", "_store/migrations/old_modules/")
+# What `debug` gives an Optuna objective, and the types in an interface.
+UPWARD = {
+    "_api/debug.py": ("isolate._integrations.optuna.replayed.",),
+    "_external.py": tuple(
+        f"isolate.{name}." for name in ("_api.options", "_engine.events", "_state", "_workers.wire")
+    ),
+}
 FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
 PURE = {"__future__", "collections", "dataclasses", "enum", "itertools", "math", "typing"}
 SOURCES = {
@@ -66,15 +76,19 @@ def imports_of(file, source):
     return imports(source, ".".join(("isolate", *Path(file).parts[:-1])))
 
 
+def height(module):
+    fitting = [layer for layer in LAYERS if f"{module}.".startswith(f"isolate.{layer}.")]
+    return LAYERS.index(max(fitting, key=len)) if fitting else len(LAYERS)
+
+
 def upward_imports(file, source):
-    layer = Path(file).parts[0].removesuffix(".py")
-    allowed = [*LAYERS[: LAYERS.index(layer) + 1], "__version__"] if layer not in FRONT else None
-    return [
-        name
-        for name in imports_of(file, source)
-        if allowed and name.partition(".")[0] == "isolate" and f"{name}.".split(".")[1] not in allowed
-        if not (file in OLD_PATHS[0] and name.startswith(OLD_PATHS[1]))
-    ]
+    if file.startswith(FRONT):
+        return []
+    own = height("isolate." + file.removesuffix(".py").replace("/", "."))
+    assert own < len(LAYERS), f"{file} is in no layer"
+    inside = [name for name in imports_of(file, source) if name.partition(".")[0] == "isolate"]
+    allowed = ("isolate.__version__", *UPWARD.get(file, ()))
+    return [name for name in inside if height(name) > own and not name.startswith(allowed)]
 
 
 def frameworks_named(source):
@@ -94,11 +108,11 @@ def impurities(file, source):
     """Return the ways in which the source could reach state that it was not given."""
     records = (
         "_errors.DeviceError",
-        "_options.Options",
-        "_options.Request",
+        "_api.options.Options",
+        "_api.options.Request",
         "_text.",
-        "_node.protocol.",
-        "_scheduler.",
+        "_workers.protocol.",
+        "_engine.scheduler.",
     )
     found = [
         name
@@ -123,8 +137,44 @@ def test_the_core_names_no_framework():
     assert {file: found for file, text in core.items() if (found := frameworks_named(text))} == {}
 
 
+def test_the_core_imports_no_backend():
+    core = {file: text for file, text in SOURCES.items() if file != "callbacks.py"}
+    assert [
+        file for file, text in core.items() if "isolate_backends" in " ".join(imports_of(file, text))
+    ] == []
+
+
+def test_only_one_folder_names_what_is_nvidias():
+    outside = {file: text for file, text in SOURCES.items() if not file.startswith("_gpu/")}
+    assert [file for file, text in outside.items() if "CUDA_VISIBLE_DEVICES" in text] == []
+    assert [file for file, text in outside.items() if "nvml" in " ".join(imports_of(file, text))] == []
+
+
+def test_the_engine_does_not_know_of_clusters():
+    engine = {file: text for file, text in SOURCES.items() if file.startswith("_engine/")}
+    assert engine and [file for file, text in engine.items() if "cluster" in text.lower()] == []
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_the_core_works_without_its_features(script, tmp_path):
+    shutil.copytree(
+        ROOT / "isolate", tmp_path / "site-packages/isolate", ignore=shutil.ignore_patterns(*FEATURES)
+    )
+    code = """
+        assert "site-packages" in isolate.__file__ and not Path(isolate.__file__).with_name("_commands").exists()
+        def half(n): return 1 / n
+        for _ in range(2):
+            results = isolate.map(half, [2, 0], directory="runs", on_error="keep")
+        with isolate.Pool() as pool:
+            tell([results[0], results[1].summary, pool.submit(half, 4).result(), isolate.load("runs")[0]])
+        tell(isolate.debug(half, results.trials[0]))
+    """
+    told = script(code, env={"PYTHONPATH": str(tmp_path / "site-packages")}).finish()
+    assert told == [[0.5, "raised ZeroDivisionError: division by zero", 0.25, 0.5], 0.5]
+
+
 def test_the_scheduler_reads_no_global():
-    sources = {file: text for file, text in SOURCES.items() if file.startswith("_scheduler/")}
+    sources = {file: text for file, text in SOURCES.items() if file.startswith("_engine/scheduler/")}
     assert sources and not [found for file, text in sources.items() for found in impurities(file, text)]
 
 
@@ -138,16 +188,16 @@ def test_an_attempt_reads_no_clock_and_does_no_io():
 @pytest.mark.parametrize(
     ("file", "source"),
     [
-        ("_gpu/x.py", "from .._node.protocol import Notice"),
-        ("_gpu/x.py", "from .. import _text, _node"),
+        ("_gpu/x.py", "from .._workers.protocol import Notice"),
+        ("_gpu/x.py", "from .. import _text, _workers"),
         ("_gpu/x.py", "from .. import Pool"),
         ("_gpu/x.py", "import isolate"),
         ("_gpu/x.py", "import isolate._workers.local as local"),
-        ("_gpu/x.py", "from .._parts import OLD_SPELLING"),
-        ("_gpu/deeper/x.py", "from ... import _node"),
+        ("_workers/wire/x.py", "from ..protocol import Notice"),
+        ("_gpu/deeper/x.py", "from ... import _workers"),
         ("_text.py", "from . import _errors"),
         ("_text.py", "def f():\n    from ._gpu import device"),
-        ("_text.py", "if TYPE_CHECKING:\n    from ._options import Options"),
+        ("_text.py", "if TYPE_CHECKING:\n    from ._api.options import Options"),
         ("_text.py", "importlib.import_module('._gpu', __package__)"),
         ("_text.py", "import_module(name='isolate._gpu')"),
         ("_text.py", "__import__('isolate._gpu')"),
@@ -175,7 +225,7 @@ def test_every_way_to_name_a_framework_is_seen(source):
 @pytest.mark.parametrize(
     "source",
     [
-        "from .. import _context",
+        "from isolate import _context",
         "import time",
         "from os import environ",
         "_seen = {}",
@@ -183,7 +233,7 @@ def test_every_way_to_name_a_framework_is_seen(source):
     ],
 )
 def test_every_way_to_a_global_is_seen(source):
-    assert impurities("_scheduler/x.py", source)
+    assert impurities("_engine/scheduler/x.py", source)
 
 
 def test_backends_use_only_the_public_interface():

@@ -52,9 +52,12 @@ from isolate._workers.local import LocalNode
 from isolate._workers.protocol import Node, Notice
 from isolate._workers.wire.messages import Job
 
+from . import values
+from .backends import SweepBackends
 from .interrupts import interrupt_deferred
 from .job import JobBuilder, PackedCall
 from .sizes import Sizer, Sizes
+from .values import Conclusion
 
 __all__ = ["NO_EXTRAS", "Asked", "Call", "Conclusion", "Extras", "Origin", "Sweep", "Vacancy"]
 
@@ -72,14 +75,6 @@ class Call(NamedTuple):
     @property
     def number(self) -> int:
         return self.task.trial
-
-
-class Conclusion(NamedTuple):
-    """What an objective's return means."""
-
-    value: Any = None
-    pruned: bool = False
-    problem: str | None = None  # completes "Trial 3 ..."
 
 
 class Sweep:
@@ -109,7 +104,8 @@ class Sweep:
         self.aborted: Aborted | None = None
         self.submitted = 0
         self.closed = False
-        self._builder = JobBuilder(options)
+        backends = SweepBackends.of(options)
+        self._builder = JobBuilder(options, backends)
         self._points = Points(options, self._builder.backends)
         self._params: dict[int, Any] = {}
         self._display = Display(options, total)
@@ -127,13 +123,16 @@ class Sweep:
         self._pid = os.getpid()
         self._has_function = fn is not None
         self._watched: dict[int, Watched] = {}
-        self.differences: dict[
-            int, StateError
-        ] = {}  # by trial; with a function of its own, a sweep raises them
+        # By trial. A sweep with a function of its own raises the first; a Pool gives each to its future.
+        self.differences: dict[int, StateError] = {}
         with contextlib.ExitStack() as undo:
             undo.push(self._builder.open_files)
             job = self._builder.job(fn, entry or fn, dict(constants or {}))
-            if options.devices == "auto" and not options.cluster and (chosen := self._builder.chosen_gpus()):
+            if (
+                options.devices == "auto"
+                and not options.cluster
+                and (chosen := backends.gpus_chosen_by_program())
+            ):
                 vars(options)["devices"] = chosen
             self._open(owner, job, entry or fn, constants or {}, total, on_demand)
             undo.pop_all()
@@ -197,7 +196,7 @@ class Sweep:
     @staticmethod
     def check(options: Options, points: Iterable[Any]) -> None:
         """Raise SerializationError for the first point that cannot be sent."""
-        backends = JobBuilder(options).backends
+        backends = SweepBackends.of(options).every
         for index, point in enumerate(points):
             if not pickling.is_plain(point):
                 check({f"point {index}": point}, backends)
@@ -241,7 +240,7 @@ class Sweep:
                 self._count(trial)
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
-        packed = self._builder.call(args, kwargs or {}, None)
+        packed = self._builder.point(args, kwargs or {})
         sizes = sizes or self.sizes_of(index, params)
         self.start(Call(self._task(index, params, args, packed, seed, sizes, extras.origin), params))
         return None
@@ -251,7 +250,7 @@ class Sweep:
     ) -> Call:
         """Pack a call of any function as it is now, with the sizes of `sized`. Any thread may call this."""
         sizes = self._sizer.sizes_of("The call", params, sized)
-        packed = self._builder.call(args, kwargs, fn)
+        packed = self._builder.call(fn, args, kwargs)
         seed = self._points.seed(params)
         self._records.enter_call(index := next(self._numbers), fn, params)
         return Call(self._task(index, params, args, packed, seed, sizes), params, contextvars.copy_context())
@@ -269,9 +268,10 @@ class Sweep:
         directory, past, parameters = self._records.place(index, params, origin)
         replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
         call = packed.call, seed, packed.imports, packed.state
-        if packed.watched and packed.targets:
-            self._watched[index] = packed.watched
-        return Task(index, *call, *sizes, directory, replay, past, parameters, packed.targets)
+        watched, targets = packed.watching
+        if watched and targets:
+            self._watched[index] = watched
+        return Task(index, *call, *sizes, directory, replay, past, parameters, targets)
 
     def withdraw(self, call: Call) -> None:
         """The prepared call will never be started."""
@@ -332,20 +332,8 @@ class Sweep:
             event = mailbox.events[0]
             if type(event) is Outcome:
                 if event.trial in self._params:
-                    if self._offered is None or self._offered.index != event.trial:
-                        trial = self._recorded(event)
-                        self._offered, quietly = (
-                            trial,
-                            bool(event.failure and event.failure.at_start) or trial.index in self.differences,
-                        )
-                        self._in_context(event.trial, self._count, trial, quietly)
-                    if self._has_function and not self._stopping and event.trial in self.differences:
-                        raise self.differences[event.trial]
-                    yield self._offered
-                    self._offered = None
-                    del self._params[event.trial]
-                    self._contexts.pop(event.trial, None)
-                    self._records.forget(event.trial)
+                    yield self._offer(event)
+                    self._forget(event.trial)
             elif type(event) is Asked and event.is_for_reference:
                 self.answer(event, None if self._stopping else reference.answer(pickle.loads(event.data)))
             elif type(event) is Asked and not self._conclude:
@@ -363,6 +351,22 @@ class Sweep:
             self._display.dropped(mailbox.dropped)
             self._dropped = mailbox.dropped
         self._display.refresh(self._supervisor.status)
+
+    def _offer(self, event: Outcome) -> Trial:
+        """Record and show the trial, unless Ctrl-C came after that the last time. Raises StateError."""
+        if self._offered is None or self._offered.index != event.trial:
+            self._offered = self._recorded(event)
+            is_raised = bool(event.failure and event.failure.at_start) or event.trial in self.differences
+            self._in_context(event.trial, self._count, self._offered, is_raised)
+        if self._has_function and not self._stopping and event.trial in self.differences:
+            raise self.differences[event.trial]
+        return self._offered
+
+    def _forget(self, index: int) -> None:
+        self._offered = None
+        del self._params[index]
+        self._contexts.pop(index, None)
+        self._records.forget(index)
 
     def _recorded(self, event: Outcome) -> Trial:
         """Return the trial once it is on disk. A sweep that is being stopped waits only once, at its end."""
@@ -432,27 +436,10 @@ class Sweep:
 
     def _trial(self, outcome: Outcome, params: Any) -> tuple[Trial, Outcome]:
         """Also returns the outcome, which is another if its value has turned out to mean something else."""
-        value = problem = None
-        if not outcome.failure:
-            try:
-                value = (
-                    list(map(pickle.loads, outcome.values))
-                    if self._every_rank
-                    else pickle.loads(outcome.values[0])
-                )
-            except Exception as caught:
-                problem = caught.with_traceback(None)  # its frames would keep the sweep's data alive
-                cause = f"returned a value that cannot be rebuilt here: {type(caught).__name__}: {caught}"
-                outcome = outcome._replace(failure=Failure(TrialFailed, cause))
-        if self._conclude and not outcome.failure:
-            value, pruned, why = self._conclude(outcome.trial, value)
-            failure = Failure(TrialFailed, why) if why else None
-            outcome = outcome._replace(values=[pickle.dumps(value, 5)], pruned=pruned, failure=failure)
-        log, shown = (
-            (self._records.log(outcome.trial), self._display.varying_first(params))
-            if outcome.failure
-            else (None, None)
-        )
+        value, outcome, problem = values.load(outcome, self._every_rank, self._conclude)
+        log = shown = None
+        if outcome.failure:
+            log, shown = self._records.log(outcome.trial), self._display.varying_first(params)
         trial = trial_of(outcome, params, value, log, shown)
         if trial.error and problem:
             trial.error.__cause__ = problem

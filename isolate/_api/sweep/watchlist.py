@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._api.options import Options
 from isolate._state.remarks import Remarks
@@ -17,7 +17,11 @@ from isolate._workers.wire.changes import Target
 
 _EARLY = 4  # trials of a function that look at all of a large value
 _MOST_CALLS = 16  # that a Pool watches of one function from one line, since each reads the program anew
-Watching = tuple[Watched | None, tuple[Target, ...]]
+
+
+class Watching(NamedTuple):
+    values: Watched | None = None  # stays in the caller
+    targets: tuple[Target, ...] = ()  # goes to the worker
 
 
 class Watchlist:
@@ -40,10 +44,10 @@ class Watchlist:
 
     def of_point(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Watching:
         if self._watcher is None:
-            return None, ()
+            return Watching()
         watched = self._watcher.for_call(args if self._is_direct else (), kwargs, self._fixed)
         self._calls[None] += 1
-        return watched, watched.targets(is_early=self._calls[None] <= _EARLY)
+        return Watching(watched, watched.targets(is_early=self._calls[None] <= _EARLY))
 
     def of_call(
         self, fn: Any, called: Sequence[FunctionType], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -54,13 +58,13 @@ class Watchlist:
         entry, frames = code.underlying(fn), program.frames()
         site = entry and entry.__code__, frames and (frames[0].f_code, frames[0].f_lineno)
         if not frames or self._calls[site] >= _MOST_CALLS:
-            return None, ()
+            return Watching()
         self._calls[site] += 1
         watcher = self._watcher_for(fn, called, is_direct=True)
         watched = watcher.for_call(args, kwargs, self._options.fixed)
         self._refuse_plain(watcher, watched)
         targets = watched.targets(is_early=self._calls[site] <= _EARLY)
-        return watched, tuple(target._replace(is_in_batch=is_batch) for target in targets)
+        return Watching(watched, tuple(target._replace(is_in_batch=is_batch) for target in targets))
 
     def _watcher_for(self, fn: Any, called: Sequence[FunctionType], is_direct: bool) -> Watcher:
         functions = [

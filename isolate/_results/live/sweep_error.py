@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from isolate._commands.command import Command
 from isolate._engine.events import Aborted
 from isolate._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from isolate._external import External
 from isolate._results.replay import Replay
 from isolate._results.results import Results, SweepError
 from isolate._state.text.code import name_of
@@ -67,7 +67,7 @@ def debug_advice(results: Results[Any], fn: Any, holder: str) -> list[str]:
         and not isinstance(error, TrialCancelled)
         if error.raised_by_function or not isinstance(error, TrialFailed)
     ]
-    if not ran or isinstance(fn, Command):
+    if not ran or isinstance(fn, External):
         return []
     crashed, _, position = min(ran)
     trial, name = results.trials[position], name_of(fn)

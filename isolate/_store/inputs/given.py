@@ -13,7 +13,6 @@ import copy
 import functools
 import inspect
 import itertools
-import json
 import os
 import re
 import sys
@@ -22,7 +21,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from isolate._backend import Backend
-from isolate._commands.command import Command
+from isolate._external import External
 from isolate._state.pickles import hidden, parcel
 from isolate._state.snapshot import by_name, places
 from isolate._state.snapshot.reach import imported_by
@@ -59,9 +58,9 @@ class Given:
 
     def add_function(self, fn: Any, role: str = "the function") -> None:
         """Add what a trial calls, and all that it leads to."""
-        if isinstance(fn, Command):
-            self.add("the command", (type(fn).__name__, fn.words))
-            self.inputs[METRICS] = json.dumps({name: [p.pattern, p.flags] for name, p in fn.metrics.items()})
+        if isinstance(fn, External):
+            program, self.inputs[METRICS] = fn.as_input()
+            self.add("the command", program)
         elif isinstance(fn, functools.partial):
             self.add_values(f"the arguments of {code.name_of(fn)}()", fn.keywords)
             self.add(f"the arguments of {code.name_of(fn)}()", fn.args)
@@ -73,7 +72,7 @@ class Given:
         elif fn is not None:
             self.add(code.name_of(fn) if type(fn) is FunctionType else f"{code.name_of(fn)}()", fn)
         self.add(
-            role, None if fn is None else [isinstance(fn, Command) or code.name_of(fn), type(fn).__name__]
+            role, None if fn is None else [isinstance(fn, External) or code.name_of(fn), type(fn).__name__]
         )
         self._follow_all()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from isolate._api.options import Options
 from isolate._backend import Backend
 from isolate._errors import warn
-from isolate._text import keywords
+from isolate._text import Once, keywords
 
 from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value
 from .keys import digest, sound_digest, trial_seed
@@ -28,7 +28,7 @@ class Points:
         self._options, self._backends = options, backends
         self._seeded: Counter[str] = Counter()
         self._lock = threading.RLock()
-        self._said: set[str] = set()
+        self._warnings = Once()
 
     def seed(self, point: Any, name: str | None = None) -> int | None:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
@@ -76,8 +76,7 @@ class Points:
             return None
 
     def _say_once(self, subject: str, text: str) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
+        if self._warnings.is_new(subject):
             warn(text)
 
 

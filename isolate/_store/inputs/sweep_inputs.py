@@ -8,14 +8,14 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from isolate._api.options import Options
-from isolate._api.sweep.job import JobBuilder
 from isolate._backend import Backend, imported
-from isolate._commands.command import Command
+from isolate._external import External, Plan
 from isolate._state.files.named_files import named_by
 from isolate._state.pickles.pickling import is_plain
+from isolate._state.snapshot.capture import Capture
 from isolate._state.snapshot.reach import imported_by
 from isolate._state.text import program
 from isolate._store.database import NAME
@@ -28,9 +28,20 @@ from .files import Files
 from .given import Given
 
 
+class Packer(Protocol):
+    """Whoever packs the sweep's calls, and so has seen the caller's state."""
+
+    @property
+    def backends(self) -> Sequence[Backend]: ...
+    @property
+    def latest_capture(self) -> Capture: ...
+    @property
+    def plan(self) -> Plan | None: ...
+
+
 class SweepInputs:
     def __init__(
-        self, options: Options, builder: JobBuilder, job: Job, fn: Any, constants: Mapping[str, Any]
+        self, options: Options, builder: Packer, job: Job, fn: Any, constants: Mapping[str, Any]
     ) -> None:
         """`fn` is the user's function, or None for a Pool."""
         self._options, self._builder, self._job, self._fn = options, builder, job, fn
@@ -45,7 +56,7 @@ class SweepInputs:
         self._base.add_function(options.initializer, "initializer=")
         for name in ("initargs", "env", "seed", "ranks"):
             self._base.add(f"{name}=", getattr(options, name))
-        self._base.add("the version of Python", None if isinstance(fn, Command) else sys.version_info[:2])
+        self._base.add("the version of Python", None if isinstance(fn, External) else sys.version_info[:2])
         self._base.add_definitions(
             [each for value in constants.values() for each in self._definitions(value)]
         )
@@ -61,11 +72,15 @@ class SweepInputs:
     def shared(self) -> Inputs:
         return self._base.inputs
 
+    @property
+    def external(self) -> External | None:
+        return self._fn if isinstance(self._fn, External) else None
+
     def _with_function(self, fn: Any, params: Any = None) -> Given:
         given = self._base.copy()
         given.add_function(fn)
         given.add_named_by_text([*given.texts_in(self._options.fixed), *given.texts_in(params)])
-        if not isinstance(fn, Command):  # which gets none of the caller's state
+        if not isinstance(fn, External):  # which gets none of the caller's state
             set_by_script.add_settings(given, self._builder.latest_capture, imported(self.backends))
         if self._options.seed is None:
             set_by_script.add_seeds(given)
@@ -119,7 +134,7 @@ class SweepInputs:
 
     def named_by(self, params: Any, further: Mapping[str, Any] | None) -> list[str]:
         """Return the texts in a trial's arguments that may name files. A command's trial looks at its own words."""
-        if isinstance(self._fn, Command):
+        if isinstance(self._fn, External):
             return []
         settings = {name.rpartition(".")[2]: value for name, value in (further or {}).items()}
         return [*self._base.texts_in(params), *self._fixed_texts, *self._base.texts_in([settings])]
@@ -129,7 +144,8 @@ class SweepInputs:
         return self._base.texts_in(self._options.fixed)
 
     def _source_of(self, path: str) -> bytes | None:
-        text = self._builder.script_source(path) or self._sources.get(path)
+        plan = self._builder.plan
+        text = (plan and plan.source_of(path)) or self._sources.get(path)
         return None if text is None else bytes(text)
 
     @functools.cached_property
@@ -147,7 +163,7 @@ class SweepInputs:
         for name in {origins.top(name) for fn in capture.called for name in imported_by(fn)}:
             with contextlib.suppress(ValueError):
                 paths.append(getattr(importlib.util.find_spec(name), "origin", None))
-        words = [word for head in self._builder.heads for word in head.words]
+        words = self._builder.plan.words if self._builder.plan else []
         paths += [
             os.path.abspath(path)
             for how, path in named_by(words, is_observed=False)

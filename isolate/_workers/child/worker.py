@@ -17,10 +17,7 @@ from os import putenv  # as it is before a worker guards it
 from typing import Any, NoReturn
 
 from isolate import _context
-from isolate._backend import Settings
-from isolate._commands.command_host import CommandHost
 from isolate._errors import PACKAGE_FOLDER, IsolateError
-from isolate._state.files.observer import Observer
 from isolate._state.pickles import bindings, functions, pickling
 from isolate._state.pickles.parcel import unpack
 from isolate._state.remarks import Remark
@@ -35,11 +32,12 @@ from isolate._workers.wire.sightings import Watched
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .early_context import EarlyContext
-from .frameworks import Frameworks, Seeds, derived_seed
+from .frameworks import Seeds, derived_seed
 from .imports import ImportHook
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
 from .title import set_title
+from .trial_process import TrialProcess
 
 
 def main(
@@ -71,11 +69,12 @@ def serve(
     run = channel.receive()
     if run is None:
         os._exit(0)
-    commands = CommandHost(setup, stacks_fd, preloaded)
-    setup = commands.open(channel, unseeded)  # outside the `try`: a script's process leaves through here
+    host = None
+    if guests := setup.imports.commands:  # outside the `try`: a script's process leaves through here
+        host, setup = guests.move_in(messages.WorkerStart(setup, channel, stacks_fd, preloaded, unseeded))
     inherited = files.open_for_writing()
     try:
-        worker = Worker(channel, setup, commands, early)
+        worker = Worker(channel, setup, stacks_fd, host, early)
         worker.serve(run, preloaded)
     except BaseException:
         traceback.print_exc()
@@ -83,28 +82,27 @@ def serve(
     script.leave(inherited, worker.let_go, exit_code)
 
 
-class Worker:
+class Worker(TrialProcess):
     def __init__(
-        self, channel: End, setup: messages.Setup, commands: CommandHost, early: EarlyContext
+        self,
+        channel: End,
+        setup: messages.Setup,
+        stacks_fd: int,
+        host: messages.Host | None,
+        early: EarlyContext,
     ) -> None:
-        self._commands, self._early = commands, early
-        self._channel = channel
-        self._setup = setup
-        self._pid = os.getpid()
-        self._sending = threading.RLock()
+        super().__init__(channel, setup.settings)
+        self.setup, self.stacks_fd, self.host = setup, stacks_fd, host
+        self._early = early
         self._receiving = threading.Lock()
         self._running = True
-        self._warned: set[str] = set()
         self._measure = setup.measure
-        self._settings = Settings(**setup.settings)
-        self._frameworks = Frameworks([], [], self._settings, len)
         self._function: Callable[..., Any] | None = None
         self._fixed: dict[str, Any] = {}
         self._initialized: set[bindings.Key] = set()  # variables that no later call may set back
         self._cells: dict[tuple[int, str], Any] = {}  # the job's
         self._is_repeating = False
         self._seeds_itself = False  # the initializer does
-        self._observer: Observer | None = None
         self.context = _context.Context()
 
     def serve(self, run: Any, preloaded: dict[str, set[str]]) -> None:
@@ -123,13 +121,13 @@ class Worker:
             done, first = self._attempt(run, first), False
             script.flush_output()
             if self._observer:
-                self._observer.end(releasing=self._setup.job.reuse)
+                self._observer.end(releasing=self.setup.job.reuse)
             if imported := imports.take_imported():
                 self.send(messages.Imported(imported))
             with self._receiving:  # a thread that the trial left behind must not take the next message
                 self._running = False
-            self.send(self._commands.complete(done))
-            run = self._channel.receive() if self._setup.linger and not done.error else None
+            self.send(self.host.complete(done) if self.host else done)
+            run = self._channel.receive() if self.setup.linger and not done.error else None
 
     def let_go(self) -> None:
         self._function, self._fixed, self._cells = None, {}, {}
@@ -153,7 +151,7 @@ class Worker:
             self._observer.begin(self._watched(run))
 
     def _watched(self, run: messages.Run) -> Watched:
-        job, scratch = self._setup.job, self._setup.scratch
+        job, scratch = self.setup.job, self.setup.scratch
         return Watched(
             start=job.script.folder or os.sep,
             own_folder=run.directory or os.devnull,
@@ -166,7 +164,7 @@ class Worker:
         )
 
     def _prepare(self, run: messages.Run, preloaded: dict[str, set[str]]) -> ImportHook:
-        setup, job = self._setup, self._setup.job
+        setup, job = self.setup, self.setup.job
         environment.assign({**setup.variables, **setup.pinned})
         script.enter(job.script)
         certain = {origins.top(name.partition(":")[0]) for name in setup.imports.modules}
@@ -179,24 +177,22 @@ class Worker:
         )
 
         backends, chosen = unpack(job.backends)
-        hosted = any(backend.hosts_rendezvous for backend in chosen)
-        if setup.rendezvous and not hosted:
-            setup.rendezvous.close()  # so that the trial can listen on MASTER_PORT itself
-        rendezvous = setup.rendezvous.detach() if setup.rendezvous and hosted else None
-        self._settings = Settings(**setup.settings, rendezvous_fd=rendezvous, warn=self._warn)
-        self._frameworks = Frameworks(backends, chosen, self._settings, self._seeds(run))
-        pinned = {**self._frameworks.environment(), **setup.pinned}
-        environment.guard(
-            pinned, job.frameworks, self._warn, functools.partial(self._variable_changes, imports)
+        self._take_device(
+            imports,
+            backends,
+            chosen,
+            pinned=setup.pinned,
+            frameworks=job.frameworks,
+            rendezvous=setup.rendezvous,
+            seeds=self._seeds(run),
+            on_variable_change=functools.partial(self._variable_changes, imports),
         )
         if self._settings.gpus:
             restart = functools.partial(self._restart, None)
             self._early.watch(
                 self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
             )
-        self._frameworks.install(imports)
-        self._observer = Observer(self._watched(run), self.send, is_loading=True)
-        self._observer.extend(imports.when_imported, backends)
+        observer = self._observe(self._watched(run), imports, backends, is_loading=True)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(
@@ -209,7 +205,7 @@ class Worker:
         if run.state:
             self._carried.advance(run.state)
         self._carried.loaded()
-        self._observer.listen()
+        observer.listen()
         if run.seed is None:
             self._frameworks.seed(self._seeds(run))
         if initializer is not None:
@@ -246,7 +242,7 @@ class Worker:
     def _seeds(self, run: messages.Run) -> Seeds:
         if (seed := run.seed) is not None:
             return lambda name: seed
-        sweep = (run.state or self._setup.job.state).random
+        sweep = (run.state or self.setup.job.state).random
         return lambda name: derived_seed(sweep, name, run.number, self._settings.rank, run.failures)
 
     def _load(self, run: messages.Run, first: bool) -> tuple[Any, ...]:
@@ -285,13 +281,12 @@ class Worker:
             stage = "returning"
             data = pickling.dumps(value, frameworks.backends)
         except BaseException as error:
-            raised = self._commands.explain(error, self._describe(error, stage))
+            raised = self._describe(error, stage)
+            if self.host:
+                raised = self.host.explain(error, raised)
         usage, overhead = frameworks.usage(), None
         if usage and usage.held is not None and self._measure:
-            from isolate._gpu.nvml import own_memory
-
-            self._measure = False
-            overhead = max(0, own_memory(self._settings.gpus) - usage.held) or None
+            self._measure, overhead = False, self._overhead(usage)
         peak, refused = (usage.peak, usage.refused) if usage else (None, False)
         suits = self._early.ended(failed=raised is not None) and not refused
         return messages.Returned(data, raised, peak, overhead, concluded, suits, refused, changes)
@@ -315,25 +310,15 @@ class Worker:
             for frame, _ in traceback.walk_tb(frames)
             if frame.f_code.co_name == "<module>"
         )
-        if again := [name for name in importing if name in self._setup.job.sources.modules]:
+        if again := [name for name in importing if name in self.setup.job.sources.modules]:
             text += f"Each trial imports {again[-1]} again. Fix: move what must run only once out of its top level.\n"
         return messages.Raised(
             stage, summary[:2000], text[-20_000:], pickled, self._frameworks.diagnose(error), at
         )
 
-    def send(self, message: object) -> None:
-        if os.getpid() == self._pid:  # a forked child shares the socket, and would garble it
-            with self._sending:
-                self._channel.send(message)
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.send(messages.Warn(text))
-
     def _differs(self, remark: Remark) -> None:
         """End the trial, where an exception could be caught by the import that led here."""
-        if not remark.is_allowed(self._setup.job.may_differ) and os.getpid() == self._pid:
+        if not remark.is_allowed(self.setup.job.may_differ) and os.getpid() == self._pid:
             self.send(messages.Returned(None, self._describe(remark.error(), "loading"), None, None))
             script.flush_output()
             os._exit(0)
@@ -350,9 +335,7 @@ class Worker:
 
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
-            if self._observer:
-                self._observer.reporting()
-            self.send(messages.Report(metrics))
+            super().report(metrics)
 
     def ask(self, question: Any, is_for_reference: bool = False) -> Any:
         if os.getpid() != self._pid:

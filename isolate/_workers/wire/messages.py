@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from isolate._backend import Fault
 
 from .blob import Descriptor
 from .changes import Change, Target
+from .frames import End
 from .pieces import Parcel, Pieces
-from .scripts import Commands
 
 SCRIPT_VARIABLE = "ISOLATE_SCRIPT"  # the file that started the sweep; it must not be run again
 
@@ -69,12 +70,40 @@ class Job(NamedTuple):
     may_differ: tuple[str, ...] = ()
 
 
+class WorkerStart(NamedTuple):
+    """A worker that has loaded nothing of the caller's yet. This never leaves its process."""
+
+    setup: Setup
+    channel: End
+    stacks_fd: int
+    preloaded: dict[str, set[str]]
+    unseeded: Iterable[random.Random]
+
+
+class Host(Protocol):
+    """In a worker: whoever runs other programs for its trials, and so knows more of how those ended."""
+
+    def complete(self, returned: Returned) -> Returned: ...
+    def explain(self, error: BaseException, raised: Raised) -> Raised: ...
+
+
+class Guests(Protocol):
+    """The other programs that a function runs."""
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """What to preload for them."""
+
+    def move_in(self, start: WorkerStart) -> tuple[Host, Setup]:
+        """Also returns the set-up that is left for the worker itself."""
+
+
 class StaticImports(NamedTuple):
     """What is known of a function's imports before it runs."""
 
     key: str
     modules: tuple[str, ...]  # "package.module", or "package:member" for a possible submodule
-    commands: Commands | None = None  # if the function is a command, or holds one
+    commands: Guests | None = None
 
 
 class OpenContext(NamedTuple):

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from isolate._backend import Fault
 from isolate._context import Context
-
-from .blob import Descriptor
-from .pieces import Parcel
-from .sightings import Watched
+from isolate._workers.wire.blob import Descriptor
+from isolate._workers.wire.pieces import Parcel
+from isolate._workers.wire.sightings import Watched
 
 
 class Head(NamedTuple):
@@ -42,14 +41,6 @@ class PythonScript(NamedTuple):
     def packages(self) -> set[str]:
         """Those of the `early` modules."""
         return {name.partition(":")[0].partition(".")[0] for name in self.early}
-
-
-class Commands(NamedTuple):
-    """The commands that a function is, or holds."""
-
-    scripts: tuple[PythonScript, ...]
-    is_alone: bool  # the function is a command, and nothing else runs in its worker
-    modules: tuple[str, ...]  # to preload for them
 
 
 class RunScript(NamedTuple):
