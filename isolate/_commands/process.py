@@ -75,7 +75,9 @@ class Process:
 
     def start_interpreter(self, script: PythonScript, environment: Mapping[str, str]) -> None:
         path = [*script.path[1:], *sys.path, os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
-        command = functools.partial(orders.command, script.flags, "script_process", path=path)
+        command = functools.partial(
+            orders.command, script.flags, "isolate._commands.script_process", path=path
+        )
         if is_portable():
             from isolate._workers.wire.pipes import start
 

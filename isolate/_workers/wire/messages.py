@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from isolate._backend import Fault
 
 from .blob import Descriptor
 from .changes import Change, Target
-from .frames import End
 from .pieces import Parcel, Pieces
+
+if TYPE_CHECKING:
+    from .frames import End
 
 SCRIPT_VARIABLE = "ISOLATE_SCRIPT"  # the file that started the sweep; it must not be run again
 

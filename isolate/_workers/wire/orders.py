@@ -13,9 +13,13 @@ EXIT_CHILDLESS = 113
 
 
 def command(flags: Iterable[str], role: str, numbers: Iterable[int], path: Iterable[str]) -> list[str]:
-    """Return the command line of a new interpreter. It never imports the caller's script."""
+    """Return the command line of a new interpreter. It never imports the caller's script.
+
+    `role` is the module whose `main` it runs: one in `child`, or a full name.
+    """
+    module = role if "." in role else f"isolate._workers.child.{role}"
     arguments = ", ".join(map(str, numbers))
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from isolate._workers.child.{role} import main; main({arguments})"
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main({arguments})"
     return [sys.executable, *flags, "-c", code, *path]
 
 
