@@ -11,7 +11,7 @@ import shlex
 import shutil
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isolate._api.grid import MOST_POINTS, expand
@@ -22,13 +22,14 @@ from isolate._commands import locating, placeholders, shell_lines
 from isolate._commands.command import Command
 from isolate._commands.metrics import checked
 from isolate._commands.plan import environment_of
-from isolate._errors import IsolateError, StateError, TrialCancelled
-from isolate._results.results import Results, SweepError, Trial
-from isolate._results.table import marks_of
+from isolate._errors import IsolateError, StateError
+from isolate._results.results import Results, SweepError
+from isolate._results.table_row import TableRow, count_states, row_of
 from isolate._store.status import status_of_results
-from isolate._text import brief, count, duration, one_line, printable, shorten
+from isolate._text import brief, count, one_line, printable, shorten
 
 from . import flags, written_points
+from .text_table import Column, table_lines
 from .written_points import Points
 
 _EXAMPLES = """examples:
@@ -102,8 +103,10 @@ def _run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(status_of_results(results, options.directory, interrupted), indent=2))
         else:
-            _show(results.trials)
-    return 130 if interrupted else int(not all(trial.ok for trial in results.trials))
+            _show([row_of(trial) for trial in results.trials])
+    if interrupted:
+        return 130
+    return 0 if all(trial.ok for trial in results.trials) else 1
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
@@ -182,39 +185,39 @@ def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:
     return " ".join([*(f"{name}={shlex.quote(text)}" for name, text in variables.items()), shlex.join(words)])
 
 
-def _show(trials: Sequence[Trial[Any]]) -> None:
-    errors = [trial.error for trial in trials if trial.error and not isinstance(trial.error, TrialCancelled)]
-    if errors:
-        print(f"\n{errors[0]}", file=sys.stderr, flush=True)
-    values = [trial.value if trial.ok else trial.metrics for trial in trials]
-    columns = [("trial", [str(trial.index) for trial in trials])]
-    for rows in ([trial.params for trial in trials], values):
-        for name in dict.fromkeys(name for row in rows for name in row):
-            columns.append((name, [_cell(row.get(name, "")) for row in rows]))
-    columns += [
-        ("time", [duration(trial.duration) if trial.history else "" for trial in trials]),
-        ("GPU", [",".join(map(str, trial.history[-1].indices)) if trial.history else "" for trial in trials]),
-        ("attempts", [str(trial.attempts) if trial.attempts > 1 else "" for trial in trials]),
-        ("folder", [os.path.relpath(trial.directory) if trial.directory else "" for trial in trials]),
-        ("result", [_result(trial) for trial in trials]),
+def _show(rows: Sequence[TableRow]) -> None:
+    if first_error := next((row.error for row in rows if row.state == "failed"), None):
+        print(f"\n{first_error.text}", file=sys.stderr, flush=True)
+    columns = [
+        Column("trial", [str(row.index) for row in rows]),
+        *_column_for_each_name([row.params for row in rows]),
+        *_column_for_each_name([row.value if row.ok else row.metrics for row in rows]),
+        Column("time", [row.time_cell for row in rows]),
+        Column("GPU", [row.gpu_cell for row in rows]),
+        Column("attempts", [row.attempts_cell for row in rows]),
+        Column("folder", [os.path.relpath(row.directory) if row.directory else "" for row in rows]),
+        Column("result", [_result(row) for row in rows]),
     ]
-    filled = [[one_line(name), *cells] for name, cells in columns if any(cells)]
-    widths = [max(map(len, column)) for column in filled]
     print()
-    for row in zip(*filled, strict=True):
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    succeeded = sum(trial.ok for trial in trials)
+    for line in table_lines(columns):
+        print(line)
+    states = count_states(rows)
     counts = {
-        "succeeded": succeeded,
-        "failed": len(errors),
-        "cancelled": len(trials) - succeeded - len(errors),
-        "outdated": sum(trial.outdated for trial in trials),
+        "succeeded": states["ok"],
+        "failed": states["failed"],
+        "cancelled": states["cancelled"],
+        "outdated": sum(row.outdated for row in rows),
     }
-    print(", ".join([count(len(trials), "trial"), *(f"{n} {what}" for what, n in counts.items() if n)]))
+    print(", ".join([count(len(rows), "trial"), *(f"{n} {what}" for what, n in counts.items() if n)]))
 
 
-def _result(trial: Trial[Any]) -> str:
-    return _cell(trial.error.summary) if trial.error else ", ".join(["ok", *marks_of(trial)])
+def _column_for_each_name(records: Sequence[Mapping[str, Any]]) -> list[Column]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return [Column(name, [_cell(record.get(name, "")) for record in records]) for name in names]
+
+
+def _result(row: TableRow) -> str:
+    return _cell(row.error.summary) if row.error else ", ".join(["ok", *row.marks])
 
 
 def _cell(value: Any) -> str:

@@ -8,20 +8,22 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from isolate._errors import IsolateError
+from isolate._results.table_row import TableRow, count_states
 from isolate._results.varying import Varying
 from isolate._store import known
 from isolate._store.logs import LOG
 from isolate._store.snapshot import listed
-from isolate._store.status import status_of_folder
+from isolate._store.status import SweepStatus, read_status
 from isolate._system import conventions
 from isolate._system.collector import collector_paused
-from isolate._text import count, duration, keywords, one_line, shorten
+from isolate._text import count, duration, keywords, one_line
 
-_Status = dict[str, Any]
+from .text_table import Column, table_lines
+
 _MOST_RUNNING = 64
 _MOST_ENDED = 12
 _MOST_CAUSES = 8
@@ -61,25 +63,36 @@ def run(args: argparse.Namespace) -> int:
 @collector_paused()
 def _show(args: argparse.Namespace) -> bool:
     """Returns whether anything is running."""
-
-    if args.directory is not None:
-        sweeps = [status_of_folder(args.directory)]
-    else:
-        sweeps = []
-        for folder in known.folders():
-            try:
-                sweeps.append(status_of_folder(folder))
-            except IsolateError as error:
-                print(f"isolate status: {one_line(str(error))}", file=sys.stderr)
+    if args.directory is None:
+        sweeps = _known_sweeps()
+        if args.json:
+            _print_json({"sweeps": [sweep.as_json() for sweep in sweeps]})
+        else:
+            _print(_listing(sweeps), args.watch)
+        return any(sweep.state == "running" for sweep in sweeps)
+    sweep = read_status(args.directory)
     if args.json:
-        whole = sweeps[0] if args.directory is not None else {"sweeps": sweeps}
-        print(json.dumps(whole, check_circular=False), flush=True)
+        _print_json(sweep.as_json())
     else:
-        _print(list(_whole(sweeps[0]) if args.directory is not None else _listing(sweeps)), args.watch)
-    return any(sweep["state"] == "running" for sweep in sweeps)
+        _print(_in_detail(sweep), args.watch)
+    return sweep.state == "running"
 
 
-def _print(lines: list[str], watching: bool) -> None:
+def _known_sweeps() -> list[SweepStatus]:
+    sweeps = []
+    for folder in known.folders():
+        try:
+            sweeps.append(read_status(folder))
+        except IsolateError as error:
+            print(f"isolate status: {one_line(str(error))}", file=sys.stderr)
+    return sweeps
+
+
+def _print_json(data: dict[str, Any]) -> None:
+    print(json.dumps(data, check_circular=False), flush=True)
+
+
+def _print(lines: Iterable[str], watching: bool) -> None:
     text = "\n".join(one_line(line).rstrip() for line in lines)
     if watching:
         text = f"\x1b[H\x1b[2J{text}" if conventions.can_draw_on(sys.stdout) else f"{text}\n"
@@ -87,96 +100,91 @@ def _print(lines: list[str], watching: bool) -> None:
     print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
-def _listing(sweeps: list[_Status]) -> Iterator[str]:
+def _listing(sweeps: list[SweepStatus]) -> Iterator[str]:
     if not sweeps:
         yield _NONE
-    for position, sweep in enumerate(sorted(sweeps, key=lambda sweep: sweep["state"] != "running")):
-        yield from [""] if position else []
+    for position, sweep in enumerate(sorted(sweeps, key=lambda sweep: sweep.state != "running")):
+        if position:
+            yield ""
         yield from _heading(sweep)
-        yield from _table(_in_state(sweep, "running")[:_MOST_RUNNING], sweep)
+        yield from _table(_in_state(sweep, "running")[:_MOST_RUNNING], sweep.host)
 
 
-def _whole(sweep: _Status) -> Iterator[str]:
+def _in_detail(sweep: SweepStatus) -> Iterator[str]:
     yield from _heading(sweep)
     running = _in_state(sweep, "running")
-    ended = [
-        trial
-        for trial in sweep["trials"]
-        if trial["attempts"] and trial["state"] not in ("running", "waiting")
-    ]
-    latest = sorted(ended, key=lambda trial: trial["began"] + trial["seconds"])[-_MOST_ENDED:]
-    if shown := running[:_MOST_RUNNING] + sorted(latest, key=lambda trial: trial["index"]):
+    ended = [row for row in sweep.rows if row.attempts and row.has_ended]
+    latest = sorted(ended, key=lambda row: row.began + row.seconds)[-_MOST_ENDED:]
+    if shown := running[:_MOST_RUNNING] + sorted(latest, key=lambda row: row.index):
         yield ""
-        yield from _table(shown, sweep)
+        yield from _table(shown, sweep.host)
     if hidden := len(running) + len(ended) - len(shown):
         yield f"and {hidden} more; --json lists all"
     yield from _failures(sweep)
 
 
-def _in_state(sweep: _Status, state: str) -> list[_Status]:
-    return [trial for trial in sweep["trials"] if trial["state"] == state]
+def _in_state(sweep: SweepStatus, state: str) -> list[TableRow]:
+    return [row for row in sweep.rows if row.state == state]
 
 
-def _heading(sweep: _Status) -> Iterator[str]:
-    state, trials = sweep["state"], sweep["trials"]
-    spent = duration(max((sweep["ended"] or time.time()) - sweep["began"], 0))
-    if state == "running":
-        yield f"{sweep['directory']}: running for {spent}, as pid {sweep['pid']} on {sweep['host']}"
+def _heading(sweep: SweepStatus) -> Iterator[str]:
+    rows, states = sweep.rows, count_states(sweep.rows)
+    pruned = sum(row.pruned for row in rows)
+    earlier = sum(row.earlier for row in rows)
+    outdated = sum(row.outdated for row in rows)
+    spent = duration(max((sweep.ended or time.time()) - sweep.began, 0))
+    if sweep.state == "running":
+        yield f"{sweep.directory}: running for {spent}, as pid {sweep.pid} on {sweep.host}"
+        unread = max((sweep.total or 0) - (len(rows) - earlier), 0)  # points that have no row yet
     else:
-        ended = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(sweep["ended"]))
-        yield f"{sweep['directory']}: {state} {ended}, after {spent}"
-    pruned, earlier, outdated = (
-        sum(trial[name] for trial in trials) for name in ("pruned", "earlier", "outdated")
-    )
-    counts = sweep["counts"]
-    unread = max((sweep["total"] or 0) - (len(trials) - earlier), 0) if state == "running" else 0
+        ended = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(sweep.ended))
+        yield f"{sweep.directory}: {sweep.state} {ended}, after {spent}"
+        unread = 0
     numbers = {
-        "ok": counts["ok"] - pruned,
+        "ok": states["ok"] - pruned,
         "outdated": outdated,
         "pruned": pruned,
-        **{name: counts[name] for name in ("failed", "cancelled", "running")},
-        "waiting": counts["waiting"] + unread,
+        "failed": states["failed"],
+        "cancelled": states["cancelled"],
+        "running": states["running"],
+        "waiting": states["waiting"] + unread,
     }
     parts = [f"{number} {name}" for name, number in numbers.items() if number]
-    parts += [f"about {duration(sweep['seconds_left'])} left"] if sweep["seconds_left"] is not None else []
-    function = f" of {sweep['function']}()" if sweep["function"] else ""
-    yield f"{count(len(trials) + unread, 'trial')}{function}: {', '.join(parts)}".removesuffix(": ")
+    if sweep.seconds_left is not None:
+        parts.append(f"about {duration(sweep.seconds_left)} left")
+    function = f" of {sweep.function}()" if sweep.function else ""
+    yield f"{count(len(rows) + unread, 'trial')}{function}: {', '.join(parts)}".removesuffix(": ")
     if earlier:
         yield f"That includes {earlier} from earlier calls."
     if outdated:
         yield f"{count(outdated, 'result')} came wholly or partly from other code or inputs than the latest call's."
 
 
-def _table(trials: Sequence[_Status], sweep: _Status) -> Iterator[str]:
-    if not trials:
-        return
-    columns = {
-        "trial": [str(trial["index"]) for trial in trials],
-        "state": ["pruned" if trial["pruned"] else trial["state"] for trial in trials],
-        "note": [_notes(trial) for trial in trials],
-        "where": [_where(trial, sweep["host"]) for trial in trials],
-        "time": [duration(trial["seconds"]) for trial in trials],
-        "parameters": _parameters([trial["params"] for trial in trials]),
-        "value": [keywords(trial["value"], 60) if trial["value"] is not None else "" for trial in trials],
-        "metrics": [keywords(trial["metrics"]) for trial in trials],
-    }
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
-    widths = [max(map(len, (name, *cells))) for name, cells in columns.items()]
+def _table(rows: Sequence[TableRow], host: str) -> Iterable[str]:
+    if not rows:
+        return ()
+    columns = [
+        Column("trial", [str(row.index) for row in rows]),
+        Column("state", ["pruned" if row.pruned else row.state for row in rows]),
+        Column("note", [_notes(row) for row in rows]),
+        Column("where", [_where(row, host) for row in rows]),
+        Column("time", [row.time_cell for row in rows]),
+        Column("parameters", _parameters([row.params for row in rows])),
+        Column("value", [keywords(row.value, 60) if row.value is not None else "" for row in rows]),
+        Column("metrics", [keywords(row.metrics) for row in rows]),
+    ]
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    while sum(widths) + 2 * (len(widths) - 1) > room and max(widths) > 12:
-        widths[widths.index(max(widths))] -= 1
-    for row in (columns, *zip(*columns.values(), strict=True)):
-        yield "  ".join(shorten(cell, width).ljust(width) for cell, width in zip(row, widths, strict=True))
+    return table_lines(columns, room)
 
 
-def _notes(trial: _Status) -> str:
-    again = [f"attempt {trial['attempts']}"] if trial["attempts"] > 1 else []
-    return ", ".join([*again, *(name for name in ("earlier", "outdated") if trial[name])])
+def _notes(row: TableRow) -> str:
+    notes = {f"attempt {row.attempts}": row.attempts > 1, "earlier": row.earlier, "outdated": row.outdated}
+    return ", ".join(note for note, applies in notes.items() if applies)
 
 
-def _where(trial: _Status, host: str) -> str:
-    device = f"GPU {','.join(map(str, trial['gpus']))}" if trial["gpus"] else "CPU"
-    return device if trial["node"] == host else f"{one_line(trial['node'])} {device}"
+def _where(row: TableRow, host: str) -> str:
+    device = f"GPU {row.gpu_cell}" if row.gpu_indices else "CPU"
+    return device if row.node == host else f"{one_line(row.node or '')} {device}"
 
 
 def _parameters(points: list[Any]) -> list[str]:
@@ -185,16 +193,19 @@ def _parameters(points: list[Any]) -> list[str]:
     return [keywords(varying.first(point), 80) for point in points]
 
 
-def _failures(sweep: _Status) -> Iterator[str]:
-    causes: dict[tuple[str, str], list[_Status]] = {}
-    for trial in _in_state(sweep, "failed"):
-        causes.setdefault((trial["error"].partition(": ")[2], trial["place"]), []).append(trial)
-    for (cause, place), trials in list(causes.items())[:_MOST_CAUSES]:
+def _failures(sweep: SweepStatus) -> Iterator[str]:
+    causes: dict[tuple[str, str], list[TableRow]] = {}
+    for row in _in_state(sweep, "failed"):
+        if row.error:
+            causes.setdefault((row.error.summary, row.error.place), []).append(row)
+    for (summary, place), rows in list(causes.items())[:_MOST_CAUSES]:
+        subject = "Trials" if len(rows) > 1 else "Trial"
         yield ""
-        yield f"{'Trials' if trials[1:] else 'Trial'} {listed([trial['index'] for trial in trials])} {cause}"
-        yield from [f"    at {place}"] if place else []
-        if trials[0]["directory"]:
-            yield f"    see {os.path.join(trials[0]['directory'], LOG)}"
+        yield f"{subject} {listed([row.index for row in rows])} {summary}"
+        if place:
+            yield f"    at {place}"
+        if directory := rows[0].directory:
+            yield f"    see {os.path.join(directory, LOG)}"
     if len(causes) > _MOST_CAUSES:
         yield ""
         yield f"and {count(len(causes) - _MOST_CAUSES, 'other cause')}; --json lists all"

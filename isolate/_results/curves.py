@@ -11,7 +11,8 @@ from isolate._errors import require, warn
 from isolate._text import brief, keywords, one_line, shorten
 
 from .reports import Report, as_dicts, unpack
-from .table import OUTDATED, marks_of, spread
+from .table import spread
+from .table_row import OUTDATED, TableRow, row_of
 from .varying import is_same
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def plot_curves(trials: Sequence[Trial], metric: str, x: str | None, ax: Any) ->
             "linestyle": _DASHES[position // 10 % 4],
             "marker": "." if len(points) <= _MOST_MARKED else "",
         }
-        lines += ax.plot(*zip(*points, strict=True), label=_label(trial, varying), **style)
+        lines += ax.plot(*zip(*points, strict=True), label=_label(row_of(trial), varying), **style)
     seconds = x == "time" and "isolate_time" not in names
     ax.set_xlabel("seconds" if seconds else one_line(x or "report"), parse_math=False)
     ax.set_ylabel(one_line(metric), parse_math=False)
@@ -169,10 +170,10 @@ def _varying(points: list[Any]) -> set[Any]:
     } or names
 
 
-def _label(trial: Trial, varying: set[Any]) -> str:
-    params = trial.params
+def _label(row: TableRow, varying: set[Any]) -> str:
+    params = row.params
     if isinstance(params, Mapping):
         params = {name: value for name, value in params.items() if name in varying}
-    marks = marks_of(trial) if trial.ok else [type(trial.error).__name__]
+    marks = [row.error.kind] if row.error else row.marks
     note = f" ({', '.join(marks)})" if marks else ""
-    return f"{trial.index}: {keywords(params, 50)}".removesuffix(": ") + note
+    return f"{row.index}: {keywords(params, 50)}".removesuffix(": ") + note

@@ -1,145 +1,160 @@
-"""What `isolate status --json` prints. It comes from the record's JSON alone, so no pickle is loaded."""
+"""What `isolate status` knows of a sweep, and the form that `--json` gives it, which the manual documents.
+
+It comes from the record's JSON alone, so no pickle is loaded. A record may have 50,000 trials, and `--watch`
+reads it every second.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import time
-from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._engine.events import Running
-from isolate._errors import TrialCancelled, TrialFailed
 from isolate._results.live.tally import Tally
-from isolate._results.results import AttemptRecord, Results, Trial
+from isolate._results.results import Results
+from isolate._results.table_row import RowError, TableRow, count_states, row_of
 
 from .plain import plain
-from .rows import TrialRow
+from .rows import SweepRow, TrialRow
 from .snapshot import Snapshot, look
 
-STATES = ("waiting", "running", "ok", "failed", "cancelled")
-_NO_ATTEMPT: dict[str, Any] = {"node": None, "indices": (), "began": None, "seconds": None}
-_ERRORS = {"failed": TrialFailed(), "cancelled": TrialCancelled()}
+_UNREAD = ("point", "exact", "given", "seen", "facts")
 _decode = json.JSONDecoder(parse_constant=lambda text: repr(float(text))).decode  # strict JSON has no NaN
 
 
+class SweepStatus(NamedTuple):
+    state: str
+    directory: str
+    function: str  # empty for a Pool
+    host: str
+    pid: int
+    began: float
+    ended: float | None
+    seconds_left: float | None
+    total: int | None
+    rows: list[TableRow]
+
+    def as_json(self) -> dict[str, Any]:
+        fields = self._asdict()
+        del fields["rows"]
+        return fields | {"counts": count_states(self.rows), "trials": [_as_json(row) for row in self.rows]}
+
+
+def read_status(directory: str | os.PathLike[str]) -> SweepStatus:
+    return look(directory, lambda snapshot, _: _status(snapshot), unread=_UNREAD)
+
+
 def status_of_folder(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    return look(
-        directory, lambda snapshot, _: _status(snapshot), unread=("point", "exact", "given", "seen", "facts")
-    )
+    return read_status(directory).as_json()
 
 
 def status_of_results(
     results: Results, directory: str | None = None, interrupted: bool = False
 ) -> dict[str, Any]:
     """Describe a sweep that has ended, as its folder would."""
-    trials = [_from_trial(trial) for trial in results.trials]
-    state = "interrupted" if interrupted else "finished"
+    rows = [row_of(trial) for trial in results.trials]
+    trials = [_as_json(row) for row in rows]
+    for trial in trials:
+        del trial["earlier"], trial["hydra_directory"]  # only a record knows them
+        for name in ("params", "value", "metrics"):
+            trial[name] = plain(trial[name])
     return {
-        "state": state,
+        "state": "interrupted" if interrupted else "finished",
         "directory": directory,
-        "total": len(trials),
-        "counts": _counts(trials),
+        "total": len(rows),
+        "counts": count_states(rows),
         "trials": trials,
     }
 
 
-def _status(snapshot: Snapshot) -> dict[str, Any]:
-    sweep, now = snapshot.sweep, time.time()
-    present = set(os.listdir(snapshot.where.folder)) if snapshot.where.folder else set()
-    # As one text, which is much quicker.
-    texts = (f"[{r.params},{r.value},{r.metrics},{r.error},{r.attempts}]" for r in snapshot.trials)
-    trials = [
-        _from_row(row, columns, snapshot, now, row.folder in present)
-        for row, columns in zip(snapshot.trials, _decode(f"[{','.join(texts)}]"), strict=True)
-    ]
-    alive = sweep.state == "running"
+def _as_json(row: TableRow) -> dict[str, Any]:
     return {
-        "state": sweep.state,
-        "directory": str(snapshot.where.path),
-        "function": json.loads(sweep.name),
-        "host": sweep.host,
-        "pid": sweep.pid,
-        "began": sweep.began,
-        "ended": None if alive else sweep.written,
-        "seconds_left": _seconds_left(snapshot, trials, now) if alive else None,
-        "total": sweep.total,
-        "counts": _counts(trials),
-        "trials": trials,
-    }
-
-
-def _from_row(
-    row: TrialRow, columns: list[Any], snapshot: Snapshot, now: float, has_folder: bool
-) -> dict[str, Any]:
-    params, value, metrics, error, attempts = columns
-    if row.state == "running":
-        attempts[-1]["seconds"] = max(now - attempts[-1]["began"], 0.0)
-    return {
-        "index": row.position,
-        "params": params,
+        "index": row.index,
+        "params": row.params,
         "state": row.state,
-        "pruned": bool(row.pruned) and row.state == "ok",
-        "value": value if row.state == "ok" else None,
-        "metrics": metrics,
-        "error": error and f"{error['type']}: {error['summary']}",
-        "place": error and error["place"],
-        "directory": f"{snapshot.where.path}{os.sep}{row.folder}" if has_folder else None,
-        **_last_attempt(attempts),
-        "earlier": row.sweep != snapshot.sweep.number,
-        "outdated": bool(row.outdated) and row.state == "ok",
+        "pruned": row.pruned,
+        "value": row.value,
+        "metrics": row.metrics,
+        "error": row.error.line if row.error else None,
+        "place": row.error.place if row.error else None,
+        "directory": row.directory,
+        "attempts": row.attempts,
+        "node": row.node,
+        "gpus": list(row.gpu_indices),
+        "began": row.began if row.attempts else None,
+        "seconds": row.seconds if row.attempts else None,
+        "earlier": row.earlier,
+        "outdated": row.outdated,
         "seed": row.seed,
-        "hydra_directory": row.output_folder,
+        "hydra_directory": row.hydra_directory,
     }
 
 
-def _from_trial(trial: Trial) -> dict[str, Any]:
-    error = trial.error
-    return {
-        "index": trial.index,
-        "params": plain(trial.params),
-        "state": "ok" if error is None else "cancelled" if isinstance(error, TrialCancelled) else "failed",
-        "pruned": trial.pruned,
-        "value": plain(trial.value),
-        "metrics": plain(trial.metrics),
-        "error": error and f"{type(error).__name__}: {error.summary}",
-        "place": error and error.place,
-        "directory": trial.directory and str(trial.directory),
-        **_last_attempt([attempt._asdict() for attempt in trial.history]),
-        "outdated": trial.outdated,
-        "seed": trial.seed,
-    }
+def _status(snapshot: Snapshot) -> SweepStatus:
+    sweep, now = snapshot.sweep, time.time()
+    rows = _table_rows(snapshot, now)
+    is_running = sweep.state == "running"
+    return SweepStatus(
+        state=sweep.state,
+        directory=str(snapshot.where.path),
+        function=json.loads(sweep.name),
+        host=sweep.host,
+        pid=sweep.pid,
+        began=sweep.began,
+        ended=None if is_running else sweep.written,
+        seconds_left=_seconds_left(sweep, rows, now) if is_running else None,
+        total=sweep.total,
+        rows=rows,
+    )
 
 
-def _last_attempt(attempts: list[dict[str, Any]]) -> dict[str, Any]:
-    last = attempts[-1] if attempts else _NO_ATTEMPT
-    return {
-        "attempts": len(attempts),
-        "node": last["node"],
-        "gpus": list(last["indices"]),
-        "began": last["began"],
-        "seconds": last["seconds"],
-    }
+def _table_rows(snapshot: Snapshot, now: float) -> list[TableRow]:
+    root = f"{snapshot.where.path}{os.sep}"
+    present = set(os.listdir(snapshot.where.folder)) if snapshot.where.folder else set()
+    rows = []
+    for stored, decoded in zip(snapshot.trials, _decoded(snapshot.trials), strict=True):
+        params, value, metrics, error, attempts = decoded
+        is_ok = stored.state == "ok"
+        row = TableRow(
+            index=stored.position,
+            params=params,
+            state=stored.state,
+            value=value if is_ok else None,
+            metrics=metrics,
+            error=RowError(error["type"], error["summary"], error["place"]) if error else None,
+            pruned=is_ok and bool(stored.pruned),
+            outdated=is_ok and bool(stored.outdated),
+            directory=f"{root}{stored.folder}" if stored.folder in present else None,
+            seed=stored.seed,
+            attempts=len(attempts),
+            earlier=stored.sweep != snapshot.sweep.number,
+            hydra_directory=stored.output_folder,
+        )
+        if attempts:
+            last = attempts[-1]
+            row.node, row.gpu_indices, row.began = last["node"], last["indices"], last["began"]
+            row.seconds = max(now - row.began, 0.0) if row.state == "running" else last["seconds"]
+        rows.append(row)
+    return rows
 
 
-def _counts(trials: list[dict[str, Any]]) -> dict[str, int]:
-    counts = Counter(trial["state"] for trial in trials)
-    return {state: counts[state] for state in STATES}
+def _decoded(trials: list[TrialRow]) -> Any:
+    """Decode the JSON columns of all trials as one text, which is much quicker than one by one."""
+    texts = (f"[{row.params},{row.value},{row.metrics},{row.error},{row.attempts}]" for row in trials)
+    return _decode(f"[{','.join(texts)}]")
 
 
-def _seconds_left(snapshot: Snapshot, trials: list[dict[str, Any]], now: float) -> float | None:
+def _seconds_left(sweep: SweepRow, rows: list[TableRow], now: float) -> float | None:
     """Estimate as the live view does."""
-    tally, running, own = Tally(), [], [trial for trial in trials if not trial["earlier"]]
-    tally.opened = snapshot.sweep.began
-    for trial in own:
-        if trial["state"] == "running":
-            running.append(Running(trial["index"], trial["node"], (), trial["began"], {}))
-        elif trial["state"] != "waiting":
-            history = (
-                (AttemptRecord(trial["began"], trial["seconds"], "", (), (), ""),)
-                if trial["attempts"]
-                else ()
-            )
-            error = _ERRORS.get(trial["state"])
-            tally.add(Trial(trial["index"], None, error=error, history=history, pruned=trial["pruned"]))
-    return tally.seconds_left(snapshot.sweep.total, running, now)
+    tally, running = Tally(), []
+    tally.opened = sweep.began
+    for row in rows:
+        if row.earlier:
+            continue
+        if row.has_ended:
+            tally.add(row)
+        elif row.state == "running":
+            running.append(Running(row.index, row.node or "", gpus=(), since=row.began, metrics={}))
+    return tally.seconds_left(sweep.total, running, now)

@@ -22,6 +22,7 @@ from isolate._results.live.screen import Screen
 from isolate._results.live.tally import Tally
 from isolate._results.live.view import view_of
 from isolate._results.results import AttemptRecord
+from isolate._results.table_row import row_of
 from isolate._workers.protocol import GpuReading
 from support import wait_for
 
@@ -312,10 +313,10 @@ def test_time_left_counts_waves_and_not_resumed_trials():
     tally = Tally()
     start = tally.opened
     for index in range(100):
-        tally.add(Trial(index, {}, history=(AttemptRecord(start - 9999, 1, "", (), (), "ok"),)))
+        tally.add(row_of(Trial(index, {}, history=(AttemptRecord(start - 9999, 1, "", (), (), "ok"),))))
     assert tally.seconds_left(112, [], start) is None
     for index in range(100, 104):
-        tally.add(Trial(index, {}, history=(AttemptRecord(start, 60, "", (), (), "ok"),)))
+        tally.add(row_of(Trial(index, {}, history=(AttemptRecord(start, 60, "", (), (), "ok"),))))
     second_wave = [Running(index, "", (), start + 60, {}) for index in range(104, 108)]
     assert tally.seconds_left(112, second_wave, start + 90) == pytest.approx(90)
     assert tally.seconds_left(None, second_wave, start + 90) is None
@@ -352,11 +353,11 @@ def ended(index, began, seconds, error=None, **facts):
 def test_an_early_failure_does_not_shorten_the_time_left():
     tally = Tally()
     start = tally.opened
-    tally.add(ended(0, start, 0.4, TrialFailed("bad")))
+    tally.add(row_of(ended(0, start, 0.4, TrialFailed("bad"))))
     first_wave = [Running(index, "", (), start, {}) for index in (1, 2)]
     assert tally.seconds_left(21, first_wave, start + 5) is None
     for index in (1, 2):
-        tally.add(ended(index, start, 20))
+        tally.add(row_of(ended(index, start, 20)))
     second_wave = [Running(index, "", (), start + 20, {}) for index in (3, 4)]
     assert tally.seconds_left(21, second_wave, start + 20) == pytest.approx(180, rel=0.02)
 
@@ -364,7 +365,7 @@ def test_an_early_failure_does_not_shorten_the_time_left():
 def test_the_view_counts_pruned_trials_and_says_how_busy_a_card_is():
     tally = Tally()
     for index, facts in enumerate([{}, {"pruned": True}, {"pruned": True}, {"error": TrialFailed("bad")}]):
-        tally.add(Trial(index, {}, **facts))
+        tally.add(row_of(Trial(index, {}, **facts)))
     view = view_of(tally, 4, Status(gpus=(("", GpuReading("u", 0, GIB, utilization=0.15)),)), {}, rows=14)
     assert view.headline.startswith("1 of 4 done, 2 pruned, 1 failed, ")
     assert (view.fill, view.failures) == (1, "1 failed")

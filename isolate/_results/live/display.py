@@ -12,6 +12,7 @@ from isolate._api.options import Options
 from isolate._engine.events import Printed, Shown, Status
 from isolate._errors import TrialCancelled, TrialError
 from isolate._results.results import Trial
+from isolate._results.table_row import row_of
 from isolate._results.varying import Varying
 from isolate._text import count, keywords, one_line, printable, size
 
@@ -86,7 +87,7 @@ class Display:
 
     def finished(self, trial: Trial, quietly: bool = False) -> None:
         self._flush(trial.index)
-        self._tally.add(trial)
+        self._tally.add(row_of(trial))
         error = trial.error
         wanted = self._options.progress and self.show_failures and not quietly
         if wanted and error is not None and not isinstance(error, TrialCancelled):

@@ -6,8 +6,7 @@ import time
 from collections import deque
 
 from isolate._engine.events import Running, Status
-from isolate._errors import TrialCancelled
-from isolate._results.results import Trial
+from isolate._results.table_row import TableRow
 
 _ENOUGH = 10  # successes, after which failures are expected to go on at their rate so far
 
@@ -25,27 +24,28 @@ class Tally:
     def ended(self) -> int:
         return self.done + self.pruned + self.failed + self.stopped
 
-    def add(self, trial: Trial) -> None:
-        self._latest.append(trial.index)
-        self.outdated += trial.outdated
-        if trial.pruned:
+    def add(self, row: TableRow) -> None:
+        """Count a trial that has ended."""
+        self._latest.append(row.index)
+        self.outdated += row.outdated
+        if row.pruned:
             self.pruned += 1
-        elif trial.error is None:
+        elif row.ok:
             self.done += 1
-        elif isinstance(trial.error, TrialCancelled):
+        elif row.state == "cancelled":
             self.stopped += 1
             return
         else:
             self.failed += 1
         # Results that resume= found took no time in this sweep.
-        if trial.history and (last := trial.history[-1]).began >= self.opened:
-            if trial.ok:
+        if row.attempts and row.began >= self.opened:
+            if row.ok:
                 self._timed += 1
-                self._seconds += last.seconds
+                self._seconds += row.seconds
             else:
                 self._timed_failures += 1
-                self._failures_seconds += last.seconds
-            self._first_began = min(self._first_began, last.began)
+                self._failures_seconds += row.seconds
+            self._first_began = min(self._first_began, row.began)
 
     def running(self, status: Status) -> list[Running]:
         """Return the running trials. The status is a moment old, and may list some that have ended."""

@@ -16,7 +16,7 @@ from .tally import Tally
 _GRAPHIC = re.compile(r"\s*(?:\|[^|]*\||[━╸╺]+)\s*|\s{2,}")
 
 
-class TrialRow(NamedTuple):
+class TrialLine(NamedTuple):
     name: str
     elapsed: str = ""
     metrics: str = ""
@@ -24,18 +24,18 @@ class TrialRow(NamedTuple):
     bar: str = ""  # for a row of its own
 
 
-class DeviceRow(NamedTuple):
+class DeviceLine(NamedTuple):
     name: str
     fill: float | None  # the share of its memory in use
     note: str
-    trials: list[TrialRow]
+    trials: list[TrialLine]
 
 
 class View(NamedTuple):
     headline: str
     fill: float | None  # the share of the trials that have ended
     failures: str  # the part of the headline that counts them, if any
-    devices: list[DeviceRow]
+    devices: list[DeviceLine]
     drawn: str  # when; a view stays as it is while its program is busy, suspended or dead
 
 
@@ -71,17 +71,17 @@ def view_of(
     devices = []
     for device, runs in groups:
         shown = runs[:each]
-        trials = [_row(run, now, params.get(run.trial, {}), bars(run.trial), roomy) for run in shown]
+        trials = [_trial_line(run, now, params.get(run.trial, {}), bars(run.trial), roomy) for run in shown]
         more = _activity(runs[each:], "more " if shown else "") if runs[each:] else ""
         devices.append(device._replace(note=", ".join(filter(None, (device.note, more))), trials=trials))
     if hidden:
-        devices.append(DeviceRow(f"and {len(hidden)} more", None, "", []))
+        devices.append(DeviceLine(f"and {len(hidden)} more", None, "", []))
     fill = min(tally.ended / total, 1) if total else None
     failures = f"{tally.failed} failed" if tally.failed else ""
     return View(", ".join(parts), fill, failures, devices, time.strftime("as of %Y-%m-%d %H:%M:%S %Z"))
 
 
-def _row(run: Running, now: float, params: Any, bars: list[str], roomy: bool) -> TrialRow:
+def _trial_line(run: Running, now: float, params: Any, bars: list[str], roomy: bool) -> TrialLine:
     """A trial's bars share one row, so that the view keeps its height as inner ones come and go."""
     if bars[1:] or not roomy:
         bars = [_GRAPHIC.sub(" ", bar) for bar in bars]
@@ -89,7 +89,7 @@ def _row(run: Running, now: float, params: Any, bars: list[str], roomy: bool) ->
     metrics = "starting" if run.starting else keywords(run.metrics)
     if not roomy:
         metrics, bar = "  ".join(filter(None, (metrics, bar))), ""
-    return TrialRow(f"trial {run.trial}", duration(max(now - run.since, 0)), metrics, keywords(params), bar)
+    return TrialLine(f"trial {run.trial}", duration(max(now - run.since, 0)), metrics, keywords(params), bar)
 
 
 def _activity(runs: list[Running], more: str = "") -> str:
@@ -104,7 +104,7 @@ def _counts(tally: Tally, total: int | None) -> list[str]:
     return [done, *(f"{number} {state}" for number, state in others if number)]
 
 
-def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, list[Running]]]:
+def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceLine, list[Running]]]:
     several = len({node for node, _ in status.gpus} | {run.node for run in running}) > 1
 
     def name(node: str, device: str) -> str:
@@ -114,10 +114,10 @@ def _groups(status: Status, running: list[Running]) -> list[tuple[DeviceRow, lis
     for node, gpu in status.gpus:
         fill = None if gpu.lost or not gpu.total else min(gpu.used / gpu.total, 1)
         runs = [run for run in running if run.node == node and gpu.uuid in run.gpus]
-        groups.append((DeviceRow(name(node, f"GPU {gpu.index}"), fill, _use(gpu), []), runs))
+        groups.append((DeviceLine(name(node, f"GPU {gpu.index}"), fill, _use(gpu), []), runs))
     for node in sorted({run.node for run in running if not run.gpus}):
         runs = [run for run in running if run.node == node and not run.gpus]
-        groups.append((DeviceRow(name(node, "CPU"), None, "", []), runs))
+        groups.append((DeviceLine(name(node, "CPU"), None, "", []), runs))
     return groups
 
 
