@@ -1,39 +1,41 @@
-"""`directory=` and `resume=` on the caller's side: which rows are a point's, and whether it needs to run.
+"""`directory=` and `resume=` on the caller's side: a trial's way through the stores.
 
-With both there are two stores of one kind, the folder's first. A result in either is used, and ends up in both.
+- With both there are two stores of one kind, the folder's first. A result in either is used, and ends up in both.
+- A trial is planned (`planning.py`), with its whole grid or alone, and then entered in each store's ledger.
+  From there it is `skipped`, `refused`, or gets its `place` and runs.
+- Once the supervisor may have heard of a trial, its rows belong to the recorder's thread, and changes are posted.
+- A new row is saved before its trial can make a folder, or a kill would leave a folder that no row owns.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import json
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from isolate._api.options import Options, as_typed
+from isolate._api.options import Options
 from isolate._engine.events import Failure, Outcome, Past
-from isolate._errors import TrialCancelled, warn
+from isolate._errors import TrialCancelled
 from isolate._results.results import Trial
-from isolate._store.inputs.changes import Changes, Comparison, mixed
-from isolate._store.inputs.fingerprint import Reading
+from isolate._store.inputs.changes import Changes, mixed
 from isolate._store.inputs.points import Points, point_of
 from isolate._store.inputs.sweep_inputs import SweepInputs
-from isolate._text import count, one_line
 
-from .change_notices import ChangeNotices, share
-from .choosing import Choice, Chooser, Wanted
+from .choosing import Chooser
 from .database import Location
 from .ledger import Ledger, OpenTrial
-from .names import folder_name
-from .plain import Parameters, plain
+from .notices import RecordNotices
+from .plain import plain
+from .planning import Plan, Planner
 from .records import NO_EXTRAS, Extras, Origin, Place, Records
-from .rows import Entry, Form, Inputs
+from .rows import Form
 from .store import Store
+
+_FLUSH_EVERY = 1000  # points of a grid, whose rows wait in memory until then
 
 
 class Kind(NamedTuple):
@@ -41,26 +43,9 @@ class Kind(NamedTuple):
 
     name: str  # its function's; empty for a Pool
     total: int | None
-    resumes: bool
-    every_rank: bool
-    concludes: bool
-
-
-class _Plan(NamedTuple):
-    given: Inputs
-    choices: Sequence[Choice]  # one for each store
-
-    @property
-    def source(self) -> int | None:
-        """Which store's result stands."""
-        having = [at for at, choice in enumerate(self.choices) if choice.has_result]
-        return min(having, key=lambda at: self.choices[at].is_kept, default=None)
-
-    @property
-    def decisive(self) -> Choice:
-        if self.source is not None:
-            return self.choices[self.source]
-        return next((choice for choice in self.choices if choice.changes), self.choices[0])
+    resumes: bool  # a recorded result spares a trial its run
+    every_rank: bool  # a trial's value is the list of its ranks'
+    concludes: bool  # a value counts only once the caller has said what it means
 
 
 class Recorded(Records):
@@ -74,71 +59,63 @@ class Recorded(Records):
         notice: Callable[[str], None],
     ) -> None:
         super().__init__(options, inputs.backends, constants, notice)
-        self._points, self._inputs, self._kind = points, inputs, kind
-        self._notices = ChangeNotices(inputs.files, notice, as_typed("on_change", "keep"))
-        self._choosers: list[Chooser] = []
-        self._plans: dict[int, _Plan] = {}  # from `expect` or `enter`, until the trial is skipped or placed
-        self._entered: dict[int, list[OpenTrial]] = {}
-        self._digests: dict[int, Any] = {}  # of the constants
-        self._repeats: Counter[str] = Counter()
+        self._inputs, self._kind = inputs, kind
+        self._planner = Planner(points, inputs, constants, self._packer, kind.name, kind.resumes)
+        self._notices = RecordNotices(options, inputs.files, notice)
+        self._plans: dict[int, Plan] = {}  # from `expect` or `enter`, until the trial is skipped or placed
+        self._entered: dict[int, list[OpenTrial]] = {}  # one for each store
         self._reviewed: list[Changes] = []
-        self._skipped = self._announced = 0
-        self._said: set[str] = set()
+        self._skipped = 0
         self._lock = threading.RLock()  # a Pool's calls come from any thread
 
     def open(self, undo: contextlib.ExitStack) -> None:
-        o, kind, files = self._options, self._kind, self._inputs.files
-        places = [Location.of_folder(o.directory)] if o.directory else []
-        places += [Location(Path(o.resume), None)] if o.resume else []
+        options, kind, files = self._options, self._kind, self._inputs.files
+        locations = []
+        if options.directory:
+            locations.append(Location.of_folder(options.directory))
+        if options.resume:
+            locations.append(Location(Path(options.resume), folder=None))
         unstarted = undo.enter_context(contextlib.ExitStack())
-        for where in places:
+        for where in locations:
             store = Store(where, kind.name, kind.total, self._notice)
             unstarted.callback(store.close, "interrupted")
-            ledger = Ledger(store, files, kind.concludes, is_remote=bool(o.cluster))
-            self._choosers.append(Chooser(ledger, files, kind.resumes, o.on_change == "keep"))
+            ledger = Ledger(store, files, kind.concludes, is_remote=bool(options.cluster))
+            self._planner.choosers.append(Chooser(ledger, files, kind.resumes, options.on_change == "keep"))
         self._start_recorder(undo, self._ledgers)
         unstarted.pop_all()  # the recorder closes them
 
     def review(self) -> None:
-        for chooser in self._choosers if self._kind.name else ():
-            self._reviewed += chooser.review(self._inputs.shared, self._inputs.modules_now)
+        if self._kind.name:  # a Pool has no function yet to compare with
+            for chooser in self._planner.choosers:
+                self._reviewed += chooser.review(self._inputs.shared, self._inputs.modules_now)
 
     @property
     def _ledgers(self) -> list[Ledger]:
-        return [chooser.ledger for chooser in self._choosers]
+        return [chooser.ledger for chooser in self._planner.choosers]
 
-    # Deciding
+    # Entering
 
     def expect(self, points: Iterable[tuple[int, Any, Extras]], total: int | None) -> None:
-        comparisons, digests, plans = self._comparisons(), dict[int, Any](), []
-        for ledger in self._ledgers if total else ():
-            ledger.store.set_total(total or 0)
+        batch, plans = self._planner.new_batch(), []
+        if total:
+            for ledger in self._ledgers:
+                ledger.store.set_total(total)
         with self._inputs.remembering():
             for index, params, extras in points:
-                plans.append(plan := self._plan_point(index, params, extras, comparisons, digests))
-                self._plans[index] = plan
-                if len(plans) % 1000 == 0:
+                plan = self._plans[index] = self._planner.plan_point(index, params, extras, batch)
+                plans.append(plan)
+                if len(plans) % _FLUSH_EVERY == 0:
                     self.flush()
         self.flush()
-        self._say_what_was_found()
-        self._say_changes(plans, lambda number: share(number, len(plans)))
-        if skipped := sum(plan.source is not None for plan in plans):
-            self._announced += skipped
-            self._say_skipped(share(skipped, len(plans)))
+        self._notices.found(self._planner.choosers)
+        self._notices.planned_grid(plans)
 
     def expect_unknown(self) -> None:
-        say = self._notices.kept if self._options.on_change == "keep" else self._notices.rerun
-        say(self._reviewed, f"up to {count(len(self._reviewed), 'trial')}")
+        self._notices.reviewed(self._reviewed)
 
     def enter(self, index: int, params: Any, extras: Extras) -> Outcome | None:
         if index not in self._plans:
-            plan = self._plan_point(
-                index, params, extras, self._comparisons(), digests := dict(self._digests)
-            )
-            self._digests = {
-                each: digests[each] for each in map(id, self._constants.values()) if each in digests
-            }
-            self._plan_alone(index, plan)
+            self._add_lone_plan(index, self._planner.plan_lone_point(index, params, extras))
         plan = self._plans[index]
         self._enter(index, "ranks" if self._kind.every_rank else "value", params, extras)
         if plan.source is None:
@@ -146,58 +123,24 @@ class Recorded(Records):
         return self._ledgers[plan.source].result(self._entered[index][plan.source].row, index)
 
     def enter_call(self, index: int, fn: Any, params: Any) -> None:
-        if batched := type(fn).__name__ == "BatchedCalls" and len(fn.items) == 1:  # how joblib submits a call
-            fn, params = fn.items[0][0], point_of(*fn.items[0][1:])
+        form: Form = "value"
+        if type(fn).__name__ == "BatchedCalls" and len(fn.items) == 1:  # how joblib submits a call
+            fn, args, kwargs = fn.items[0]
+            form, params = "batch", point_of(args, kwargs)
         given = self._inputs.of_call(fn, params)
-        key = _digest(self._key(index, fn, "names", None) + self._key(index, params, "whole", {}))
+        key = self._planner.key_of_call(index, fn, params)
         if isinstance(fn, functools.partial) and type(params) is dict and not params:
             params = point_of(fn.args, fn.keywords)
         with self._lock:
-            wanted = self._wanted(index, self._next(key), params, given)
-            self._plan_alone(index, self._plan(wanted, self._comparisons()))
-            self._enter(index, "batch" if batched else "value", params, NO_EXTRAS)
+            self._add_lone_plan(index, self._planner.plan_call(index, key, params, given))
+            self._enter(index, form, params, NO_EXTRAS)
 
-    def _plan_point(
-        self, index: int, params: Any, extras: Extras, comparisons: list[Comparison], digests: dict[int, Any]
-    ) -> _Plan:
-        given = self._inputs.of_point(params, extras.given)
-        if origin := extras.origin:
-            wanted = self._wanted(index, (_digest(origin.identity), 0), {}, given, str(origin.number))
-        else:
-            key = self._key(index, params, "whole", digests)
-            key = key if self._kind.resumes else _digest(f"{self._kind.name} {key}")
-            wanted = self._wanted(index, self._next(key), params, given)
-        return self._plan(wanted, comparisons)
-
-    def _plan(self, wanted: Wanted, comparisons: list[Comparison]) -> _Plan:
-        pairs = zip(self._choosers, comparisons, strict=True)
-        return _Plan(wanted.given, [chooser.choose(wanted, comparison) for chooser, comparison in pairs])
-
-    def _plan_alone(self, index: int, plan: _Plan) -> None:
+    def _add_lone_plan(self, index: int, plan: Plan) -> None:
         self._plans[index] = plan
         if self._options.directory and plan.source is None:
-            self.flush()  # before the trial makes its folder, or a kill would leave one that no row owns
-        self._say_what_was_found()
-        self._say_changes([plan], lambda _: f"trial {index}, and any like it,")
-
-    def _comparisons(self) -> list[Comparison]:
-        return [chooser.comparison() for chooser in self._choosers]
-
-    def _next(self, key: str) -> Entry:
-        self._repeats[key] += 1
-        return key, self._repeats[key] - 1
-
-    def _key(self, index: int, value: Any, reading: Reading, digests: dict[int, Any] | None) -> str:
-        sweep = self._ledgers[0].store.sweep
-        return self._points.fingerprint(value, reading, digests) or _digest(f"{sweep.began} {index}")
-
-    def _wanted(self, index: int, entry: Entry, params: Any, given: Inputs, number: str = "") -> Wanted:
-        def describe() -> tuple[str, Parameters]:
-            ending = "-".join(filter(None, (number, entry[0][:8], str(entry[1] + 1) if entry[1] else "")))
-            return folder_name(params, ending, self._constants), self._packer.pack(params)
-
-        under_old_key = functools.partial(self._points.under_old_key, index, params, entry[1])
-        return Wanted(index, entry, given, describe, under_old_key)
+            self.flush()  # before the trial makes its folder
+        self._notices.found(self._planner.choosers)
+        self._notices.planned_alone(index, plan)
 
     def _enter(self, index: int, form: Form, params: Any, extras: Extras) -> None:
         plan, named = self._plans[index], self._inputs.named_by(params, extras.given)
@@ -207,53 +150,14 @@ class Recorded(Records):
             trial = ledger.trials[index] = OpenTrial(row, form, plan.given, named, extras.output_folder)
             self._entered[index].append(trial)
 
-    # Saying so
-
-    def _say_changes(self, plans: Sequence[_Plan], trials: Callable[[int], str]) -> None:
-        choices = [plan.decisive for plan in plans if plan.decisive.changes]
-        for say, is_kept in ((self._notices.rerun, False), (self._notices.kept, True)):
-            changes = [choice.changes for choice in choices if choice.is_kept == is_kept]
-            say(changes, trials(len(changes)))
-
-    def _say_what_was_found(self) -> None:
-        for chooser in self._choosers:
-            where = one_line(str(chooser.ledger.store.where.path))
-            if chooser.adopted_results and self._is_new("adopted"):
-                self._notice(
-                    f"{where} has {count(chooser.adopted_results, 'result')} from before isolate knew a result's "
-                    "inputs. Those are kept. Their code and values are checked from now on, but not data files."
-                )
-            if chooser.reread_results and self._is_new("reread"):
-                self._notice("The metrics have changed, and are read again from the logs of finished trials.")
-            for name in sorted(filter(self._is_new, chooser.unmatched)):
-                warn(
-                    f"The metric {name!r} matches no line of a trial's log, so it is missing from its value."
-                )
-            if chooser.passed_over and self._is_new("passed over"):
-                warn(
-                    f"{where}/{chooser.passed_over} is not in the record, so it is left as it is, and its trial "
-                    "starts afresh in a new folder. Others may too."
-                )
-
-    def _is_new(self, subject: str) -> bool:
-        is_new = subject not in self._said
-        self._said.add(subject)
-        return is_new
-
-    def _say_skipped(self, trials: str) -> None:
-        if self._options.directory:
-            self._notice(f"Skipped {trials}, already finished in {one_line(self._options.directory)}.")
-
-    # A trial's way
+    # From there on
 
     def skipped(self, trial: Trial, outcome: Outcome) -> None:
         plan, entered = self._plans.pop(trial.index), self._entered[trial.index]
-        source = plan.source or 0
-        for chooser, choice, own in zip(self._choosers, plan.choices, entered, strict=True):
+        choosers, source = self._planner.choosers, plan.source or 0
+        for chooser, choice, own in zip(choosers, plan.choices, entered, strict=True):
             if not choice.has_result:
-                chooser.copy_result(
-                    own.row, self._choosers[source], entered[source].row, outcome, trial.value
-                )
+                chooser.copy_result(own.row, choosers[source], entered[source].row, outcome, trial.value)
         self._skipped += 1
         self.forget(trial.index)
 
@@ -323,10 +227,4 @@ class Recorded(Records):
 
     def release(self, finished: bool) -> None:
         super().release(finished)
-        if self._skipped > self._announced:
-            self._announced = self._skipped
-            self._say_skipped(share(self._skipped, self._kind.total))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+        self._notices.skipped_in_all(self._skipped, self._kind.total)
