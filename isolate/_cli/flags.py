@@ -66,8 +66,9 @@ def pair(text: str) -> tuple[str, str]:
 
 def _value(name: str, text: str) -> Any:
     value: Any = None if name == "backend" and text.lower() == "none" else text
-    for number in (float, int) if name not in ("devices", "may_differ") else ():  # `--devices 1` is that GPU
-        with contextlib.suppress(ValueError):
-            value = number(text)
+    if name not in ("devices", "may_differ"):  # `--devices 1` is that GPU
+        for number in (float, int):
+            with contextlib.suppress(ValueError):
+                value = number(text)
     OPTIONS[name].check(name, value)
     return value

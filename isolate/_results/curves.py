@@ -133,7 +133,7 @@ def _points(
                 redone, at = redone + at - points[back].x, points[back].x
             del points[back:]
         points.append(_Point(at, value, progress, row))
-    return [point[:2] for point in points]
+    return [(point.x, point.y) for point in points]
 
 
 def _first_redone(points: list[_Point], progress: float, metrics: dict[str, Any]) -> int:

@@ -53,7 +53,10 @@ class Replays:
             call = "argument"
         else:
             call = "keywords" if isinstance(params, Mapping) else "arguments"
-        random = {} if seed is not None else self._random if random is None else random
+        if seed is not None:
+            random = {}
+        elif random is None:
+            random = self._random
         return Replay(call, seed, random, self._fixed, self._set_up, hash_seed=self._hash_seed)
 
 
@@ -67,11 +70,17 @@ def completed(
     number: int,
 ) -> Stored | None:
     """Add what the trial's last attempt was given."""
-    return (
-        (*replay[:5], attempt, failures, memory_limit, rank, world_size, number, replay.hash_seed)
-        if replay
-        else None
+    if replay is None:
+        return None
+    whole = replay._replace(
+        attempt=attempt,
+        failures=failures,
+        memory_limit=memory_limit,
+        rank=rank,
+        world_size=world_size,
+        number=number,
     )
+    return tuple(whole)
 
 
 def attach(trial: Any) -> None:

@@ -23,13 +23,18 @@ class Report(NamedTuple):
     metrics: dict[str, Any]
 
 
+class _Kept(NamedTuple):
+    turn: int
+    number: int
+
+
 @dataclass
 class _Series:
     """The reports with one set of names. Thinning them all as one could drop every validation score."""
 
     turns: int = 0
     stride: int = 1
-    kept: list[tuple[int, int]] = field(default_factory=list)  # the turn and number of each
+    kept: list[_Kept] = field(default_factory=list)
     size: int = 0
 
 
@@ -46,12 +51,12 @@ class ReportLog:
             self._keep(self._series_of(report.metrics), report)
         for series in self._series.values():
             if len(series.kept) > 2:
-                series.stride = series.kept[1][0] - series.kept[0][0]
+                series.stride = series.kept[1].turn - series.kept[0].turn
 
     def add(self, attempt: int, time: float, metrics: dict[str, Any]) -> None:
         series = self._series_of(metrics)
-        if series.kept and series.kept[-1][0] % series.stride:  # it was kept only for being the last
-            self._drop(series, series.kept.pop()[1])
+        if series.kept and series.kept[-1].turn % series.stride:  # it was kept only for being the last
+            self._drop(series, series.kept.pop().number)
         self._keep(series, Report(self.count, series.turns, attempt, time, metrics))
         while len(self.lines) > MOST_REPORTS or self._size > MOST_BYTES:
             by_size = self._size > MOST_BYTES
@@ -81,14 +86,14 @@ class ReportLog:
             line = json.dumps(report._replace(metrics={k: brief(v) for k, v in report.metrics.items()}))
         self.lines[report.number] = line
         self.count, series.turns = report.number + 1, report.turn + 1
-        series.kept.append((report.turn, report.number))
+        series.kept.append(_Kept(report.turn, report.number))
         series.size += len(line)
         self._size += len(line)
 
     def _halve(self, series: _Series) -> None:
         series.stride *= 2
         *earlier, last = series.kept
-        series.kept = [*(each for each in earlier if not each[0] % series.stride), last]
+        series.kept = [*(each for each in earlier if not each.turn % series.stride), last]
         for turn, number in earlier:
             if turn % series.stride:
                 self._drop(series, number)

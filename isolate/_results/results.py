@@ -104,7 +104,9 @@ class Trial(Generic[_T]):
 
     def __repr__(self) -> str:
         outcome = f"value={brief(self.value)}" if self.error is None else f"error={self.error!r}"
-        return f"<Trial {self.index} ({keywords(self.params)}) {outcome}{', outdated' * self.outdated}>"
+        if self.outdated:
+            outcome += ", outdated"
+        return f"<Trial {self.index} ({keywords(self.params)}) {outcome}>"
 
 
 def _state(trial: Trial) -> list[Any]:
@@ -178,7 +180,9 @@ class Results(list[_T]):
                 if len(text := super().__repr__()) <= _FULL_TEXT:
                     is_outdated = any(trial.outdated for trial in self.trials)
                     return f"{text} ({self._summary()})" if is_outdated else text
-        shown = [*map(brief, self[:5]), "...", *map(brief, self[-3:])] if self[10:] else map(brief, self)
+        shown = [brief(value) for value in self[:10]]
+        if len(self) > 10:
+            shown[5:] = ["...", *map(brief, self[-3:])]
         return f"[{', '.join(shown)}] ({self._summary()})"
 
     def _repr_html_(self) -> str:

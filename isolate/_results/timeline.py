@@ -49,7 +49,7 @@ def plot(trials: Sequence[Trial], ax: Any = None) -> Any:
         ax = pyplot.subplots(figsize=(9, min(1.2 + 0.3 * top, 12)), layout="constrained")[1]
     start = min(bar.began for _, bar in placed)
     length = max(max(bar.began + bar.seconds for _, bar in placed) - start, 1e-3)
-    unit, scale = ("seconds", 1) if length < 300 else ("minutes", 60) if length < 18000 else ("hours", 3600)
+    unit, scale = _unit_for(length)
     shapes: dict[str, list[Any]] = {kind: [] for kind in _STYLES}
     for y, bar in placed:
         left = (bar.began - start) / scale
@@ -68,6 +68,15 @@ def plot(trials: Sequence[Trial], ax: Any = None) -> Any:
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(_STYLES), frameon=False, borderaxespad=0)
     return ax
+
+
+def _unit_for(seconds: float) -> tuple[str, int]:
+    """Return the unit's name, and its length in seconds."""
+    if seconds < 300:
+        return "seconds", 1
+    if seconds < 18000:
+        return "minutes", 60
+    return "hours", 3600
 
 
 def _lanes(trials: Sequence[Trial]) -> dict[str, list[list[_Bar]]]:

@@ -1,8 +1,12 @@
 """The store's file: its one writer, and its readers.
 
-The file is in WAL mode, where no reader can hold up the writer. That mode shares the log's index in a mapped
-file, under locks. Where the file system refuses either, the writer keeps the index to itself, which its
-lease makes safe, and readers take a copy. So do readers on other machines.
+- The writer takes the lease (`lease.py`) before it opens the file, and releases it after it has closed it.
+- The file is in WAL mode, where no reader can hold up the writer. That mode shares the log's index in a mapped
+  file, under locks. Where the file system refuses either, the writer keeps the index to itself, which its
+  lease makes safe, and readers take a copy. So do readers on other machines.
+- A reader without locks checks afterwards that the file has not changed under it, and else reads again.
+- Only the writer migrates the file. A reader migrates a copy of its own.
+- A file that is damaged, of a newer format or another program's is left as it is.
 """
 
 from __future__ import annotations
@@ -28,6 +32,14 @@ TROUBLE = (sqlite3.Error, OSError, ValueError, LookupError, TypeError)  # from t
 _LOGS = ("-wal", "-journal")  # the second is from a resume file of format 1 or 2
 _TRIES = 10
 _T = TypeVar("_T")
+
+
+class _Marks(NamedTuple):
+    """What changes when a read without locks may have gone wrong."""
+
+    log_header: bytes | None
+    # The file's time, or 0 with a log: while its header stays, it has every page that the file has gained.
+    modified: int
 
 
 class Location(NamedTuple):
@@ -100,7 +112,8 @@ def writing(where: Location, notice: Callable[[str], None]) -> Iterator[tuple[sq
             where.file.parent.mkdir(parents=True, exist_ok=True)
             if migrations.has_old_writer(where.file):
                 raise InUse("an older version of isolate")
-            held.callback((lease := Lease(where.file, notice)).release)
+            lease = Lease(where.file, notice)
+            held.callback(lease.release)
             # An empty resume file is one that `mkstemp` has made.
             if not where.file.exists() or not (where.folder or where.file.stat().st_size):
                 _create(where)
@@ -208,11 +221,7 @@ def read(where: Location, query: Callable[[sqlite3.Connection], _T]) -> _T:
     raise IsolateError(f"The record {where.file} changes too fast to be read from this machine.")
 
 
-def _marks(file: Path) -> tuple[bytes | None, int]:
-    """Return what changes when a read without locks may have gone wrong.
-
-    While the log's header stays, the log still has every page that the file has gained.
-    """
+def _marks(file: Path) -> _Marks:
     try:
         with open(f"{file}-wal", "rb") as log:
             header = log.read(32)
@@ -221,7 +230,7 @@ def _marks(file: Path) -> tuple[bytes | None, int]:
     changed = file.stat().st_mtime_ns  # not opened: closing it would drop this process's locks on it
     if not os.access(file, os.R_OK):
         raise PermissionError(0, "Permission denied")
-    return header, 0 if header else changed
+    return _Marks(header, 0 if header else changed)
 
 
 def _can_share(file: Path) -> bool:

@@ -3,6 +3,8 @@
 - The writer makes a file beside the store that names its process, touches it every second, and removes it.
 - On the writer's machine, the process tells whether it is alive. Elsewhere, only the touches do.
 - A writer that was only suspended may so lose its lease. It asks `is_held` before each write.
+- To take over from a dead writer, a process writes its name, waits a moment, and has it if its name is still there.
+- A reader takes no lease and never waits for one.
 """
 
 from __future__ import annotations

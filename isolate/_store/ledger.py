@@ -1,7 +1,11 @@
 """The rows of a sweep's open trials in one store, and their folders, from entering to the end.
 
-The caller's thread enters a trial before the supervisor hears of it. From then on only the recorder's thread
-touches it: with the supervisor's events, and with what the caller posts about its value and its parameters.
+- The caller's thread enters a trial before the supervisor hears of it. From then on only the recorder's thread
+  touches it: with the supervisor's events, and with what the caller posts about its value and its parameters.
+- A row goes from "waiting" to "running" to "ok", "failed" or "cancelled". It is "waiting" again before a retry.
+- A waiting row keeps the ending that it had in `was`, and goes back to that if it never starts.
+- An attempt that we take back, as for its room, is dropped from the row.
+- An open trial and the store have the same row, so the recorder's thread changes it only through `_put`.
 """
 
 from __future__ import annotations

@@ -85,7 +85,8 @@ def _trial(stored: _Stored, rebuilder: Rebuilder, parameter: Callable[[str, Any]
 
 def _value(pickles: list[bytes], form: Form, shown: Any, rebuilder: Rebuilder) -> Any:
     if form == "ranks":
-        return list(
-            map(rebuilder.load, pickles, shown if isinstance(shown, list) else [shown] * len(pickles))
-        )
-    return rebuilder.load(pickles[0], [shown])[0] if form == "batch" else rebuilder.load(pickles[0], shown)
+        each_shown = shown if isinstance(shown, list) else [shown] * len(pickles)
+        return list(map(rebuilder.load, pickles, each_shown))
+    if form == "batch":
+        return rebuilder.load(pickles[0], [shown])[0]
+    return rebuilder.load(pickles[0], shown)

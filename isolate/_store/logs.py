@@ -105,8 +105,5 @@ def attempts_in(log: bytes) -> dict[int, bytes]:
 
 
 def _mark(attempt: int, what: str, at: float | None = None) -> bytes:
-    return (
-        f"=== {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))} attempt {attempt} {what} ===\n".encode(
-            errors="replace"
-        )
-    )
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+    return f"=== {when} attempt {attempt} {what} ===\n".encode(errors="replace")

@@ -74,39 +74,45 @@ class Parameters(NamedTuple):
     pickles: dict[str, bytes]
 
 
+class _Packed(NamedTuple):
+    shown: Any  # as JSON can hold it
+    digest: str | None  # of its pickle; None if JSON holds it exactly, or if it cannot be pickled
+
+
 class ParameterPacker:
     """Each value has a pickle of its own, so that one that no longer loads costs only itself."""
 
     def __init__(self, backends: Sequence[Backend], constants: Mapping[str, Any]) -> None:
         self._backends = backends
-        self._constants = {id(value) for value in constants.values()}
-        self._known: dict[int, tuple[Any, Any, str | None]] = {}
+        self._constants = {id(value): value for value in constants.values()}  # held, so that the ids stay
+        self._known: dict[int, _Packed] = {}  # by the id of a constant
 
     def pack(self, point: Any) -> Parameters:
         pickles: dict[str, bytes] = {}
         if type(point) is dict and all(type(name) is str for name in point):
             each = {name: self._pack(value, pickles) for name, value in point.items()}
-            shown = {name: form for name, (form, _) in each.items()}
-            exact: Any = {name: digest for name, (_, digest) in each.items() if digest}
+            shown = {name: packed.shown for name, packed in each.items()}
+            exact: Any = {name: packed.digest for name, packed in each.items() if packed.digest}
         else:
             shown, exact = self._pack(point, pickles)
         return Parameters(json.dumps(shown), json.dumps(exact or None), pickles)
 
-    def _pack(self, value: Any, pickles: dict[str, bytes]) -> tuple[Any, str | None]:
+    def _pack(self, value: Any, pickles: dict[str, bytes]) -> _Packed:
         if id(value) in self._known:
-            return self._known[id(value)][1:]
+            return self._known[id(value)]
         simplifier, digest = _Simplifier(), None
         shown = simplifier.run(value)
         if not simplifier.exact:
             with contextlib.suppress(Exception):  # then its text has to do
-                _ByName(file := pickling.Limited(LARGEST_PARAMETER), self._backends, returning=True).dump(
-                    value
-                )
-                digest = hashlib.sha256(data := file.getvalue()).hexdigest()
+                file = pickling.Limited(LARGEST_PARAMETER)
+                _ByName(file, self._backends, returning=True).dump(value)
+                data = file.getvalue()
+                digest = hashlib.sha256(data).hexdigest()
                 pickles[digest] = data
+        packed = _Packed(shown, digest)
         if id(value) in self._constants:
-            self._known[id(value)] = value, shown, digest
-        return shown, digest
+            self._known[id(value)] = packed
+        return packed
 
 
 class _ByName(pickling.Pickler):

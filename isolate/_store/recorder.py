@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from isolate._engine.events import Printed, Recorded
-from isolate._text import MIB, count
+from isolate._text import MIB, Once, count
 from isolate._workers.protocol import Notice
 
 from .ledger import Ledger
@@ -43,7 +43,7 @@ class Recorder:
         self._running = threading.Lock()
         self._running.acquire()
         self._posted = self._written = 0  # bytes of output; each is changed by one thread only
-        self._said: set[object] = set()
+        self._warnings = Once()
         self._thread = threading.Thread(target=self._run, name="isolate-recorder", daemon=True)
         self._thread.start()
 
@@ -138,6 +138,5 @@ class Recorder:
             self._warn(f"The sweep goes on, but its record may be incomplete: {error!r}.", topic=Exception)
 
     def _warn(self, text: str, topic: object = None) -> None:
-        if (topic or text) not in self._said:
-            self._said.add(topic or text)
+        if self._warnings.is_new(topic or text):
             self.notices.append(Notice(text, warning=True))

@@ -118,12 +118,11 @@ def error_of(failure: Failure | None) -> str:
 
 def ended(row: TrialRow, outcome: Outcome, form: Form) -> TrialRow:
     failure = outcome.failure
-    state = "ok" if not failure else "cancelled" if failure.kind is TrialCancelled else "failed"
     facts = {"peak_memory": outcome.peak, "where": outcome.where, "replay": outcome.replay, "form": form}
     if row.folder is None:
         facts["directory"] = outcome.directory
     return row._replace(
-        state=state,
+        state=_state_after(failure),
         was=None,
         pruned=outcome.pruned,
         seed=seed_in(outcome.replay),
@@ -133,6 +132,12 @@ def ended(row: TrialRow, outcome: Outcome, form: Form) -> TrialRow:
         attempts=attempts_text(outcome.history),
         facts=json.dumps(facts),
     )
+
+
+def _state_after(failure: Failure | None) -> str:
+    if failure is None:
+        return "ok"
+    return "cancelled" if failure.kind is TrialCancelled else "failed"
 
 
 def pickles_of(outcome: Outcome) -> dict[int, bytes]:
@@ -145,7 +150,8 @@ def abandoned(row: TrialRow, at: float, why: str = "") -> TrialRow:
     """Return an unfinished row as it stands once its sweep has ended, at the time `at`."""
     if row.state == "waiting" and row.was:
         return row._replace(state=row.was, was=None)
-    why = why or ("was never started" if row.state == "waiting" else "was running when its sweep was killed")
+    if not why:
+        why = "was never started" if row.state == "waiting" else "was running when its sweep was killed"
     return cut_short(row, at, why)._replace(state="cancelled")
 
 
@@ -177,16 +183,16 @@ def outcome_from(row: TrialRow, index: int, pickles: Mapping[int, bytes], report
     elif 0 not in pickles:
         raise LookupError(f"the value of trial {row.position} is missing")
     return Outcome(
-        index,
-        [] if failure else list(pickles.values()),
-        failure,
-        row.history,
-        facts.get("peak_memory"),
-        json.loads(row.metrics),
-        facts.get("where", ""),
-        facts.get("replay"),
-        reports,
-        facts.get("directory"),
+        trial=index,
+        values=[] if failure else list(pickles.values()),
+        failure=failure,
+        history=row.history,
+        peak=facts.get("peak_memory"),
+        metrics=json.loads(row.metrics),
+        where=facts.get("where", ""),
+        replay=facts.get("replay"),
+        reports=reports,
+        directory=facts.get("directory"),
         pruned=bool(row.pruned),
         outdated=bool(row.outdated),
     )

@@ -39,7 +39,7 @@ def look(
 
     def read(db: sqlite3.Connection) -> _T:
         latest = db.execute("SELECT * FROM sweeps ORDER BY number DESC LIMIT 1").fetchone()
-        sweep = SweepRow(*latest) if latest else SweepRow(0, '""', "", 0, None, now, now, "running")
+        sweep = SweepRow(*latest) if latest else _no_sweep_yet(now)
         # Asked before and after, since a sweep may begin or end in between.
         if sweep.state == "running" and not (was_in_use or where.is_in_use()):
             sweep = sweep._replace(state="interrupted")
@@ -55,6 +55,10 @@ def look(
         return query(Snapshot(where, sweep, trials), db)
 
     return database.read(where, read)
+
+
+def _no_sweep_yet(now: float) -> SweepRow:
+    return SweepRow(number=0, name='""', host="", pid=0, total=None, began=now, written=now, state="running")
 
 
 def _replaced(db: sqlite3.Connection, sweep: SweepRow) -> set[int]:

@@ -1,6 +1,11 @@
-"""The store of a running sweep. A change stays in memory until it is saved, so a full disk only delays it.
+"""The store of a running sweep.
 
-Any thread but the supervisor's may read it and put changes. Only the recorder's thread saves them.
+- A change stays in memory until it is saved, so a full disk only delays it. Reading gives a row as it was last
+  put, but a query's condition sees only what is saved.
+- Any thread but the supervisor's may read it and put changes. Only the recorder's thread saves them.
+- A row is saved in one transaction with its pickles, its reports and the inputs that it refers to.
+- Trouble in reading raises. Trouble in saving is returned as a warning, and the next save tries again.
+- Nothing is saved once the lease is lost or the file is replaced: it may be another sweep's by then.
 """
 
 from __future__ import annotations
@@ -50,17 +55,20 @@ class Store:
         self._lock = threading.RLock()
         self._changes: dict[int, _Change] = {}  # by the row's id
         self._new_inputs: dict[str, str] = {}
-        self._last_inputs: tuple[Inputs | None, str] = None, ""
+        self._last_inputs: Inputs | None = None
+        self._last_digest = ""
         self._new_outputs: dict[str, Output] = {}
         self._names: set[str] = set()  # of the folders of rows that are not saved yet
         self._saved_reports: dict[int, set[int]] = {}  # of running trials
         self._next_try = 0.0
         self._closed = False
+        if total is not None and total >= 1 << 63:  # more than SQLite's integers hold
+            total = None
         self.inputs = functools.lru_cache(maxsize=256)(self._read_inputs)
         with contextlib.ExitStack() as held:
             self._db, self._lease = held.enter_context(database.writing(where, notice))
             with self._reading(), self._transaction():
-                self._begin(name, total if (total or 0) < 1 << 63 else None)
+                self._begin(name, total)
             self._db.execute("PRAGMA busy_timeout = 20")
             self._file = where.file.stat()
             self._held = held.pop_all()
@@ -85,8 +93,17 @@ class Store:
             json.loads(name): Output(*rest) for name, *rest in db.execute("SELECT * FROM outputs")
         }
         self._last_id: int = db.execute("SELECT coalesce(max(id), 0) FROM trials").fetchone()[0]
-        host, now = socket.gethostname(), time.time()
-        self.sweep = SweepRow(number + 1, json.dumps(name), host, os.getpid(), total, now, now, "running")
+        now = time.time()
+        self.sweep = SweepRow(
+            number=number + 1,
+            name=json.dumps(name),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            total=total,
+            began=now,
+            written=now,
+            state="running",
+        )
         db.execute("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.sweep)
 
     def _drop_unused_inputs(self) -> None:
@@ -118,9 +135,8 @@ class Store:
     def rows(self, condition: str, *values: Any) -> list[TrialRow]:
         """Return the saved rows that meet the condition, each as it is now."""
         with self._lock, self._reading() as db:
-            saved = map(
-                TrialRow._make, db.execute(f"SELECT * FROM trials WHERE {condition}", values).fetchall()
-            )
+            found = db.execute(f"SELECT * FROM trials WHERE {condition}", values).fetchall()
+            saved = map(TrialRow._make, found)
             return [change.row if (change := self._changes.get(row.id)) else row for row in saved]
 
     def row(self, number: int) -> TrialRow:
@@ -154,11 +170,8 @@ class Store:
 
     def ended(self, sweep: int) -> float:
         with self._lock, self._reading() as db:
-            return float(
-                db.execute(
-                    "SELECT coalesce(max(written), 0) FROM sweeps WHERE number<=?", [sweep]
-                ).fetchone()[0]
-            )
+            query = "SELECT coalesce(max(written), 0) FROM sweeps WHERE number<=?"
+            return float(db.execute(query, [sweep]).fetchone()[0])
 
     def has_folder(self, name: str) -> bool:
         with self._lock:
@@ -174,7 +187,8 @@ class Store:
                 return self._last_id, None
             free, number = name, 1
             while self.has_folder(free) or os.path.lexists(self.where.folder / free):
-                free = f"{name}_{(number := number + 1)}"
+                number += 1
+                free = f"{name}_{number}"
             self._names.add(free.lower())
             return self._last_id, free
 
@@ -189,18 +203,20 @@ class Store:
             change = self._changes.setdefault(row.id, _Change(row))
             change.row = row
             change.parameters.update(parameters or {})
-            change.pickles = change.pickles if pickles is None else pickles
-            change.reports = change.reports if reports is None else reports
+            if pickles is not None:
+                change.pickles = pickles
+            if reports is not None:
+                change.reports = reports
 
     def put_inputs(self, inputs: Inputs) -> str:
         """Return the digest by which a row refers to them. Most trials share theirs."""
         with self._lock:
-            if inputs != self._last_inputs[0]:
+            if inputs != self._last_inputs:
                 text = json.dumps(inputs, sort_keys=True)
                 digest = hashlib.sha256(text.encode()).hexdigest()[:32]
                 self._new_inputs[digest] = text
-                self._last_inputs = dict(inputs), digest
-            return self._last_inputs[1]
+                self._last_inputs, self._last_digest = dict(inputs), digest
+            return self._last_digest
 
     def put_output(self, name: str, output: Output) -> None:
         with self._lock:
@@ -293,10 +309,10 @@ class Store:
     def _failed(self, error: Exception, began: float) -> str:
         with contextlib.suppress(sqlite3.Error):
             if isinstance(error, sqlite3.Error):  # then the lease is still ours
-                self._db.execute(
-                    "PRAGMA wal_checkpoint(TRUNCATE)"
-                )  # gives back the room that the attempt took
-        self._next_try = (now := time.monotonic()) + 10 * (now - began)
+                # This gives back the room that the attempt took.
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        now = time.monotonic()
+        self._next_try = now + 10 * (now - began)  # so that failing takes a small share of the time
         return (
             f"The record in {self.where.path} could not be written ({error}). The sweep goes on, and keeps "
             "trying; what is still unsaved at the end will run again in the next call."

@@ -15,13 +15,14 @@ def trial_of(outcome: Outcome, params: Any, value: Any, log: str | None, shown: 
     """`shown` are the parameters in the order for an error's text."""
     error = error_text.error_for(outcome, params, log, shown) if outcome.failure else None
     folder = Path(outcome.directory) if outcome.directory and os.path.isdir(outcome.directory) else None
-    facts = outcome.peak, outcome.metrics or {}, outcome.history
     return Trial(
-        outcome.trial,
-        params,
-        value,
-        error,
-        *facts,
+        index=outcome.trial,
+        params=params,
+        value=value,
+        error=error,
+        peak_memory=outcome.peak,
+        metrics=outcome.metrics or {},
+        history=outcome.history,
         directory=folder,
         pruned=outcome.pruned,
         replay=outcome.replay,

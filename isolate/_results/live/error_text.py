@@ -15,7 +15,7 @@ from isolate._text import count, duration, indent, keywords, printable, shorten
 
 from .failure_sites import THREAD, place_of, with_cells
 
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _GUESSES = (
     (
         r"rendezvous\.py|in init_process_group|in _create_c10d_store|in _store_based_barrier",
@@ -45,7 +45,8 @@ def error_for(outcome: Outcome, params: Any, log: str | None, shown: Any = None)
     heading = title(outcome.trial, params if shown is None else shown)
     lines = [f"{heading} {printable(failure.cause)}", *_whereabouts(outcome)]
     lines += details(failure)
-    lines += [f"Full output: {log}"] if log and failure.kind is not TrialCancelled else []
+    if log and failure.kind is not TrialCancelled:
+        lines.append(f"Full output: {log}")
     error = failure.kind("\n".join(lines), outcome.trial, params, summary(failure))
     error.raised_by_function, error.place = failure.raised_by_function, place_of(failure)
     if failure.code is not None:
@@ -62,7 +63,8 @@ def _whereabouts(outcome: Outcome) -> list[str]:
     # The number is CUDA's, as the caller sees it; only the UUID is sure to match nvidia-smi.
     uuids = f" ({', '.join(last.gpus)})" if last.gpus else ""
     subject = f"The last of {count(attempts, 'attempt')}" if attempts > 1 else "It"
-    return [f"{subject} ran{f' for {duration(last.seconds)}' if last.seconds else ''} on {where}{uuids}."]
+    how_long = f" for {duration(last.seconds)}" if last.seconds else ""
+    return [f"{subject} ran{how_long} on {where}{uuids}."]
 
 
 def title(trial: int, params: Any) -> str:
@@ -99,24 +101,31 @@ def _stack_report(by_rank: tuple[str, ...], guess: bool) -> list[str]:
     shown: list[str] = []
     ranks: list[list[list[str]]] = [[] for _ in by_rank]  # the innermost frames of each rank's threads
     for rank, (stacks, threads) in enumerate(zip(by_rank, ranks, strict=True)):
-        shown += [f"Rank {rank}:"] if len(by_rank) > 1 and any(by_rank) else []
+        if len(by_rank) > 1 and any(by_rank):
+            shown.append(f"Rank {rank}:")
         for line in _main_thread_first(printable(stacks)).splitlines():
             if not (frame := _FRAME.fullmatch(line)):
                 if line.startswith(("Thread ", "Current thread ", "Stack (")):
                     threads.append([])
-                shown += [] if line.startswith("Extension modules:") else [line]
-            elif not frame[1].startswith(PACKAGE_FOLDER) and (frame[1], frame[3]) != ("<string>", "<module>"):
-                source = linecache.getline(frame[1], int(frame[2])).strip()
+                if not line.startswith("Extension modules:"):
+                    shown.append(line)
+            elif not _is_ours(frame):
+                source = linecache.getline(frame["file"], int(frame["line"])).strip()
                 shown += [line, f"    {source}"] if source else [line]
                 if threads and len(thread := threads[-1]) < 5:
                     # Every wait in threading.py acquires a lock, which says nothing about the user's locks.
-                    bare = thread or os.path.basename(frame[1]) == "threading.py"
+                    bare = thread or os.path.basename(frame["file"]) == "threading.py"
                     thread.append(line if bare else f"{line}\n{source}")
     if not any(ranks):
         return [line for line in shown if line] or ["Its stack could not be read."]
     cause = next(filter(None, map(_guess, ranks)), None) if guess else None
     lines = [f"Likely cause (a guess): {cause}"] if cause else []
     return [*lines, "Stack of every thread:", indent(with_cells("\n".join(shown)))]
+
+
+def _is_ours(frame: re.Match[str]) -> bool:
+    is_entry = frame["file"] == "<string>" and frame["function"] == "<module>"
+    return is_entry or frame["file"].startswith(PACKAGE_FOLDER)
 
 
 def _main_thread_first(stacks: str) -> str:

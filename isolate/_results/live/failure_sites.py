@@ -13,24 +13,28 @@ from isolate._system import ipython, origins
 from isolate._text import one_line, shorten
 
 # Only a traceback has the second comma, and only one of an exception group has the bar.
-_FRAME = re.compile(r'^([ |]+)File "(.*)", line (\d+)(?:,? in (.*))?$', re.MULTILINE)
+_FRAME = re.compile(
+    r'^(?P<indent>[ |]+)File "(?P<file>.*)", line (?P<line>\d+)(?:,? in (?P<function>.*))?$', re.MULTILINE
+)
 _AWAITING_THREAD = re.compile(r'concurrent.futures.|threading\.py", line \d+ in join')
 THREAD = re.compile(r"^(?=Thread |Current thread |Stack \()", re.MULTILINE)
 
 
 def place_of(failure: Failure) -> str:
     """Return the innermost line of the user's own, with its code. Failing that, a library's."""
-    frames = [frame for frame in _frames(failure) if not _is_ours(frame[2])]
+    frames = [frame for frame in _frames(failure) if not _is_ours(frame["file"])]
     if not frames:
         return ""
-    frame = next((frame for frame in frames if is_users(frame[2])), frames[0])
-    _, file, line, function = frame.groups()
+    frame = next((frame for frame in frames if is_users(frame["file"])), frames[0])
+    indent, file, line, function = frame.group("indent", "file", "line", "function")
     following = frame.string[frame.end() + 1 :].partition("\n")[0]
     if _traceback(failure):  # it has the text that ran, which may have been edited since
-        code = following.removeprefix(frame[1]) if following.startswith(f"{frame[1]}  ") else ""
+        code = following.removeprefix(indent) if following.startswith(f"{indent}  ") else ""
     else:
         code = linecache.getline(file, int(line))
-    place = f"{ipython.cell_name(file) or _short(file)}, line {line}{f', in {function}' if function else ''}"
+    place = f"{ipython.cell_name(file) or _short(file)}, line {line}"
+    if function:
+        place += f", in {function}"
     return one_line(f"{place}: {shorten(code.strip(), 100)}" if code.strip() else place)
 
 
@@ -38,8 +42,9 @@ def with_cells(text: str) -> str:
     """Name a notebook's cells as IPython does."""
 
     def named(frame: re.Match[str]) -> str:
-        cell = ipython.cell_name(frame[2])
-        return frame[0].replace(f'File "{frame[2]}"', cell) if cell else frame[0]
+        file = frame["file"]
+        cell = ipython.cell_name(file)
+        return frame[0].replace(f'File "{file}"', cell) if cell else frame[0]
 
     return _FRAME.sub(named, text)
 

@@ -58,7 +58,8 @@ def view_of(
     if status.waiting and not running:
         parts.append("waiting for room on a GPU")
     elif (left := tally.seconds_left(total, running, now)) is not None:
-        parts.append(f"about {duration(left) if left >= 10 else f'{max(left, 1):.0f} s'} left")
+        roughly = duration(left) if left >= 10 else f"{max(left, 1):.0f} s"
+        parts.append(f"about {roughly} left")
     else:
         parts.append(f"{duration(now - tally.opened)} so far")
     groups = _groups(status, running)
@@ -72,7 +73,9 @@ def view_of(
     for device, runs in groups:
         shown = runs[:each]
         trials = [_trial_line(run, now, params.get(run.trial, {}), bars(run.trial), roomy) for run in shown]
-        more = _activity(runs[each:], "more " if shown else "") if runs[each:] else ""
+        more = ""
+        if unlisted := runs[each:]:
+            more = _activity(unlisted, "more " if shown else "")
         devices.append(device._replace(note=", ".join(filter(None, (device.note, more))), trials=trials))
     if hidden:
         devices.append(DeviceLine(f"and {len(hidden)} more", None, "", []))
