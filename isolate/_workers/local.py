@@ -7,7 +7,7 @@ import os
 import selectors
 import shutil
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from isolate._gpu.gpus import Gpus
 from isolate._system import conventions, is_portable, pipes, processes, resources, stacks, tree
@@ -16,14 +16,12 @@ from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.messages import Job, Setup
 
 from . import template_handle, variables
+from .fork_launcher import ForkLauncher
 from .next_workers import Emit, NextWorkers
+from .pool_policy import Launcher, PoolPolicy
 from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
 from .template_handle import TemplateKey
-from .template_pool import TemplatePool
 from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
-
-if TYPE_CHECKING:
-    from .spawn_pool import SpawnPool
 
 _GPU_INTERVAL = 0.5
 _CPU_INTERVAL = 5.0
@@ -32,12 +30,12 @@ _WORKER_FILES = 7  # descriptors while one starts
 _SPARE_FILES = 16  # left to the caller, on top of a log for each trial
 
 
-def _starter() -> type[TemplatePool | SpawnPool]:
+def _launcher(policy: PoolPolicy, selector: selectors.BaseSelector) -> Launcher:
     if not is_portable():
-        return TemplatePool
-    from .spawn_pool import SpawnPool  # Linux has no need to import `multiprocess`
+        return ForkLauncher(policy, selector)
+    from .spawn_launcher import SpawnLauncher  # Linux has no need to import `multiprocess`
 
-    return SpawnPool
+    return SpawnLauncher(policy, selector)
 
 
 class LocalNode:
@@ -67,7 +65,7 @@ class LocalNode:
         self._inspections: dict[int, float] = {}
         self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
         self._selector = pipes.Selector()
-        self._starter = _starter()(job, self._selector, self._emit)
+        self._launcher = _launcher(PoolPolicy(job, self._emit), self._selector)
         self._next = NextWorkers(self._gpus, self._fork_ahead, self._emit)
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
@@ -106,12 +104,12 @@ class LocalNode:
         shared = (placement.run, key, self._selector, self._emit)
         self._slots[slot] = [WorkerHandle(slot, setup, *shared) for setup in setups]
         for worker in self._slots[slot]:
-            self._starter.start(worker)
+            self._launcher.start(worker)
 
     def _fork_ahead(self, number: int, like: Placement, emit: Emit) -> WorkerHandle:
         key = self._template_key(like)[0]
         worker = WorkerHandle(number, self._setups(like)[0], None, key, self._selector, emit)
-        self._starter.start(worker)
+        self._launcher.start(worker)
         return worker
 
     def _setups(self, placement: Placement) -> list[Setup]:
@@ -171,7 +169,7 @@ class LocalNode:
             self._slots[slot][rank].send(message)
 
     def open_next(self, slot: int) -> None:
-        self._starter.prepare(self._slots.get(slot, ()))
+        self._launcher.prepare(self._slots.get(slot, ()))
         self._next.allow(slot)
 
     def inspect(self, slot: int) -> None:
@@ -199,7 +197,7 @@ class LocalNode:
         return events
 
     def _tick(self, now: float) -> None:
-        self._starter.tick(now)
+        self._launcher.tick(now)
         self._next.tick(now)
         for slot, due in list(self._inspections.items()):
             if now >= due:
@@ -244,7 +242,7 @@ class LocalNode:
             for worker in self._workers():
                 worker.press(now, grace=0.4)
             self.poll(_PACE / 2)
-        self._starter.close()  # a keeper that still has workers is ended with them
+        self._launcher.close()  # a keeper that still has workers is ended with them
         for worker in self._workers():
             worker.gone(None)
         self._gpus.close()

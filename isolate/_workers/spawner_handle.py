@@ -14,7 +14,6 @@ from isolate._workers.wire.blob import Descriptor, memory_file
 from isolate._workers.wire.pipes import Pair, ParentEnd, connect, start
 
 from .template_handle import TemplateKey, interpreter
-from .unfit_modules import UnfitModules
 from .wire import messages, orders
 from .worker_handle import WorkerHandle
 
@@ -25,7 +24,6 @@ class Spare:
 
     spawner: SpawnerHandle
     order: orders.Preload
-    unfit: UnfitModules
     pair: Pair
     pid: int | None = None
     channel: ParentEnd | None = None  # once there is a pid
@@ -52,11 +50,11 @@ class SpawnerHandle:
             stderr=self._output.fd,
         )
 
-    def spawn(self, order: orders.Preload, unfit: UnfitModules) -> Spare:
+    def spawn(self, order: orders.Preload) -> Spare:
         ours, theirs = connect()
         with contextlib.closing(theirs):
             connections = [Descriptor(pipes.file_of(connection)) for connection in theirs]
-        spare = self.pending[request := next(self._requests)] = Spare(self, order, unfit, ours)
+        spare = self.pending[request := next(self._requests)] = Spare(self, order, ours)
         self.channel.send(orders.Spawn(request, connections))
         return spare
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from isolate._system.origins import is_ours
-from isolate._text import duration
-from isolate._workers.wire.messages import Setup
+from isolate._text import Once, duration
 from isolate._workers.wire.orders import Unfit, is_within
 
-from .learned_imports import learned_for, package
+from .learned_imports import package
 from .template_handle import TemplateKey
 
 _SLOW = 0.2  # seconds
@@ -19,7 +17,7 @@ class UnfitModules:
     def __init__(self) -> None:
         self.fit: set[str] = set()
         self._unfit: set[str] = set()
-        self._said: set[str] = set()  # reasons
+        self._reasons = Once()
 
     def without(self, modules: Iterable[str]) -> list[str]:
         """Return the other modules, each after its package: if that is unfit, all of it is."""
@@ -33,9 +31,8 @@ class UnfitModules:
     def notice(self, unfit: Unfit) -> str | None:
         """Return what to tell the user, once for each reason: many modules may import the one at fault."""
         name = unfit.module.replace(":", ".")
-        if not unfit.reason or unfit.seconds < _SLOW or unfit.reason in self._said:
+        if not unfit.reason or unfit.seconds < _SLOW or not self._reasons.is_new(unfit.reason):
             return None
-        self._said.add(unfit.reason)
         return (
             f"{name} cannot be preloaded, because importing it {unfit.reason}. Each trial imports it anew, which "
             f"takes up to {duration(unfit.seconds)}. With reuse=True that happens once for each slot."
@@ -48,10 +45,3 @@ _known: dict[tuple[object, ...], UnfitModules] = {}
 def unfit_for(key: TemplateKey, variables: Iterable[str]) -> UnfitModules:
     """The answer depends on the variables that libraries read, and nothing starts CUDA where there is no GPU."""
     return _known.setdefault((key.gpus > 0, key.installed, *map(key.env.get, variables)), UnfitModules())
-
-
-def to_preload(setup: Setup, key: TemplateKey) -> list[str]:
-    modules, job = list(learned_for(setup.imports).modules), setup.job
-    if setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
-        modules = [name for name in modules if package(name) in job.frameworks or is_ours(name)]
-    return unfit_for(key, job.import_variables).without(modules)

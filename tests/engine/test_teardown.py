@@ -328,7 +328,7 @@ def test_an_import_does_not_outlive_the_caller(script, slow_import, victims, num
 @pytest.mark.usefixtures("both_ways")
 def test_a_template_that_hangs_in_an_import_is_replaced(script, slow_import):
     run = script(
-        override("_node.template_pool", SILENCE_LIMIT=3) + IMPORTING,
+        override("_workers.pool_policy", SILENCE_LIMIT=3) + IMPORTING,
         env=slow_import[0],
     )
     assert run.finish() == [[[0, 1, 2, 3], [1] * 4]]
@@ -362,7 +362,7 @@ def test_a_process_that_cannot_be_killed_costs_only_its_slot(
 ):
     run = script(
         with_tree(f"""
-        {override("_node.worker_handle", KILL_LIMIT=2)}
+        {override("_workers.worker_handle", KILL_LIMIT=2)}
 
         def trial(index):
             if index == 0:

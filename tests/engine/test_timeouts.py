@@ -123,7 +123,7 @@ def test_the_queue_and_the_initializer_do_not_count_towards_the_timeout(script):
 
 def test_a_timeout_ends_a_hung_initializer(script):
     [text] = script(f"""
-        {override("_supervisor.deadlines", _FIRST_START=1.5)}
+        {override("_engine.deadlines", _FIRST_START=1.5)}
         def never_ready(): time.sleep(600)
         tell(str(isolate.map(abs, [1], initializer=never_ready, trial_timeout=1, on_error="keep")[0]))
     """).finish()
@@ -131,8 +131,8 @@ def test_a_timeout_ends_a_hung_initializer(script):
 
 
 SHORT_MINUTE = f"""
-        {override("_supervisor.deadlines", IDLE_AFTER=1.0)}
-        {override("_node.local", _CPU_INTERVAL=0.5)}
+        {override("_engine.deadlines", IDLE_AFTER=1.0)}
+        {override("_workers.local", _CPU_INTERVAL=0.5)}
 """
 
 
@@ -210,7 +210,7 @@ def test_time_that_the_caller_was_suspended_runs_down_no_limit(script, tmp_path,
 
 def test_an_override_of_a_name_that_is_gone_fails():
     with pytest.raises(AttributeError):
-        exec(override("_node.local", _NO_SUCH_LIMIT=1))
+        exec(override("_workers.local", _NO_SUCH_LIMIT=1))
 
 
 def test_a_warning_without_a_stack_says_so():

@@ -6,27 +6,41 @@ import contextlib
 import gc
 import io
 import os
+import random
 import signal
 import socket
 import stat
 import sys
 import time
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from isolate._gpu.driver import has_started_cuda
 from isolate._system import origins, processes, tree
+
+from . import patches
+from .preloading import ImportCheck
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
 
-class Baseline:
-    """This process before an import. `own_threads` are native ids that the import is not blamed for."""
+class ForkCheck(ImportCheck):
+    """Compares this process after an import with what it is now.
 
-    def __init__(self, own_threads: Collection[int], frameworks: Collection[str]) -> None:
+    `own_threads` are native ids that the import is not blamed for. `unseeded` gains the generators
+    that it makes without a seed, which each fork must seed anew.
+    """
+
+    def __init__(
+        self,
+        own_threads: Collection[int],
+        frameworks: Collection[str],
+        unseeded: weakref.WeakSet[random.Random],
+    ) -> None:
+        self._unseeded = unseeded
         self._threads = {os.getpid(), *own_threads}
         self._frameworks = frameworks
         self._files = _open_files()
@@ -35,7 +49,12 @@ class Baseline:
         self._folders: list[tuple[str, str, bool]] = []  # who made each, and whether it is a temporary one
         self._hooked: set[str] = set()  # packages with an exit hook
 
-    def note(self, kind: str, path: Any) -> None:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with patches.noting_unseeded(self._unseeded), patches.noting_calls(self._note):
+            yield
+
+    def _note(self, kind: str, path: Any) -> None:
         frame: Any = sys._getframe(2)
         temporary = frame.f_globals.get("__name__") == "tempfile"
         while frame and not origins.is_third_party(frame.f_globals.get("__name__") or "builtins"):
@@ -47,9 +66,8 @@ class Baseline:
             self._folders.append((author, os.fsdecode(path), temporary))
 
     def problem(self) -> str:
-        """Return what the import did, in words; nothing if forks are safe."""
-        if has_started_cuda():
-            return "starts CUDA"
+        if problem := super().problem():
+            return problem
         if any(signal.getitimer(timer)[0] for timer in _TIMERS):
             return "sets a timer"
         if signal.getsignal(signal.SIGCHLD) is not self._on_child_exit:  # how a template hears of its workers

@@ -1,101 +1,89 @@
-"""A template's imports. One that forks could not bear is reported, and left to the workers."""
+"""Importing for a trial that is yet to come, in a template or in a spawned worker.
+
+- Each import is announced first, so that the caller knows which one a crash or a hang belongs to.
+- An import is unfit if it raises, loads the user's own code or fails its `ImportCheck`: it must wait
+  for the trial's GPU, cap and files. It is reported and left to the workers.
+- An import cannot be undone, so the process that made an unfit one must exit.
+"""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import os
-import random
-import signal
 import sys
 import time
-import weakref
-from collections.abc import Collection
+from collections.abc import Callable
 
+from isolate._gpu.driver import has_started_cuda
 from isolate._system import origins
 from isolate._workers.wire import orders
-from isolate._workers.wire.channel import Channel
 
-from . import hugepages, patches
 from .environment import assign
-from .fork_safety import Baseline
 from .imports import import_if_installed
-from .reaper import Reaper
 
-_REPORTED = 3  # a rehearsal's exit code
+
+class ImportCheck:
+    """What no import may do before there is a trial."""
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def problem(self) -> str:
+        """Return what the import did, to complete "importing it ..."; nothing if it is fit."""
+        return "starts CUDA" if has_started_cuda() else ""
 
 
 class Preloader:
-    def __init__(self, channel: Channel, reaper: Reaper) -> None:
+    def __init__(self, send: Callable[[object], None]) -> None:
         self.brought: dict[str, set[str]] = {}  # the packages that came with each preloaded one
-        self.unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
-        self._channel = channel
-        self._reaper = reaper
+        self._send = send
         self._environment = dict(os.environ)
-        self._refused: list[str] = []
+        self._refused: list[str] = []  # found unfit without harm to this process
 
     def load(self, order: orders.Preload) -> bool:
-        """Import the modules. Return False if one of them left this process unfit to fork."""
+        """Import the modules. Return False if one of them has spoilt this process."""
         assign(order.visibility)
         gc.disable()  # imports make few cycles, and collecting meanwhile takes a fifth of their time
-        with hugepages.gathering() as threads:
-            for name in order.modules:
-                if any(orders.is_within(name, bad) for bad in self._refused):
-                    continue
-                self._channel.send(orders.Importing(name, {}))
-                if name in order.doubtful and not self._rehearse(name, order.frameworks):
-                    self._refused.append(name)
-                elif not self._import(name, Baseline(threads, order.frameworks), is_rehearsal=False):
-                    return False
-                self._reaper.listen()
-                self._reaper.reap()
+        if not self._load_all(order):
+            return False
         gc.enable()
-        settle()
+        self.settle()
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
-        self._channel.send(orders.Importing(None, changed))
+        self._send(orders.Importing(None, changed))
         return True
 
-    def _rehearse(self, name: str, frameworks: Collection[str]) -> bool:
-        """Try the import in a process that can be thrown away."""
-        if (pid := os.fork()) == 0:
-            try:
-                os.setpgid(0, 0)
-                os._exit(0 if self._import(name, Baseline((), frameworks), is_rehearsal=True) else _REPORTED)
-            finally:
-                os._exit(1)
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-        if code not in (0, _REPORTED, -signal.SIGALRM):
-            self._channel.send(orders.Unfit(name, [], "crashes", 0.0, is_rehearsal=True))
-        return code == 0
+    def settle(self) -> None:
+        # A worker's collections then look only at what its trial has made. In a fork they would
+        # otherwise touch, and so copy, every page.
+        gc.freeze()
 
-    def _import(self, name: str, baseline: Baseline, is_rehearsal: bool) -> bool:
+    def _load_all(self, order: orders.Preload) -> bool:
+        for name in order.modules:
+            if any(orders.is_within(name, bad) for bad in self._refused):
+                continue
+            self._send(orders.Importing(name, {}))
+            if not self._load_one(name, order):
+                return False
+        return True
+
+    def _load_one(self, name: str, order: orders.Preload) -> bool:
+        return self._import(name, ImportCheck())
+
+    def _import(self, name: str, check: ImportCheck, is_rehearsal: bool = False) -> bool:
         before, began = set(sys.modules), time.monotonic()
-        with patches.noting_unseeded(self.unseeded), patches.noting_calls(baseline.note):
+        with check.watching():
             imported = import_if_installed(name)
         seconds = time.monotonic() - began
-        for stream in (sys.stdout, sys.stderr):
+        for stream in (sys.stdout, sys.stderr):  # or what it printed would become a trial's output
             stream.flush()
         if not (new := sys.modules.keys() - before):
             return True
         packages = {origins.top(module) for module in new}
         own = next(filter(origins.is_users, new), None)
-        problem = f"imports your own {own}" if own else baseline.problem()
+        problem = f"imports your own {own}" if own else check.problem()
         if imported and not problem:
             self.brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
             return True
-        self._channel.send(
-            orders.Unfit(name, sorted(packages), problem if imported else "", seconds, is_rehearsal)
-        )
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(2)
-        atexit._run_exitfuncs()  # they remove what the import made
+        self._send(orders.Unfit(name, sorted(packages), problem if imported else "", seconds, is_rehearsal))
         return False
-
-
-def settle() -> None:
-    patches.spare_finalizers()
-    # Unfrozen, the first collection in each worker would touch, and so copy, every page.
-    gc.freeze()

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
 import io
 import os
 import sys
-import time
 from typing import NoReturn
 
-from isolate._gpu.driver import has_started_cuda
-from isolate._system import origins, processes
-from isolate._workers.wire import orders
+from isolate._system import processes
 from isolate._workers.wire.pipes import ChildEnd, multiprocess
 
 from . import worker
-from .environment import assign
-from .imports import import_if_installed
+from .preloading import Preloader
 
 
 def main(folder: str, channel: ChildEnd) -> NoReturn:
@@ -28,14 +23,14 @@ def main(folder: str, channel: ChildEnd) -> NoReturn:
         os.chdir(folder)
     _silence()
     order = channel.receive()
-    brought = _preload(order, channel) if order else None
-    if brought is None or (streams := channel.receive()) is None:
+    preloader = Preloader(channel.send)
+    if order is None or not preloader.load(order) or (streams := channel.receive()) is None:
         atexit._run_exitfuncs()  # they remove what the imports made
         os._exit(0)
     for descriptor, target in ((streams.stdout, 1), (streams.stderr, 2)):
         os.dup2(descriptor.fd, target)
         descriptor.close()
-    worker.serve(channel, streams.stacks.detach(), brought, exit_code=0)
+    worker.serve(channel, streams.stacks.detach(), preloader.brought, exit_code=0)
 
 
 def _silence() -> None:
@@ -49,31 +44,3 @@ def _silence() -> None:
             vars(stream)["mode"] = "w"
             for each in (name, f"__{name}__"):
                 setattr(sys, each, stream)
-
-
-def _preload(order: orders.Preload, channel: ChildEnd) -> dict[str, set[str]] | None:
-    """Return the packages that came with each one, or None if an import has spoilt this process."""
-    assign(order.visibility)
-    brought: dict[str, set[str]] = {}
-    gc.disable()  # imports make few cycles, and collecting meanwhile takes a fifth of their time
-    for name in order.modules:
-        channel.send(orders.Importing(name, {}))
-        before, began = set(sys.modules), time.monotonic()
-        imported = import_if_installed(name)
-        new = sys.modules.keys() - before
-        packages = {origins.top(module) for module in new}
-        # Either must wait for the trial's GPU, cap and files.
-        own = next(filter(origins.is_users, new), None)
-        problem = f"imports your own {own}" if own else "starts CUDA" if has_started_cuda() else ""
-        if new and (problem or not imported):
-            channel.send(
-                orders.Unfit(name, sorted(packages), problem * imported, time.monotonic() - began, False)
-            )
-            return None
-        brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
-    gc.enable()
-    gc.freeze()  # so that the worker's exit looks only at what the trial has made
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    channel.send(orders.Importing(None, {}))
-    return brought

@@ -11,8 +11,8 @@ from isolate._workers.wire import orders
 from isolate._workers.wire.channel import Channel
 
 from . import worker
-from .preloading import Preloader, settle
 from .reaper import Reaper
+from .template_preloading import TemplatePreloader
 
 IDLE_LIMIT = 300.0
 
@@ -31,10 +31,10 @@ class Template:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._reaper = Reaper(channel)
-        self._preloader = Preloader(channel, self._reaper)
+        self._preloader = TemplatePreloader(channel, self._reaper)
         self._path = list(sys.path)
         origins.installed_folders()  # once here, rather than in every worker
-        settle()
+        self._preloader.settle()
 
     def run(self) -> None:
         channel, fd = self._channel, self._channel.socket.fileno()

@@ -1,4 +1,11 @@
-"""Getting workers forked: choosing a template for each, and carrying on when a template fails."""
+"""Getting workers forked: choosing a template for each, and carrying on when a template fails.
+
+`pool_policy` has the rules that hold for any launcher. Templates add these:
+
+- A template that an import has spoilt exits, and its keeper takes over the workers that are running.
+- From then on every import that is not known to be fit is first tried in a fork.
+- A template that is sound and idle at the end stays warm for the next sweep.
+"""
 
 from __future__ import annotations
 
@@ -8,49 +15,42 @@ import os
 import selectors
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from isolate._system import tree
-from isolate._text import duration
 from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.channel import Channel
-from isolate._workers.wire.messages import Job
 
 from . import template_handle
 from .learned_imports import learned_for
-from .protocol import Notice
+from .pool_policy import PoolPolicy, end_orphans
 from .template_handle import TemplateHandle, TemplateKey
-from .unfit_modules import UnfitModules, to_preload, unfit_for
 from .wire import orders
 from .worker_handle import WorkerHandle
 
-SILENCE_LIMIT = 180.0  # seconds for one import, on a slow network disk
-MAX_FAILURES = 3
 _MAX_LEASED = 4
 
 
-class TemplatePool:
-    def __init__(self, job: Job, selector: selectors.BaseSelector, emit: Callable[[Notice], None]) -> None:
-        self._job = job
+class ForkLauncher:
+    """See `Launcher`."""
+
+    def __init__(self, policy: PoolPolicy, selector: selectors.BaseSelector) -> None:
+        self._policy = policy
         self._selector = selector
-        self._emit = emit
         self._leased: list[TemplateHandle] = []
         self._requests = itertools.count()
-        self._failures = 0  # templates that died in a row without forking anything
         self._careful = False
-        self._clean = not job.preload
         self._latest: dict[TemplateHandle, WorkerHandle] = {}
 
     def start(self, worker: WorkerHandle) -> None:
         try:
-            modules = self._modules(worker)
-            template = self._choose(worker, modules)
-            self._preload(template, worker, modules)
+            order = self._policy.order_for(worker)
+            template = self._choose(worker, order.modules)
+            self._preload(template, worker, order)
             request = next(self._requests)
             ours, theirs = socket.socketpair()
             channel = Descriptor(theirs.detach())
             streams = worker.open(Channel(ours, blocking=False))
-            template.order(orders.Fork(request, [channel, *streams], self._clean))
+            template.order(orders.Fork(request, [channel, *streams], clean=not self._policy.preloads))
         except OSError as error:
             worker.not_started(error)
             return
@@ -60,21 +60,15 @@ class TemplatePool:
     def prepare(self, workers: Sequence[WorkerHandle]) -> None:
         """A fork needs no head start."""
 
-    def _modules(self, worker: WorkerHandle) -> list[str]:
-        return [] if self._clean else to_preload(worker.setup, worker.template_key)
-
-    def _unfit(self, key: TemplateKey) -> UnfitModules:
-        return unfit_for(key, self._job.import_variables)
-
-    def _preload(self, template: TemplateHandle, worker: WorkerHandle, modules: list[str]) -> None:
-        # What spoilt one template is likely to come again through other modules.
-        doubtful = set(modules) - self._unfit(template.template_key).fit if self._careful else ()
-        order = orders.Preload(modules, frozenset(doubtful), self._job.frameworks, worker.visibility)
+    def _preload(self, template: TemplateHandle, worker: WorkerHandle, order: orders.Preload) -> None:
+        if self._careful:  # what spoilt one template is likely to come again through other modules
+            fit = self._policy.unfit(template.template_key).fit
+            order = order._replace(doubtful=frozenset(order.modules) - fit)
         template.preload(learned_for(worker.setup.imports), order)
 
     def _leave_to_workers(self, template: TemplateHandle) -> None:
         if template.importing:
-            self._unfit(template.template_key).add(template.importing)
+            self._policy.unfit(template.template_key).add(template.importing)
             template.packages.discard(template.importing)
             self._careful, template.importing = True, None
 
@@ -120,69 +114,54 @@ class TemplatePool:
                 if error:
                     worker.not_started(error)
                 else:
-                    self._failures, template.has_served = 0, True
+                    self._policy.succeeded()
+                    template.has_served = True
                     template.workers[pid] = worker
                     worker.forked(pid)
             case orders.Reaped(pid, code, stuck):
                 if worker := template.workers.pop(pid, None):
                     worker.gone(code, stuck=stuck)
             case orders.Importing(module, variables):
-                self._unfit(template.template_key).fit.update(filter(None, [template.importing]))
+                self._policy.unfit(template.template_key).fit.update(filter(None, [template.importing]))
                 template.importing = module
                 template.own_variables.update(variables)
-            case orders.Unfit(_, loaded, _, _, is_rehearsal):
+            case orders.Unfit(is_rehearsal=is_rehearsal):
                 self._leave_to_workers(template)
-                if text := self._unfit(template.template_key).notice(message):
-                    self._emit(Notice(text))
-                for worker in template.pending.values():  # its framework may still be fit
-                    frameworks = [name for name in self._job.frameworks if name in loaded]
-                    learned_for(worker.setup.imports).learn((name, True) for name in frameworks)
+                self._policy.found_unfit(template.template_key, message, template.pending.values())
                 if not is_rehearsal:
                     template.has_served, template.usable = True, False
             case orders.TemplateDied(code, adopted):
-                if code not in (-signal.SIGKILL, -signal.SIGTERM) or self._failures:
+                if code not in (-signal.SIGKILL, -signal.SIGTERM) or self._policy.is_failing:
                     self._leave_to_workers(template)
                 for pid in template.workers.keys() - set(adopted):
                     template.workers.pop(pid).gone(None, blameless=True)  # only the template knew how
                 # The keeper cannot tell workers from what a dead worker left behind.
                 if strays := set(adopted) - template.workers.keys():
-                    tree.end(lambda: tree.family(strays), grace=0, limit=0.5)
+                    end_orphans(lambda: strays)
                 self._replace(template)
 
     def _bury(self, template: TemplateHandle) -> None:
-        """Go on without a template and its keeper. Nobody is left to watch their workers, so those end too."""
+        """Go on without a template and its keeper."""
         orphans, template.workers = template.workers, {}
-        tree.end(lambda: tree.family(orphans), grace=0, limit=0.5)
-        for worker in orphans.values():
-            worker.gone(None, blameless=True)
+        end_orphans(orphans.keys, orphans.values())
         self._replace(template)
         self._drop(template)
 
     def _replace(self, template: TemplateHandle) -> None:
         template.usable, template.importing = False, None
         waiting, template.pending = list(template.pending.values()), {}
-        self._failures += bool(waiting) and not template.has_served
-        if self._failures >= MAX_FAILURES and not self._clean:
-            self._clean, self._failures = True, 0
-            self._emit(Notice("The template process keeps dying, so trials start as clean interpreters."))
-        words = template.last_words()
-        for worker in waiting:
-            if self._failures >= MAX_FAILURES:
-                worker.gone(None, note=f"Python could not be started for the trial.\n{words}")
-            elif not worker.finished:
-                self.start(worker)
+        if waiting and not template.has_served:
+            self._policy.failed("The template process keeps dying")
+        self._policy.start_again(self, waiting, template.last_words())
 
     def tick(self, now: float) -> None:
         for template in list(self._leased):
             if template in self._leased and template.keeper.poll() is not None:
                 self._lose_keeper(template)
             awaited = template in self._leased and (template.pending or template.importing)
-            template.heard_at = template.heard_at or now
-            if awaited and now - template.heard_at > SILENCE_LIMIT:
-                module = template.importing
-                doing = f" while importing {module}, which is now left to each trial" if module else ""
+            if awaited and self._policy.has_hung(template, now):
+                self._policy.report_hang("The template process", template)
                 self._leave_to_workers(template)
-                self._emit(Notice(f"The template process hung for {duration(SILENCE_LIMIT)}{doing}."))
                 self._bury(template)
 
     def _lose_keeper(self, template: TemplateHandle) -> None:
@@ -211,5 +190,5 @@ class TemplatePool:
             keep_warm = template.usable and not template.workers and not template.pending
             if keep_warm and (worker := self._latest.get(template)):
                 # What the last trials taught is loaded now, while nobody waits for it.
-                self._preload(template, worker, self._modules(worker))
+                self._preload(template, worker, self._policy.order_for(worker))
             self._drop(template, keep_warm)

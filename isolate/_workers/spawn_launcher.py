@@ -1,4 +1,11 @@
-"""Getting workers spawned, where no template can fork them. Spares do their imports while trials run."""
+"""Getting workers spawned, where no template can fork them.
+
+`pool_policy` has the rules that hold for any launcher. Here every process begins as a spare:
+
+- A spare does its imports while trials run, and is handed to a worker once both are there.
+- It suits a worker that wants all that it has imported. One that an import has spoilt is replaced.
+- Spares are started ahead only while there are cores and memory for them.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +14,28 @@ import selectors
 from collections.abc import Callable, Sequence
 
 from isolate._system import processes, resources, tree
-from isolate._text import GIB, duration
-from isolate._workers.wire.messages import Job
+from isolate._text import GIB
 from isolate._workers.wire.pipes import ParentEnd
 
-from . import template_pool
-from .learned_imports import learned_for
-from .protocol import Notice
+from .pool_policy import PoolPolicy, end_orphans
 from .spawner_handle import Spare, SpawnerHandle
-from .template_pool import MAX_FAILURES
-from .unfit_modules import to_preload, unfit_for
 from .wire import orders
 from .worker_handle import WorkerHandle
 
 _ROOM = 2 * GIB  # of RAM, below which no spare is started
 
 
-class SpawnPool:
-    def __init__(self, job: Job, selector: selectors.BaseSelector, emit: Callable[[Notice], None]) -> None:
-        self._job, self._selector, self._emit = job, selector, emit
+class SpawnLauncher:
+    """See `Launcher`."""
+
+    def __init__(self, policy: PoolPolicy, selector: selectors.BaseSelector) -> None:
+        self._policy = policy
+        self._selector = selector
         self._spawners: list[SpawnerHandle] = []
         self._spares: list[Spare] = []  # oldest first
-        self._failures = 0  # processes that died in a row before they had a trial
-        self._clean = not job.preload
 
     def start(self, worker: WorkerHandle) -> None:
-        wanted = set(self._modules(worker))
+        wanted = set(self._policy.order_for(worker).modules)
         free = self._free()
         suitable = [
             spare
@@ -49,7 +52,6 @@ class SpawnPool:
         self._hand_over(spare)
 
     def prepare(self, workers: Sequence[WorkerHandle]) -> None:
-        """Another trial is coming, which will probably need workers like these."""
         for worker in workers:
             if len(self._free()) < resources.usable_cores() and resources.available_memory() > _ROOM:
                 try:
@@ -60,17 +62,13 @@ class SpawnPool:
     def _free(self) -> list[Spare]:
         return [spare for spare in self._spares if spare.worker is None or spare.worker.finished]
 
-    def _modules(self, worker: WorkerHandle) -> list[str]:
-        return [] if self._clean else to_preload(worker.setup, worker.template_key)
-
     def _spawn(self, like: WorkerHandle) -> Spare:
         key = like.template_key
         spawner = next((each for each in self._spawners if each.template_key == key), None)
         if spawner is None:
             self._spawners.append(spawner := SpawnerHandle(key))
             self._watch(spawner.channel, functools.partial(self._serve_spawner, spawner))
-        order = orders.Preload(self._modules(like), frozenset(), self._job.frameworks, like.visibility)
-        self._spares.append(spawner.spawn(order, unfit_for(key, self._job.import_variables)))
+        self._spares.append(spawner.spawn(self._policy.order_for(like)))
         return self._spares[-1]
 
     def _watch(self, channel: ParentEnd, serve: Callable[[], None]) -> None:
@@ -114,13 +112,10 @@ class SpawnPool:
             match message := spare.channel.inbox.popleft():
                 case orders.Importing(module):
                     spare.importing, spare.is_ready = module, module is None
-                case orders.Unfit(module, loaded):
-                    spare.unfit.add(module)
-                    if text := spare.unfit.notice(message):
-                        self._emit(Notice(text))
-                    if spare.worker:  # its framework may still be fit
-                        frameworks = [name for name in self._job.frameworks if name in loaded]
-                        learned_for(spare.worker.setup.imports).learn((name, True) for name in frameworks)
+                case orders.Unfit(module):
+                    key = spare.spawner.template_key
+                    self._policy.unfit(key).add(module)
+                    self._policy.found_unfit(key, message, [spare.worker] if spare.worker else [])
                     return self._replace(spare)
         if spare.channel.ended:  # its spawner will report the exit
             self._selector.unregister(spare.channel.socket)
@@ -140,7 +135,8 @@ class SpawnPool:
         except OSError as error:
             worker.not_started(error)
             return channel.close()
-        self._failures, spare.spawner.workers[spare.pid] = 0, worker
+        self._policy.succeeded()
+        spare.spawner.workers[spare.pid] = worker
         channel.send(orders.Streams(*streams))
         worker.forked(spare.pid)
 
@@ -151,21 +147,17 @@ class SpawnPool:
             self._serve_spare(spare)  # for what it was importing
         if spare in self._spares:
             if spare.importing:
-                spare.unfit.add(spare.importing)
+                self._policy.unfit(spare.spawner.template_key).add(spare.importing)
             self._fail(spare.spawner, [spare])
 
     def _fail(self, spawner: SpawnerHandle, spares: list[Spare]) -> None:
-        self._failures += any(spare.worker for spare in spares)
-        if self._failures >= MAX_FAILURES and not self._clean:
-            self._clean, self._failures = True, 0
-            self._emit(
-                Notice("Workers keep dying while they preload, so trials start as clean interpreters.")
-            )
-        note = f"Python could not be started for the trial.\n{spawner.last_words()}"
+        waiting = [spare.worker for spare in spares if spare.worker]
+        if waiting:
+            self._policy.failed("Workers keep dying while they preload")
+        last_words = spawner.last_words()
         for spare in spares:
             self._dismiss(spare)
-        for worker in [spare.worker for spare in spares if spare.worker and not spare.worker.finished]:
-            worker.gone(None, note=note) if self._failures >= MAX_FAILURES else self.start(worker)
+        self._policy.start_again(self, waiting, last_words)
 
     def _replace(self, spare: Spare) -> None:
         self._dismiss(spare)
@@ -182,25 +174,19 @@ class SpawnPool:
         spare.channel.close()
 
     def _bury(self, spawner: SpawnerHandle) -> None:
-        """Go on without a spawner. Nobody is left to watch its workers, so those end too."""
+        """Go on without a spawner."""
         self._spawners.remove(spawner)
         self._selector.unregister(spawner.channel.socket)
         spares = [spare for spare in self._spares if spare.spawner is spawner]
         pids = [*spawner.workers, *(spare.pid for spare in spares if spare.pid)]
-        tree.end(lambda: tree.family([*pids, *processes.left_by_keeper(spawner.mark)]), grace=0, limit=0.5)
-        for worker in spawner.workers.values():
-            worker.gone(None, blameless=True)
+        end_orphans(lambda: [*pids, *processes.left_by_keeper(spawner.mark)], spawner.workers.values())
         self._fail(spawner, spares)
         spawner.close()
 
     def tick(self, now: float) -> None:
-        limit = template_pool.SILENCE_LIMIT
-        for spare in [spare for spare in self._spares if not spare.is_ready]:
-            spare.heard_at = spare.heard_at or now
-            if spare in self._spares and now - spare.heard_at > limit:
-                module = spare.importing
-                doing = f" while importing {module}, which is now left to each trial" if module else ""
-                self._emit(Notice(f"A new worker hung for {duration(limit)}{doing}."))
+        for spare in self._spares:
+            if not spare.is_ready and self._policy.has_hung(spare, now):
+                self._policy.report_hang("A new worker", spare)
                 processes.kill([spare.pid or spare.spawner.process.pid])
                 spare.heard_at = now
 
