@@ -50,7 +50,7 @@ class Evidence:
         self.squeezed = False
         self.stacks: tuple[str, ...] = ()
         place = f"GPU {','.join(str(gpu.index) for gpu in slot.readings)}" if slot.gpus else "the CPU"
-        self.where = f"{place} of {slot.node}" if options.cluster else place
+        self.where = f"{place} of {slot.node}" if slot.node_has_peers else place
         self._options, self._slot = options, slot
         self._tail = Tail(_TAIL_BYTES)
         self._held = self._repeats = self._most_held = 0

@@ -84,8 +84,7 @@ class Supervisor:
     def expect(self, request: Request) -> None:
         """Announce a request other than the sweep's own. Raises DeviceError if it can never fit."""
         self._node.expect(request.width)
-        # A cluster's nodes have just answered for their GPUs, of which we may not hold all yet.
-        self._scheduler.check(self._surveys, Request(request.memory) if self._options.cluster else request)
+        self._scheduler.check(self._surveys, request)
         self._post(lambda: self._scheduler.expect(request))
 
     def answer(self, asked: events.Asked, data: Parcel) -> None:

@@ -37,6 +37,8 @@ class Survey(NamedTuple):
     cores: int
     gpus: tuple[GpuReading, ...] = ()
     host_slots: int | None = None  # how many trials the host's memory can hold, once known
+    has_peers: bool = False  # the sweep may have other nodes: they share n_jobs, and messages name them
+    may_widen: bool = False  # it gets more GPUs if a trial needs them, and `Node.expect` answers for that
 
 
 class NodeLost(NamedTuple):
@@ -126,7 +128,7 @@ class Node(Protocol):
         """Return the first surveys and notices."""
 
     def expect(self, width: int) -> None:
-        """Prepare for trials with that many GPUs. A cluster with no such node raises DeviceError."""
+        """Prepare for trials with that many GPUs. One that may widen raises DeviceError if it cannot."""
 
     def start(self, placement: Placement) -> None: ...
 

@@ -25,15 +25,17 @@ seeded = settings(max_examples=100, derandomize=True, deadline=None, database=No
 class World:
     """Plays the supervisor and the machine, and checks every decision as it is made."""
 
-    def __init__(self, sizes, cores=64, nodes=1, **options):
+    def __init__(self, sizes, cores=64, nodes=1, has_peers=False, **options):
         self.options = parse("map", options)
         self.scheduler = Scheduler(self.options)
-        self.cores = cores
+        self.cores, self.has_peers = cores, has_peers
         self.nodes = {
             f"n{n}": [GpuReading(f"GPU-{n}-{i}", i, int(size * GIB)) for i, size in enumerate(sizes)]
             for n in range(nodes)
         }
-        self.scheduler.open([Survey(name, cores, tuple(c)) for name, c in self.nodes.items()])
+        self.scheduler.open(
+            [Survey(name, cores, tuple(c), has_peers=has_peers) for name, c in self.nodes.items()]
+        )
         self.live, self.running, self.leaving, self.stuck = {}, {}, set(), []
         self.ends, self.outcomes, self.starts, self.notices = Counter(), {}, [], []
         self.added = self.most = 0
@@ -43,7 +45,9 @@ class World:
 
     def survey(self):
         for name, cards in self.nodes.items():
-            self.scheduler.surveyed(Survey(name, self.cores, tuple(cards)), self.now)
+            self.scheduler.surveyed(
+                Survey(name, self.cores, tuple(cards), has_peers=self.has_peers), self.now
+            )
 
     def change(self, index, node="n0", **fields):
         self.nodes[node][index] = self.nodes[node][index]._replace(**fields)
@@ -551,7 +555,7 @@ def test_a_large_retry_is_not_starved_by_an_endless_stream_of_small_trials():
 
 
 def test_n_jobs_adds_no_cpu_slots_to_a_node_of_a_cluster():
-    world = World([], cores=2, nodes=2, cluster="ray", n_jobs=6)
+    world = World([], cores=2, nodes=2, has_peers=True, n_jobs=6)
     world.add(6)
     assert Counter(slot.node for slot in world.live.values()) == {"n0": 2, "n1": 2}
 

@@ -80,7 +80,7 @@ class MemoryPolicy:
         n_jobs: int | None = self.options.n_jobs
         by_cores = max(1, survey.cores // request.processes)
         if not survey.gpus:
-            return by_cores if self.options.cluster else n_jobs or by_cores  # a cluster's nodes share n_jobs
+            return n_jobs if n_jobs and not survey.has_peers else by_cores  # peers share n_jobs
         if not self.auto:
             return None
         return max(len(gpus) // request.width, min(n_jobs or by_cores, survey.host_slots or 1 << 30), 1)

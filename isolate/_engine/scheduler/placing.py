@@ -225,7 +225,7 @@ class Placer:
     def _is_full(self, node: str, request: Request) -> bool:
         limit = self.policy.node_limit(self.surveys[node], self.usable(node, request), request)
         # n_jobs counts trials, and cores count their processes.
-        by_trial = self.options.n_jobs and not self.options.cluster
+        by_trial = self.options.n_jobs and not self.surveys[node].has_peers
         taken = self._occupants[node] if by_trial else math.ceil(self._processes[node] / request.processes)
         return limit is not None and taken >= limit
 
@@ -245,9 +245,8 @@ class Placer:
             return None
         threads = self._threads_for(node, request)
         if not survey.gpus:
-            return (self._occupants[node] / survey.cores, 0), Slot(
-                -1, node, (), Share(0, None), threads, request
-            )
+            slot = Slot(-1, node, (), Share(0, None), threads, request, survey.has_peers)
+            return (self._occupants[node] / survey.cores, 0), slot
         fits = [
             (offer.gpu, share)
             for uuid, offer in self._offers(node, queued, lenient).items()
@@ -259,7 +258,7 @@ class Placer:
         chosen = sorted(fits, key=lambda fit: self._load(fit[0]))[: request.width]
         gpus = tuple(sorted((gpu for gpu, _ in chosen), key=lambda gpu: gpu.index))
         share = _common([share for _, share in chosen])
-        return self._load(chosen[-1][0]), Slot(-1, node, gpus, share, threads, request)
+        return self._load(chosen[-1][0]), Slot(-1, node, gpus, share, threads, request, survey.has_peers)
 
     def _held_back(self, node: str, gpu: GpuReading, request: Request) -> bool:
         """A cap cannot shrink, so guesses that filled a GPU would keep it for as long as their trials run."""

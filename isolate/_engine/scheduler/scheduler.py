@@ -140,7 +140,8 @@ class Scheduler:
 
     def check(self, surveys: list[Survey], request: Request) -> None:
         """Raise DeviceError if the request could never be met. It changes nothing."""
-        _refuse([self._policy.problem(survey, request) for survey in surveys])
+        on_one_gpu = Request(request.memory)  # a node that may widen does not show all its GPUs yet
+        _refuse([self._policy.problem(s, on_one_gpu if s.may_widen else request) for s in surveys])
 
     def decide(self, now: float = 0.0, more: bool = False) -> list[Decision]:
         """`more` says that trials are added only as room is made for them."""

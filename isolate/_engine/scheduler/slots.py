@@ -62,6 +62,7 @@ class Slot:
     share: Share
     threads: int
     request: Request
+    node_has_peers: bool = False
     queued: QueuedTrial | None = None
     ready: bool = False
     followed: bool = False  # `OpenNext` has been decided for it

@@ -119,7 +119,7 @@ class RayCluster:
                 connection.post("set_waiting", self._waiting)
             if connection.too_narrow:
                 event = event._replace(gpus=tuple(gpu._replace(wanted=True) for gpu in event.gpus))
-            return self._tell_apart(event)
+            return self._tell_apart(event._replace(has_peers=True, may_widen=True))
         if type(event) is NodeLost:
             self._connections.pop(event.node, None)
             self._slots = {slot: held for slot, held in self._slots.items() if held[0] is not connection}
