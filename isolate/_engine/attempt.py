@@ -150,7 +150,7 @@ class Attempt:
                     progress.sampled(cpu, now.watched)
                 yield from self._weigh(gpu) if gpu else ()
             case node.Squeezed():
-                evidence.squeezed = True
+                evidence.squeezed = event
             case Cue.ANSWERED:
                 progress.answered(now.watched)
             case Cue.TICK if state in _WORKING:
@@ -222,10 +222,10 @@ class Attempt:
 
     def _returned(self, rank: int, returned: messages.Returned, now: Moment) -> Iterator[Instruction]:
         self.evidence.returned.setdefault(rank, returned)
-        if self.evidence.squeezed and returned.was_refused_memory and not returned.error:
+        if (squeezed := self.evidence.squeezed) and returned.was_refused_memory and not returned.error:
             yield node.Notice(
-                f"Trial {self.trial} was refused GPU memory and went on, while the next trial's CUDA context, opened "
-                "ahead to save time, held some. Alone it might have got it. Fix: give memory=.",
+                f"Trial {self.trial} was refused GPU memory and went on, while {squeezed.how}. "
+                "Alone it might have got it. Fix: give memory=.",
                 warning=True,
             )
         if len(self.evidence.returned) < self.evidence.ranks:

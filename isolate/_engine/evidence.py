@@ -13,7 +13,7 @@ from isolate._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMem
 from isolate._gpu import faults
 from isolate._results.lines import Tail
 from isolate._text import MIB, size
-from isolate._workers.protocol import Exited, Output
+from isolate._workers.protocol import Exited, Output, Squeezed
 from isolate._workers.wire.messages import Raised, Returned
 
 from .events import Failure
@@ -47,7 +47,7 @@ class Evidence:
         self.returned: dict[int, Returned] = {}  # by rank, like the exits
         self.exits: dict[int, Exited] = {}
         self.metrics: dict[str, Any] = {}
-        self.squeezed = False
+        self.squeezed: Squeezed | None = None
         self.stacks: tuple[str, ...] = ()
         place = f"GPU {','.join(str(gpu.index) for gpu in slot.readings)}" if slot.gpus else "the CPU"
         self.where = f"{place} of {slot.node}" if slot.node_has_peers else place
@@ -108,7 +108,9 @@ class Evidence:
         peak = max(peaks, default=self._most_held or None)
         fault = self._fault() or Fault("gpu_memory")
         nature = (fault.certain, fault.by_driver, fault.keeps_reserve)
-        return AttemptOutcome(kind, seconds, peak, fault.requested, overhead, *nature, self.squeezed)
+        return AttemptOutcome(
+            kind, seconds, peak, fault.requested, overhead, *nature, self.squeezed is not None
+        )
 
     def _fault(self) -> Fault | None:
         """Return what the first cause says about the machine."""

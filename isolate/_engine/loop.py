@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from isolate import _context
 from isolate._api.options import Options, Request
 from isolate._engine.scheduler.scheduler import Scheduler
-from isolate._engine.scheduler.slots import Abandon, Evict, GiveUp, OpenNext, Retire, Start
+from isolate._engine.scheduler.slots import Abandon, Evict, ExpectSuccessor, GiveUp, Retire, Start
 from isolate._errors import TrialCancelled, TrialCrashed, TrialFailed
 from isolate._system.stopwatch import Stopwatch
 from isolate._workers import protocol as node
@@ -158,8 +158,8 @@ class Supervisor:
             match decision:
                 case Start():
                     self._start(decision)
-                case OpenNext(slot):
-                    self._node.open_next(slot)
+                case ExpectSuccessor(slot):
+                    self._node.expect_successor(slot)
                 case Retire(slot):
                     self._tell(self._attempts[slot], Cue.RETIRE)
                 case Evict(slot):

@@ -17,7 +17,7 @@ from isolate._workers.wire.messages import Job, Setup
 
 from . import template_handle, variables
 from .fork_launcher import ForkLauncher
-from .next_workers import Emit, NextWorkers
+from .next_workers import NextWorkers
 from .pool_policy import Launcher, PoolPolicy
 from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
 from .template_handle import TemplateKey
@@ -66,7 +66,7 @@ class LocalNode:
         self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
         self._selector = pipes.Selector()
         self._launcher = _launcher(PoolPolicy(job, self._emit), self._selector)
-        self._next = NextWorkers(self._gpus, self._fork_ahead, self._emit)
+        self._next = NextWorkers(self._gpus, self._launcher, self._selector, self._setups, self._emit)
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(4096))
@@ -92,25 +92,20 @@ class LocalNode:
         key = self._template_key(placement)[0]
         ready = self._next.offer(placement, key, self._stopwatch.read())
         room = (slot, placement.gpus, placement.booking)
-        if not self._gpus.book(
-            *room, solo=placement.solo, capped=capped, replacing=ready.slot if ready else None
-        ):
+        replacing = ready.slot if ready else None
+        if not self._gpus.book(*room, solo=placement.solo, capped=capped, replacing=replacing):
             self._emit(self._survey())
             return self._emit(Refused(slot))
-        self._next.started(placement, ready)
+        self._next.started(placement, key, ready)
         if ready:
             self._slots[slot] = [ready]
-            return ready.give_trial(slot, setups[0], placement.run, self._emit)
-        shared = (placement.run, key, self._selector, self._emit)
-        self._slots[slot] = [WorkerHandle(slot, setup, *shared) for setup in setups]
+            return ready.reassign(slot, setups[0], placement.run, self._emit)
+        self._slots[slot] = [
+            WorkerHandle(slot, setup, (setup, placement.run), key, self._selector, self._emit)
+            for setup in setups
+        ]
         for worker in self._slots[slot]:
             self._launcher.start(worker)
-
-    def _fork_ahead(self, number: int, like: Placement, emit: Emit) -> WorkerHandle:
-        key = self._template_key(like)[0]
-        worker = WorkerHandle(number, self._setups(like)[0], None, key, self._selector, emit)
-        self._launcher.start(worker)
-        return worker
 
     def _setups(self, placement: Placement) -> list[Setup]:
         _, env, threads = self._template_key(placement)
@@ -168,7 +163,7 @@ class LocalNode:
         if slot in self._slots:
             self._slots[slot][rank].send(message)
 
-    def open_next(self, slot: int) -> None:
+    def expect_successor(self, slot: int) -> None:
         self._launcher.prepare(self._slots.get(slot, ()))
         self._next.allow(slot)
 

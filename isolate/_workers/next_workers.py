@@ -1,18 +1,23 @@
 """Starting CUDA in the next worker while the last trial still runs.
 
-Such a worker has a booking for its context, and no trial until `take`. There is at most one on a
-GPU, so whichever trial starts there next either takes it over or has it ended.
+- Such a worker has a booking for its context and no trial, until `offer` and `started` hand it to one.
+- There is at most one on a GPU, so whichever trial starts there next either takes it over or has it ended.
+- One is started only for a function whose trials have shown that they bear it (`child/early_context.py`).
+- The engine does not know of them. It says that a trial will follow, and hears `Squeezed` if a context
+  is booked within a running trial's memory.
 """
 
 from __future__ import annotations
 
 import itertools
+import selectors
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from isolate._gpu.gpus import Gpus
 
+from .pool_policy import Launcher
 from .protocol import Event, Exited, Forked, GpuReading, Placement, Said, Squeezed, Survey
 from .template_handle import TemplateKey
 from .wire import messages
@@ -20,8 +25,7 @@ from .worker_handle import WorkerHandle
 
 _LONGEST = 30.0  # seconds; CUDA's start is lost in a trial that takes longer
 _UNCLAIMED = 2.0  # then no trial is coming, and others may want the memory
-
-Emit = Callable[[Event], None]
+_SQUEEZE = "the next trial's CUDA context, opened ahead to save time, held some"
 
 
 @dataclass
@@ -36,6 +40,7 @@ class _Known:
 @dataclass
 class _Running:
     placement: Placement
+    template_key: TemplateKey
     since: float | None = None  # it is ready
     may_be_followed: bool = False  # a trial is coming, and no next worker has been tried for it
 
@@ -48,9 +53,16 @@ class _Next:
 
 
 class NextWorkers:
-    def __init__(self, gpus: Gpus, fork: Callable[[int, Placement, Emit], WorkerHandle], emit: Emit) -> None:
-        """`fork` starts a worker like that of the placement, with no trial."""
-        self._gpus, self._fork, self._emit = gpus, fork, emit
+    def __init__(
+        self,
+        gpus: Gpus,
+        launcher: Launcher,
+        selector: selectors.BaseSelector,
+        new_setups: Callable[[Placement], list[messages.Setup]],
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._gpus, self._launcher, self._selector = gpus, launcher, selector
+        self._new_setups, self._emit = new_setups, emit
         self._known: defaultdict[str, _Known] = defaultdict(_Known)
         self._running: dict[int, _Running] = {}
         self._next: dict[int, _Next] = {}  # by booking; their numbers are negative, and so no slot's
@@ -64,10 +76,10 @@ class NextWorkers:
         """Return the worker that this trial can have, and end any other that is in its way."""
         for each in self._on(placement.gpus):
             before, worker = each.placement, each.worker
-            alike = (before.gpus, before.imports, worker.template_key) == (
-                placement.gpus,
-                placement.imports,
-                key,
+            alike = (
+                before.gpus == placement.gpus
+                and before.imports == placement.imports
+                and worker.template_key == key
             )
             wanted = not placement.ranks and self._known[before.imports.key].suits
             if alike and wanted and worker.asked_at is None:
@@ -75,14 +87,14 @@ class NextWorkers:
             worker.ask_to_end(_childless, now)
         return None
 
-    def started(self, placement: Placement, taken: WorkerHandle | None) -> None:
+    def started(self, placement: Placement, key: TemplateKey, taken: WorkerHandle | None) -> None:
         if taken:
             del self._next[taken.slot]
         # A command's GPU is used by a child of its worker.
         if placement.gpus and not placement.ranks and placement.imports.commands is None:
-            self._running[placement.slot] = _Running(placement)
+            self._running[placement.slot] = _Running(placement, key)
         if self._on(placement.gpus):  # one that is still on its way out
-            self._emit(Squeezed(placement.slot))
+            self._emit(Squeezed(placement.slot, _SQUEEZE))
 
     def allow(self, slot: int) -> None:
         if running := self._running.get(slot):
@@ -114,7 +126,7 @@ class NextWorkers:
         for running in self._running.values():
             if running.since is not None and running.may_be_followed and self._is_worth_it(running.placement):
                 running.may_be_followed = False
-                self._start(running.placement, now)
+                self._start(running.placement, running.template_key, now)
 
     def close(self, now: float) -> None:
         self._running.clear()
@@ -149,17 +161,20 @@ class NextWorkers:
             self._readings[uuid].exclusive or self._readings[uuid].wanted for uuid in placement.gpus
         )
 
-    def _start(self, placement: Placement, now: float) -> None:
+    def _start(self, placement: Placement, key: TemplateKey, now: float) -> None:
         number, first = next(self._numbers), placement.gpus[:1]
         context = placement.booking - placement.cap if placement.cap else self._readings[first[0]].context
         if placement.is_whole:
             if 1.1 * self._known[placement.imports.key].held + 2 * context > placement.booking:
                 return
             self._gpus.book_within(number, first, context)
-            self._emit(Squeezed(placement.slot))
+            self._emit(Squeezed(placement.slot, _SQUEEZE))
         elif not self._gpus.book(number, first, context, solo=False, capped=True):
             return
-        worker = self._fork(number, placement, self._on_own_event)
+        setup = self._new_setups(placement)[0]  # not the running trial's, whose files its end would remove
+        opening = messages.OpenContext(setup.pinned)
+        worker = WorkerHandle(number, setup, [opening], key, self._selector, self._on_own_event)
+        self._launcher.start(worker)
         if not worker.finished:
             self._next[number] = _Next(worker, placement, now)
 

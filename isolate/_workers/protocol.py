@@ -84,9 +84,10 @@ class Sample(NamedTuple):
 
 
 class Squeezed(NamedTuple):
-    """The next worker's context takes a part of this slot's booking."""
+    """The node itself uses a part of this slot's booking."""
 
     slot: int
+    how: str  # completes "The trial was refused GPU memory while ..."
 
 
 class Stacks(NamedTuple):
@@ -134,8 +135,8 @@ class Node(Protocol):
 
     def send(self, slot: int, rank: int, message: Any) -> None: ...
 
-    def open_next(self, slot: int) -> None:
-        """Let the worker that follows this slot's start, and open its context if that is safe and worth it."""
+    def expect_successor(self, slot: int) -> None:
+        """Another trial will follow this slot's. The node may prepare for it, or do nothing."""
 
     def inspect(self, slot: int) -> None:
         """Ask for a `Stacks` event."""

@@ -9,7 +9,7 @@ import os
 import re
 import selectors
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from isolate._system import files, pipes, processes, stacks, tree
@@ -51,12 +51,12 @@ class WorkerHandle:
         self,
         slot: int,
         setup: messages.Setup,
-        run: messages.Run | None,
+        first_messages: Sequence[object],
         template_key: TemplateKey,
         selector: selectors.BaseSelector,
         emit: Callable[[Event], None],
     ) -> None:
-        """With no `run`, the worker opens its context and waits for `give_trial`."""
+        """`first_messages` are sent as soon as there is a process."""
         self.slot, self.setup, self.template_key = slot, setup, template_key
         self.rank: int = setup.settings["rank"]
         self.visibility = {name: value for name, value in setup.pinned.items() if name.startswith("CUDA_")}
@@ -64,7 +64,7 @@ class WorkerHandle:
         self.finished = self.stuck = False
         self.asked_at: float | None = None
         self._pressed = self._killed = False
-        self._first_run: messages.Run | None = run
+        self._first_messages = first_messages
         self._selector, self._emit = selector, emit
         self._channel: WatchedEnd | None = None
         self._pipes: dict[int, Descriptor] = {}
@@ -90,16 +90,15 @@ class WorkerHandle:
             return
         self.pid = pid
         self._emit(Forked(self.slot, self.rank, pid))
-        if self._first_run is None:
-            return self.send(messages.OpenContext(self.setup.pinned))
-        self.send(self.setup)
-        self.send(self._first_run)
-        self.setup, self._first_run = self.setup._replace(rendezvous=None), None
+        for message in self._first_messages:
+            self.send(message)
+        self.setup, self._first_messages = self.setup._replace(rendezvous=None), ()
 
-    def give_trial(
+    def reassign(
         self, slot: int, setup: messages.Setup, run: messages.Run, emit: Callable[[Event], None]
     ) -> None:
-        self.slot, self.setup, self._first_run, self._emit = slot, setup, run, emit
+        """Give a trial to a worker that was started without one."""
+        self.slot, self.setup, self._first_messages, self._emit = slot, setup, (setup, run), emit
         if self.pid is not None:
             self.forked(self.pid)
 

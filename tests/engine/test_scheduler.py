@@ -13,7 +13,15 @@ from hypothesis import strategies as st
 from isolate import DeviceError
 from isolate._api.options import Request, parse
 from isolate._engine.scheduler.scheduler import Scheduler
-from isolate._engine.scheduler.slots import Abandon, AttemptOutcome, Evict, GiveUp, OpenNext, Retire, Start
+from isolate._engine.scheduler.slots import (
+    Abandon,
+    AttemptOutcome,
+    Evict,
+    ExpectSuccessor,
+    GiveUp,
+    Retire,
+    Start,
+)
 from isolate._workers.protocol import GpuReading, Notice, Survey
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -82,7 +90,7 @@ class World:
             elif type(decision) is Notice:
                 self.notices.append(decision.text)
             else:
-                assert type(decision) in (Evict, OpenNext) and decision.slot in self.running
+                assert type(decision) in (Evict, ExpectSuccessor) and decision.slot in self.running
         if self.scheduler.hopeless():
             self.ends.update(self.scheduler.drain())
         self.starts += started

@@ -22,8 +22,8 @@ from .slots import (
     AttemptOutcome,
     Decision,
     Evict,
+    ExpectSuccessor,
     GiveUp,
-    OpenNext,
     QueuedTrial,
     Retire,
     Slot,
@@ -153,7 +153,7 @@ class Scheduler:
                 self._decisions += self._line.advance(self._place, self._placer.reserve)
             elif all(slot.ready for slot in self._slots.values()):  # nobody is still trying
                 self._decisions.append(Abandon(self.drain()))
-        self._look_ahead(more)
+        self._announce_successors(more)
         waiting = bool(self._line)  # then idle slots suit none of them, and hold their room
         self._idleness.had_to_wait |= waiting or (more and self.vacancy() is None)
         for slot in [slot for slot in self._idle.values() if waiting or self._placer.must_yield(slot)]:
@@ -228,15 +228,15 @@ class Scheduler:
                     self.cancel(queued.trial)
                     self._decisions.append(GiveUp(queued.trial))
 
-    def _look_ahead(self, more: bool) -> None:
-        """Let as many next workers start as there are trials for them."""
-        if self._ran_out or self._policy.options.reuse:
+    def _announce_successors(self, more: bool) -> None:
+        """Announce a successor to as many running trials as there are trials to come."""
+        if self._ran_out or self._policy.options.reuse:  # preparing takes memory, and is for new processes
             return
         running = [slot for slot in self._slots.values() if slot.queued]
         unclaimed = len(running) if more else len(self._line.fresh) - sum(slot.followed for slot in running)
         for slot in [slot for slot in running if not slot.followed][: max(0, unclaimed)]:
             slot.followed = True
-            self._decisions.append(OpenNext(slot.number))
+            self._decisions.append(ExpectSuccessor(slot.number))
 
     def _place(self, queued: QueuedTrial, reserved: set[str]) -> Start | None:
         placer = self._placer

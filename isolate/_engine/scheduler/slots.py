@@ -24,7 +24,7 @@ class AttemptOutcome(NamedTuple):
     certain: bool = True  # that it was memory that ran out
     by_driver: bool = False  # the allocation that failed was none that a cap counts
     keeps_reserve: bool = False  # uncapped, its framework leaves a part of the GPU unused
-    squeezed: bool = False  # the next worker's context took a part of its booking
+    squeezed: bool = False  # the node itself used a part of its booking
 
     @property
     def need(self) -> int:
@@ -65,7 +65,7 @@ class Slot:
     node_has_peers: bool = False
     queued: QueuedTrial | None = None
     ready: bool = False
-    followed: bool = False  # `OpenNext` has been decided for it
+    followed: bool = False  # `ExpectSuccessor` has been decided for it
     measuring: bool = False  # its trial's memory must grow on demand, so that it can be seen
     least_free: int = 0  # outside any booking, during this attempt
     crowded: bool = False  # during this attempt a GPU of its had less room than was booked
@@ -91,8 +91,8 @@ class Start(NamedTuple):
     measure: bool = False  # the context's overhead is still to be learned
 
 
-class OpenNext(NamedTuple):
-    """A trial will follow this slot's, so the next worker may open its context already."""
+class ExpectSuccessor(NamedTuple):
+    """A trial will follow this slot's, and the node may prepare for it."""
 
     slot: int
 
@@ -119,4 +119,4 @@ class GiveUp(NamedTuple):
     trial: int
 
 
-Decision = Start | OpenNext | Retire | Evict | GiveUp | Abandon | Notice
+Decision = Start | ExpectSuccessor | Retire | Evict | GiveUp | Abandon | Notice

@@ -79,8 +79,8 @@ class RayCluster:
     def send(self, slot: int, rank: int, message: Any) -> None:
         self._post("send", slot, rank, message)
 
-    def open_next(self, slot: int) -> None:
-        self._post("open_next", slot)
+    def expect_successor(self, slot: int) -> None:
+        self._post("expect_successor", slot)
 
     def inspect(self, slot: int) -> None:
         self._post("inspect", slot)
