@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import platform
 import time
-import uuid
 import warnings
 from collections.abc import Collection, Iterator
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-import psutil
-
 from isolate import __version__, _context
 from isolate._api.options import parse
 from isolate._api.sweep.sweep import Sweep
 from isolate._backend import Backend, known_backends
 from isolate._errors import IsolateError, TrialOutOfMemory
-from isolate._gpu import nvml, visibility
-from isolate._gpu.bookings import BookingFiles, Entry
+from isolate._gpu.driver import visible_uuids
+from isolate._gpu.overview import overview
 from isolate._gpu.variables import VISIBLE
 from isolate._results.results import Trial
-from isolate._system import conventions, resources
+from isolate._system import resources
 from isolate._text import GIB, MIB, size
 
 _CAP = 128 * MIB
@@ -37,24 +33,15 @@ FRAMEWORKS = {name: b for name, b in known_backends().items() if type(b).allocat
 
 def inspect() -> dict[str, Any]:
     """Describe the machine, without running anything on a GPU."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they advise running the doctor; the checks show the cause
-        seen = visibility.visible(os.environ)
-    problems = [seen.problem] if seen.problem else []
-    sweeps: dict[str, Entry] = {}
-    try:
-        with contextlib.closing(BookingFiles()) as shared:
-            sweeps = shared.others()
-    except OSError as error:
-        problems.append(f"sweeps cannot see each other's bookings ({error}): set ISOLATE_STATE_DIR")
+    machine = overview()
     return {
         "isolate": __version__,
         "python": platform.python_version(),
         "cores": resources.usable_cores(),
         "cuda_visible_devices": os.environ.get(VISIBLE),
-        "gpus": [_describe(index, gpu, sweeps) for index, gpu in enumerate(seen.gpus)],
+        "gpus": machine.gpus,
         "frameworks": {name: _version(name) for name in FRAMEWORKS},
-        "problems": problems,
+        "problems": machine.problems,
     }
 
 
@@ -74,33 +61,6 @@ def verdict(report: dict[str, Any]) -> str:
     if report["problems"] or "failed" in results:
         return "failed"
     return "incomplete" if "skipped" in results else "ok"
-
-
-def _describe(index: int, gpu: nvml.Gpu, sweeps: dict[str, Entry]) -> dict[str, Any]:
-    memory = nvml.memory(gpu)
-    booked = {
-        int(name.partition("-")[0]): sum(b.size for b in entry.bookings if gpu.uuid in b.gpus)
-        for name, entry in sweeps.items()
-        if not entry.scope and any(gpu.uuid in booking.gpus for booking in entry.bookings)
-    }
-    return {
-        "index": index,
-        "uuid": gpu.uuid,
-        "name": gpu.name,
-        "lost": memory is None,
-        "mode": "prohibited" if gpu.prohibited else "exclusive" if gpu.exclusive else "default",
-        "memory_total": memory and memory.total,
-        "memory_free": memory and memory.total - memory.used,
-        "users": [_user(pid, held) for pid, held in nvml.processes(gpu).items()],
-        "sweeps": [{"pid": pid, "memory": total} for pid, total in booked.items()],
-    }
-
-
-def _user(pid: int, held: int) -> dict[str, Any]:
-    name = user = None
-    with contextlib.suppress(psutil.Error):
-        name, user = psutil.Process(pid).name(), psutil.Process(pid).username()
-    return {"pid": pid, "name": name, "user": user, "memory": held or None}
 
 
 def _version(name: str) -> str | None:
@@ -162,15 +122,6 @@ def _probe(name: str) -> None:
     if name != _DRIVER:
         FRAMEWORKS[name].allocate(_CAP // 8, on_gpu)
     if on_gpu:
-        _context.report(gpus=_visible_uuids())
+        _context.report(gpus=visible_uuids())
         if name != _DRIVER:
             FRAMEWORKS[name].allocate(2 * _CAP, on_gpu)
-
-
-def _visible_uuids() -> list[str]:
-    cuda = ctypes.CDLL(conventions.CUDA_LIBRARY)
-    number, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-    if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(number)):
-        raise RuntimeError(f"CUDA does not start (error {code})")
-    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the older one cannot name a slice
-    return [str(uuid.UUID(bytes=raw.raw)) for index in range(number.value) if not get_uuid(raw, index)]

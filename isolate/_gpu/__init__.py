@@ -12,3 +12,10 @@ def device() -> str:
     from .visibility import devices  # it loads NVML, which no worker needs
 
     return "cuda:0" if devices() else "cpu"
+
+
+def own_memory(gpus: tuple[str, ...]) -> int:
+    """Return what this process holds on the fullest of these GPUs; 0 if the driver does not say."""
+    from . import nvml  # few workers ever need it
+
+    return nvml.own_memory(gpus)

@@ -1,4 +1,4 @@
-"""Asking CUDA's driver about this process. Only `open_context` loads the driver or starts it."""
+"""Asking CUDA's driver about this process. Only `open_context` and `visible_uuids` load or start it."""
 
 from __future__ import annotations
 
@@ -56,3 +56,13 @@ def has_context_on(gpu: str) -> bool:
             if gpu.endswith(str(uuid.UUID(bytes=found.raw))):
                 return True
     return False
+
+
+def visible_uuids() -> list[str]:
+    """Start CUDA, and return the UUIDs of the GPUs that it shows, without "GPU-" or "MIG-"."""
+    cuda = ctypes.CDLL(conventions.CUDA_LIBRARY)
+    number, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(number)):
+        raise RuntimeError(f"CUDA does not start (error {code})")
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the older one cannot name a slice
+    return [str(uuid.UUID(bytes=raw.raw)) for index in range(number.value) if not get_uuid(raw, index)]
