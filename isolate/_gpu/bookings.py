@@ -2,15 +2,11 @@
 
 Each sweep keeps its entry in NAME.bookings and holds NAME.lock. The kernel drops the lock when the
 sweep dies, so an entry without a held lock is void. docs/formats.md gives the format.
-
-Version 0.1.0 knows only NAME.json, the same fields by position, and passes over anything else in
-silence. So that file is read where it stands alone, and still written for such sweeps to see.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -26,7 +22,7 @@ from isolate._workers.wire.blob import Descriptor
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
 UNSEEN = "Other sweeps cannot see this one's bookings ({}). Set ISOLATE_STATE_DIR."
 FORMAT = 1  # adding a field needs no new number: readers pass over those they do not know
-_FILE = re.compile(r"(\d+-\w{8})\.(bookings|json)")
+_FILE = re.compile(r"(\d+-\w{8})\.bookings")
 _TURN_WAIT = 0.2
 _TURN_PATIENCE = 5.0  # a sweep that keeps its turn this long is suspended
 _locks: weakref.WeakSet[Descriptor] = weakref.WeakSet()
@@ -80,9 +76,8 @@ class BookingFiles:
         named = {"version": FORMAT, **entry._asdict(), "bookings": bookings}
         draft = self._folder / f"{self.name}.new"
         try:
-            for suffix, content in (("bookings", named), ("json", _by_position(entry))):
-                draft.write_text(json.dumps(content))
-                files.when_free(functools.partial(draft.replace, self._folder / f"{self.name}.{suffix}"))
+            draft.write_text(json.dumps(named))
+            files.when_free(lambda: draft.replace(self._folder / f"{self.name}.bookings"))
         except OSError as error:  # the sweep goes on, and tries again at the next change
             self._trouble(self.name, UNSEEN.format(f"{self._folder}: {error.strerror}"))
 
@@ -112,14 +107,11 @@ class BookingFiles:
         if is_dead:
             self._remove(name)
             return None
-        with contextlib.suppress(FileNotFoundError):
-            return _parse(self._load(f"{name}.bookings"))
-        with contextlib.suppress(FileNotFoundError):  # it has just ended
-            return _parse(_with_names(self._load(f"{name}.json")))
-        return None
-
-    def _load(self, name: str) -> Any:
-        return json.loads(files.when_free((self._folder / name).read_text))
+        try:
+            text = files.when_free((self._folder / f"{name}.bookings").read_text)
+        except FileNotFoundError:  # it has just ended
+            return None
+        return _parse(json.loads(text))
 
     def _trouble(self, name: str, text: str) -> None:
         if name not in self._troubled:
@@ -150,7 +142,7 @@ class BookingFiles:
         self._remove(self.name)
 
     def _remove(self, name: str) -> None:
-        for suffix in ("json", "bookings", "new", "lock"):
+        for suffix in ("bookings", "new", "lock"):
             with contextlib.suppress(OSError):
                 (self._folder / f"{name}.{suffix}").unlink()
 
@@ -170,17 +162,6 @@ def _parse(fields: dict[str, Any]) -> Entry:
     foreign = {uuid: int(size) for uuid, size in fields["foreign"].items()}
     times = float(fields["since"]), float(fields["written"])
     return Entry(fields["scope"], bookings, foreign, list(fields["waiting"]), *times)
-
-
-def _by_position(entry: Entry) -> list[Any]:
-    bookings = [[each.gpus, each.size, each.pids, each.whole] for each in entry.bookings]
-    return [entry.scope, bookings, entry.foreign, entry.waiting, entry.since, entry.written]
-
-
-def _with_names(values: list[Any]) -> dict[str, Any]:
-    fields = dict(zip(("scope", "bookings", "foreign", "waiting", "since", "written"), values, strict=True))
-    bookings = [dict(zip(("gpus", "size", "pids", "whole"), b, strict=True)) for b in fields["bookings"]]
-    return {**fields, "version": FORMAT, "bookings": bookings}
 
 
 def _drop_in_child() -> None:

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import shutil
 import signal
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from client import ENV
 from gpusim import Card
 from isolate._gpu.bookings import Booking, BookingFiles, Entry
-from support import DATA, wait_for
+from support import wait_for
 
 HEAD = """
         from client import hold
@@ -225,7 +224,6 @@ def test_without_a_folder_for_bookings_the_sweep_warns_and_runs(start, machine, 
     assert run.finish() == [1] and "Set ISOLATE_STATE_DIR" in run.stderr
 
 
-RELEASED = DATA / "bookings-v0.1.0.json"
 ENTRY = Entry("", [Booking(["GPU-0"], 1 << 30, [41, 42], False)], {"GPU-0": 5}, ["GPU-1"], 1.5, 2.5)
 
 
@@ -239,12 +237,10 @@ def folder(tmp_path, monkeypatch):
         yield folder
 
 
-def test_bookings_pass_both_ways_between_this_version_and_the_released_one(folder):
-    shutil.copy(RELEASED, folder / "1-0123abcd.json")
+def test_bookings_are_read_back_and_unknown_fields_are_passed_over(folder):
     ours, other = BookingFiles(), BookingFiles()
     ours.publish(ENTRY)
-    assert other.others() == {"1-0123abcd": ENTRY, ours.name: ENTRY}
-    assert (folder / f"{ours.name}.json").read_text() == RELEASED.read_text()
+    assert other.others() == {ours.name: ENTRY}
     named = json.loads((folder / f"{ours.name}.bookings").read_text())
     assert named["version"] == 1 and named["bookings"][0]["size"] == 1 << 30
     (folder / "1-0123abcd.bookings").write_text(json.dumps(named | {"scope": "x", "added_later": 0}))
@@ -252,16 +248,16 @@ def test_bookings_pass_both_ways_between_this_version_and_the_released_one(folde
 
 
 @pytest.mark.parametrize(
-    ("suffix", "content", "why"),
+    ("content", "why"),
     [
-        ("bookings", '{"version": 2}', "format 2"),
-        ("bookings", '{"version": 1}', "KeyError"),
-        ("bookings", "", "JSONDecodeError"),
-        ("json", '["", [[[], "much", [], false]], {}, [], 0, 0]', "much"),
+        ('{"version": 2}', "format 2"),
+        ('{"version": 1}', "KeyError"),
+        ("", "JSONDecodeError"),
+        ('{"version": 1, "bookings": [{"gpus": [], "size": "much"}]}', "much"),
     ],
 )
-def test_bookings_that_cannot_be_read_are_named_once(folder, suffix, content, why):
-    (folder / f"1-0123abcd.{suffix}").write_text(content)
+def test_bookings_that_cannot_be_read_are_named_once(folder, content, why):
+    (folder / "1-0123abcd.bookings").write_text(content)
     said = []
     files = BookingFiles(said.append)
     assert files.others() == files.others() == {}
