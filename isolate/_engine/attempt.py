@@ -20,7 +20,7 @@ from isolate._workers import protocol as node
 from isolate._workers.wire import messages
 from isolate._workers.wire.sightings import Saw
 
-from .deadlines import Deadlines, Moment, Progress
+from .deadlines import Deadlines, LifeSigns, Moment
 from .events import Asked, Failure, Hung, Observed, Reported, Shown
 from .evidence import Evidence, crashed, exit_warning
 
@@ -105,7 +105,7 @@ class Attempt:
         self.began = now.wall
         self.evidence = Evidence(options, start.slot, ready=not start.new)
         self._options, self._deadlines = options, deadlines
-        self._progress = Progress(since=now.watched, heard=now.watched, timeout=timeout)
+        self._signs = LifeSigns(since=now.watched, heard=now.watched, timeout=timeout)
         self._cause: tuple[Kind, Failure] | None = None  # why we are ending it
         self._suspicion: str | None = None  # why it looks hung
         self._returned_at: float | None = None
@@ -116,7 +116,7 @@ class Attempt:
         return [] if self.state is State.GONE else list(self._handle(event, now))
 
     def _handle(self, event: node.Event | Cue | Interrupt, now: Moment) -> Iterator[Instruction]:
-        state, progress, evidence = self.state, self._progress, self.evidence
+        state, signs, evidence = self.state, self._signs, self.evidence
         match event:
             case node.Exited():
                 yield from self._exited(event, now)
@@ -136,29 +136,29 @@ class Attempt:
                 self.state = State.GONE
                 yield Do.REQUEUE
             case node.Forked() if state in STARTING:
-                self.state, progress.since, progress.heard = State.LOADING, now.watched, now.watched
+                self.state, signs.since, signs.heard = State.LOADING, now.watched, now.watched
             case node.Said(_, _, Saw(sightings)):  # which is no sign of progress
                 yield Observed(self.trial, sightings)
             case node.Said(_, rank, message):
-                progress.heard = now.watched
+                signs.heard = now.watched
                 yield from self._hear(rank, message, now)
             case node.Output():
-                progress.heard = now.watched
+                signs.heard = now.watched
                 evidence.printed(event)
             case node.Sample(_, cpu, gpu):
                 if cpu is not None:
-                    progress.sampled(cpu, now.watched)
+                    signs.sampled(cpu, now.watched)
                 yield from self._weigh(gpu) if gpu else ()
             case node.Squeezed():
                 evidence.squeezed = event
             case Cue.ANSWERED:
-                progress.answered(now.watched)
+                signs.answered(now.watched)
             case Cue.TICK if state in _WORKING:
-                if why := self._deadlines.overdue(progress, now.watched, loading=state is State.LOADING):
+                if why := self._deadlines.overdue(signs, now.watched, loading=state is State.LOADING):
                     self._cause = "failed" if evidence.ready else "start_failed", Failure(TrialTimeout, why)
                     self.state = State.INSPECTING
                     yield Do.INSPECT
-                elif not self._suspicion and (why := self._deadlines.suspicion(progress, now.watched)):
+                elif not self._suspicion and (why := self._deadlines.suspicion(signs, now.watched)):
                     self._suspicion = why
                     yield Do.INSPECT
             case node.Stacks(_, stacks) if self._cause:
@@ -182,9 +182,9 @@ class Attempt:
             case messages.Ready():
                 evidence.unready.discard(rank)
                 if evidence.ready and self.state is State.LOADING:
-                    self._deadlines.started(now.watched - self._progress.since)
-                    self.state, self._progress.since, self.began = State.RUNNING, now.watched, now.wall
-                    self._progress.credit = 0.0
+                    self._deadlines.started(now.watched - self._signs.since)
+                    self.state, self._signs.since, self.began = State.RUNNING, now.watched, now.wall
+                    self._signs.credit = 0.0
                     yield Do.COUNT_READY
             case messages.Report(dict(metrics)):
                 if rank == 0:
@@ -196,15 +196,15 @@ class Attempt:
                 self._is_watched = True
             case messages.Question(data, is_for_reference):
                 if rank == 0:
-                    self._progress.asked = now.watched
+                    self._signs.asked = now.watched
                 yield Asked(self.trial, self.number, self.slot.number, rank, data, is_for_reference)
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
             case messages.Paused(is_waiting, notice):
                 if is_waiting:
-                    self._progress.asked = now.watched
+                    self._signs.asked = now.watched
                 else:
-                    self._progress.answered(now.watched)
+                    self._signs.answered(now.watched)
                 yield from [TakingTurns(notice)] if notice else ()
             case messages.StartAgain():
                 failure = Failure(TrialCrashed, "kept picking the names of other trials' files")

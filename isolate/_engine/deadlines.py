@@ -21,7 +21,7 @@ class Moment(NamedTuple):
 
 
 @dataclass(slots=True)
-class Progress:
+class LifeSigns:
     """An attempt's signs of life, in watched time."""
 
     since: float  # when it began to load, and later when it began to run
@@ -55,29 +55,29 @@ class Deadlines:
     def finished(self, seconds: float) -> None:
         self.longest_trial = max(self.longest_trial or 0.0, seconds)
 
-    def overdue(self, progress: Progress, now: float, loading: bool) -> str | None:
+    def overdue(self, signs: LifeSigns, now: float, loading: bool) -> str | None:
         """Return which limit the attempt has passed, in words."""
-        o, timeout = self._options, progress.timeout
+        o, timeout = self._options, signs.timeout
         if (shortest := min(filter(None, (timeout, o.stall_timeout)), default=None)) is None:
             return None
         if loading:
             # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
             allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
-            if progress.asked is None and now - progress.since - progress.credit > max(allowed, shortest):
-                return f"was still loading or in its initializer after {duration(now - progress.since)}"
-        elif progress.asked is None or now - progress.asked <= _PATIENT_WAIT:
-            if timeout and now - progress.since - progress.credit > timeout:
+            if signs.asked is None and now - signs.since - signs.credit > max(allowed, shortest):
+                return f"was still loading or in its initializer after {duration(now - signs.since)}"
+        elif signs.asked is None or now - signs.asked <= _PATIENT_WAIT:
+            if timeout and now - signs.since - signs.credit > timeout:
                 return f"ran past trial_timeout={timeout:g} s"
-            if o.stall_timeout and progress.asked is None and now - progress.heard > o.stall_timeout:
+            if o.stall_timeout and signs.asked is None and now - signs.heard > o.stall_timeout:
                 return f"showed no progress for stall_timeout={o.stall_timeout:g} s"
         return None
 
-    def suspicion(self, progress: Progress, now: float) -> str | None:
+    def suspicion(self, signs: LifeSigns, now: float) -> str | None:
         """Return why the attempt looks hung, in words."""
-        if progress.asked is not None:
+        if signs.asked is not None:
             return None
-        silent = now - progress.heard
-        if progress.cpu and (idle := min(silent, progress.cpu[1] - progress.busy)) >= IDLE_AFTER:
+        silent = now - signs.heard
+        if signs.cpu and (idle := min(silent, signs.cpu[1] - signs.busy)) >= IDLE_AFTER:
             return f"has been idle for {duration(idle)}"
         if self.longest_trial is not None and silent > max(IDLE_AFTER, _SLOW_FACTOR * self.longest_trial):
             took = duration(self.longest_trial)

@@ -12,6 +12,7 @@ from isolate._errors import TrialCancelled, TrialError
 from isolate._results.replay import completed
 from isolate._results.reports import ReportLog, pack
 from isolate._results.results import AttemptRecord
+from isolate._text import Once
 from isolate._workers.protocol import Notice, Output
 
 from .attempt import Attempt, Ended
@@ -55,7 +56,7 @@ class OpenTrials:
         self._reported: set[int] = set()  # since the recorder last heard
         self._heard_at = -math.inf
         self._aborted = ""
-        self._warned: set[object] = set()
+        self._once = Once()
 
     def admit(self, task: Task) -> bool:
         self.tasks[task.trial] = task
@@ -135,8 +136,7 @@ class OpenTrials:
             self.give_up(trial, self._aborted)
 
     def warn(self, text: str, topic: object = None, is_warning: bool = True) -> None:
-        if (topic or text) not in self._warned:
-            self._warned.add(topic or text)
+        if self._once.is_new(topic or text):
             self._mailbox.events.append(Notice(text, is_warning))
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isolate._system import files, processes
+from isolate._text import Once
 from isolate._workers.wire.blob import Descriptor
 
 ANCESTORS_VARIABLE = "ISOLATE_SWEEPS"  # a sweep inside a trial lives within that trial's booking
@@ -35,7 +36,9 @@ class Booking(NamedTuple):
     whole: bool  # uncapped: it may take whatever becomes free
 
 
-class Entry(NamedTuple):
+class SweepBookings(NamedTuple):
+    """One sweep's entry in the shared folder."""
+
     scope: str  # the trial that the sweep runs in, if any
     bookings: list[Booking]
     foreign: dict[str, int]  # each GPU's last reading, for drivers that do not say who uses what
@@ -66,12 +69,14 @@ class BookingFiles:
         self.name = f"{os.getpid()}-{os.urandom(4).hex()}"
         self._denied_since: float | None = None
         self._warn = warn
-        self._troubled: set[str] = set()
+        self._troubles = Once()
         self._held = self._open(f"{self.name}.lock")
         files.try_lock(self._held.fd, exclusive=True)  # nobody looks at it before there is an entry
-        self.publish(Entry("", [], {}, [], 0, 0))  # only a sweep with an entry is cleared away once dead
+        self.publish(
+            SweepBookings("", [], {}, [], 0, 0)
+        )  # only a sweep with an entry is cleared away once dead
 
-    def publish(self, entry: Entry) -> None:
+    def publish(self, entry: SweepBookings) -> None:
         bookings = [booking._asdict() for booking in entry.bookings]
         named = {"version": FORMAT, **entry._asdict(), "bookings": bookings}
         draft = self._folder / f"{self.name}.new"
@@ -81,7 +86,7 @@ class BookingFiles:
         except OSError as error:  # the sweep goes on, and tries again at the next change
             self._trouble(self.name, UNSEEN.format(f"{self._folder}: {error.strerror}"))
 
-    def others(self) -> dict[str, Entry]:
+    def others(self) -> dict[str, SweepBookings]:
         """Return the entries of the other live sweeps, by name."""
         try:
             names = {match[1] for file in os.listdir(self._folder) if (match := _FILE.fullmatch(file))}
@@ -101,7 +106,7 @@ class BookingFiles:
                 )
         return entries
 
-    def _read(self, name: str) -> Entry | None:
+    def _read(self, name: str) -> SweepBookings | None:
         with contextlib.closing(self._open(f"{name}.lock")) as lock:
             is_dead = files.try_lock(lock.fd, exclusive=False)
         if is_dead:
@@ -114,8 +119,7 @@ class BookingFiles:
         return _parse(json.loads(text))
 
     def _trouble(self, name: str, text: str) -> None:
-        if name not in self._troubled:
-            self._troubled.add(name)
+        if self._troubles.is_new(name):
             self._warn(text)
 
     @contextlib.contextmanager
@@ -152,7 +156,7 @@ class BookingFiles:
         return lock
 
 
-def _parse(fields: dict[str, Any]) -> Entry:
+def _parse(fields: dict[str, Any]) -> SweepBookings:
     if fields["version"] != FORMAT:
         raise ValueError(f"it has format {fields['version']}, and this isolate reads {FORMAT}; upgrade")
     bookings = [
@@ -161,7 +165,7 @@ def _parse(fields: dict[str, Any]) -> Entry:
     ]
     foreign = {uuid: int(size) for uuid, size in fields["foreign"].items()}
     times = float(fields["since"]), float(fields["written"])
-    return Entry(fields["scope"], bookings, foreign, list(fields["waiting"]), *times)
+    return SweepBookings(fields["scope"], bookings, foreign, list(fields["waiting"]), *times)
 
 
 def _drop_in_child() -> None:

@@ -11,7 +11,7 @@ from isolate._errors import DeviceError
 from isolate._system import conventions
 
 from . import visibility
-from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, Entry
+from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, SweepBookings
 from .listing import lineage
 from .queue import Queue
 from .readings import NOISE, GpuReading, Reader
@@ -132,7 +132,7 @@ class Gpus:
                 time.sleep(0.01)
         return "", None
 
-    def _others(self) -> list[Entry]:
+    def _others(self) -> list[SweepBookings]:
         entries = self._files.others() if self._files else {}
         return [e for name, e in entries.items() if e.scope == self._scope and name not in self._ancestors]
 
@@ -142,7 +142,9 @@ class Gpus:
             waiting = queue.awaited(u for u, reader in readers if not (self._only_free and reader.strangers))
             foreign = {uuid: reader.foreign or 0 for uuid, reader in readers}
             bookings = list(self._bookings.values())
-            self._files.publish(Entry(self._scope, bookings, foreign, waiting, queue.since, time.monotonic()))
+            self._files.publish(
+                SweepBookings(self._scope, bookings, foreign, waiting, queue.since, time.monotonic())
+            )
 
 
 def _fits(gpu: GpuReading, booking: Booking, ours: Iterable[Booking], solo: bool) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from . import nvml, visibility
-from .bookings import BookingFiles, Entry
+from .bookings import BookingFiles, SweepBookings
 
 
 class Overview(NamedTuple):
@@ -23,7 +23,7 @@ def overview() -> Overview:
         warnings.simplefilter("ignore")  # they advise running the doctor, whose checks show the cause
         seen = visibility.visible(os.environ)
     problems = [seen.problem] if seen.problem else []
-    sweeps: dict[str, Entry] = {}
+    sweeps: dict[str, SweepBookings] = {}
     try:
         with contextlib.closing(BookingFiles()) as shared:
             sweeps = shared.others()
@@ -32,7 +32,7 @@ def overview() -> Overview:
     return Overview([_describe(index, gpu, sweeps) for index, gpu in enumerate(seen.gpus)], problems)
 
 
-def _describe(index: int, gpu: nvml.Gpu, sweeps: dict[str, Entry]) -> dict[str, Any]:
+def _describe(index: int, gpu: nvml.Gpu, sweeps: dict[str, SweepBookings]) -> dict[str, Any]:
     memory = nvml.memory(gpu)
     booked = {
         int(name.partition("-")[0]): sum(b.size for b in entry.bookings if gpu.uuid in b.gpus)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .bookings import Entry
+from .bookings import SweepBookings
 from .readings import NOISE, GpuReading
 
 _TURN = 3.0  # seconds; handing a GPU over after every quick trial would cost more than the trials
@@ -44,7 +44,7 @@ class Queue:
         elif now - self._vacant_since > _CHANCE:
             self._useless = {gpu.uuid: gpu.foreign for gpu in gpus}
 
-    def must_yield(self, uuid: str, others: Iterable[Entry], now: float) -> bool:
+    def must_yield(self, uuid: str, others: Iterable[SweepBookings], now: float) -> bool:
         """Tell whether another sweep is ahead of this one for the GPU."""
         ahead = (e for e in others if e.since < (self.since or now) and now - e.written < _SILENCE)
         return now >= self._turn_ends and any(uuid in entry.waiting for entry in ahead)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from isolate._text import GIB, MIB
 
 from . import driver, nvml
-from .bookings import Booking, Entry
+from .bookings import Booking, SweepBookings
 from .listing import Listing
 
 NOISE = 32 * MIB  # readings move a little between a survey and the start it leads to
@@ -49,7 +49,7 @@ class Reader:
         self._generation = nvml.generation(gpu) if gpu.handle else None
         self._listing = Listing()
 
-    def read(self, bookings: Mapping[int, Booking], others: Sequence[Entry]) -> GpuReading:
+    def read(self, bookings: Mapping[int, Booking], others: Sequence[SweepBookings]) -> GpuReading:
         gpu, uuid, index, self.usage = self.gpu, self.gpu.uuid, self._index, {}
         memory, listed = _look(gpu)
         if memory is None:

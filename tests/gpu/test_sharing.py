@@ -8,7 +8,7 @@ import pytest
 
 from client import ENV
 from gpusim import Card
-from isolate._gpu.bookings import Booking, BookingFiles, Entry
+from isolate._gpu.bookings import Booking, BookingFiles, SweepBookings
 from support import wait_for
 
 HEAD = """
@@ -224,7 +224,7 @@ def test_without_a_folder_for_bookings_the_sweep_warns_and_runs(start, machine, 
     assert run.finish() == [1] and "Set ISOLATE_STATE_DIR" in run.stderr
 
 
-ENTRY = Entry("", [Booking(["GPU-0"], 1 << 30, [41, 42], False)], {"GPU-0": 5}, ["GPU-1"], 1.5, 2.5)
+ENTRY = SweepBookings("", [Booking(["GPU-0"], 1 << 30, [41, 42], False)], {"GPU-0": 5}, ["GPU-1"], 1.5, 2.5)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from isolate._text import count, size
+from isolate._text import Once, count, size
 from isolate._workers.protocol import GpuReading, Notice, Survey
 
 from .idleness import Idleness
@@ -14,7 +14,7 @@ from .slots import QueuedTrial, Slot
 class Notices:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
-        self._said: set[object] = set()
+        self._once = Once()
         self._notices: list[Notice] = []
 
     def take(self) -> list[Notice]:
@@ -37,23 +37,23 @@ class Notices:
                 self._notices.append(Notice(f"{what} {describe(gpu)}."))
 
     def at_limit(self) -> None:
-        if self._is_new("limit"):
+        if self._once.is_new("limit"):
             text = "Fewer trials run at once: there are not enough open files, processes or memory for more."
             self._notices.append(Notice(f"{text} See `ulimit -n` and `ulimit -u`, or lower n_jobs."))
 
     def set_aside(self, uuid: str, why: str) -> None:
-        if (gpu := self._reading(uuid)) and self._is_new(uuid):
+        if (gpu := self._reading(uuid)) and self._once.is_new(uuid):
             text = f"GPU {gpu.index} ({uuid}) is set aside: {why}. Trials run on the GPUs that are left."
             self._notices.append(Notice(text, warning=True))
 
     def resting(self, uuid: str) -> None:
-        if (gpu := self._reading(uuid)) and self._is_new(("resting", uuid)):
+        if (gpu := self._reading(uuid)) and self._once.is_new(("resting", uuid)):
             text = f"Trials fail on one GPU and succeed on others, so it gets fewer of them. {describe(gpu)}."
             self._notices.append(Notice(text))
 
     def waiting_for_strangers(self, seconds: float) -> None:
-        if self._is_new("strangers"):
-            self._said.add("waiting")
+        if self._once.is_new("strangers"):
+            self._once.is_new("waiting")  # this notice stands for that one too
             text = f"A trial ran out of GPU memory, and waits up to {seconds:g} s for another process to free some"
             self._notices.append(Notice(f"{text}. {'; '.join(map(describe, self._readings()))}."))
 
@@ -67,7 +67,7 @@ class Notices:
 
     def waiting(self, first: QueuedTrial | None) -> None:
         """`first` is given where trials differ in size."""
-        if not self._is_new("waiting"):
+        if not self._once.is_new("waiting"):
             return
         options = self._placer.options
         gpus = self._readings()
@@ -92,7 +92,7 @@ class Notices:
                 return
             slots = pace.limit
         # Once for each count, or a sweep that hovers between two would never stop talking.
-        if not self._is_new((slots, gpu.total, paced, policy.guessing and not limited)):
+        if not self._once.is_new((slots, gpu.total, paced, policy.guessing and not limited)):
             return
         if paced:
             why = f"its idle time decides: it is {pace.busy:.0%} busy"
@@ -121,8 +121,3 @@ class Notices:
 
     def _reading(self, uuid: str) -> GpuReading | None:
         return next((gpu for gpu in self._readings() if gpu.uuid == uuid), None)
-
-    def _is_new(self, topic: object) -> bool:
-        new = topic not in self._said
-        self._said.add(topic)
-        return new
