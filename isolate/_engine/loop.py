@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from isolate import _context
 from isolate._api.options import Options, Request
 from isolate._engine.scheduler.scheduler import Scheduler
-from isolate._engine.scheduler.slots import Abandon, Evict, GiveUp, OpenNext, Retire, Start
+from isolate._engine.scheduler.slots import Abandon, Evict, ExpectSuccessor, GiveUp, Retire, Start
 from isolate._errors import TrialCancelled, TrialCrashed, TrialFailed
 from isolate._system.stopwatch import Stopwatch
 from isolate._workers import protocol as node
@@ -84,8 +84,7 @@ class Supervisor:
     def expect(self, request: Request) -> None:
         """Announce a request other than the sweep's own. Raises DeviceError if it can never fit."""
         self._node.expect(request.width)
-        # A cluster's nodes have just answered for their GPUs, of which we may not hold all yet.
-        self._scheduler.check(self._surveys, Request(request.memory) if self._options.cluster else request)
+        self._scheduler.check(self._surveys, request)
         self._post(lambda: self._scheduler.expect(request))
 
     def answer(self, asked: events.Asked, data: Parcel) -> None:
@@ -159,8 +158,8 @@ class Supervisor:
             match decision:
                 case Start():
                     self._start(decision)
-                case OpenNext(slot):
-                    self._node.open_next(slot)
+                case ExpectSuccessor(slot):
+                    self._node.expect_successor(slot)
                 case Retire(slot):
                     self._tell(self._attempts[slot], Cue.RETIRE)
                 case Evict(slot):

@@ -15,6 +15,7 @@ def device() -> str:
 
 
 def own_memory(gpus: tuple[str, ...]) -> int:
-    from . import nvml
+    """Return what this process holds on the fullest of these GPUs; 0 if the driver does not say."""
+    from . import nvml  # few workers ever need it
 
     return nvml.own_memory(gpus)

@@ -37,6 +37,8 @@ class Survey(NamedTuple):
     cores: int
     gpus: tuple[GpuReading, ...] = ()
     host_slots: int | None = None  # how many trials the host's memory can hold, once known
+    has_peers: bool = False  # the sweep may have other nodes: they share n_jobs, and messages name them
+    may_widen: bool = False  # it gets more GPUs if a trial needs them, and `Node.expect` answers for that
 
 
 class NodeLost(NamedTuple):
@@ -82,9 +84,10 @@ class Sample(NamedTuple):
 
 
 class Squeezed(NamedTuple):
-    """The next worker's context takes a part of this slot's booking."""
+    """The node itself uses a part of this slot's booking."""
 
     slot: int
+    how: str  # completes "The trial was refused GPU memory while ..."
 
 
 class Stacks(NamedTuple):
@@ -126,14 +129,14 @@ class Node(Protocol):
         """Return the first surveys and notices."""
 
     def expect(self, width: int) -> None:
-        """Prepare for trials with that many GPUs. A cluster with no such node raises DeviceError."""
+        """Prepare for trials with that many GPUs. One that may widen raises DeviceError if it cannot."""
 
     def start(self, placement: Placement) -> None: ...
 
     def send(self, slot: int, rank: int, message: Any) -> None: ...
 
-    def open_next(self, slot: int) -> None:
-        """Let the worker that follows this slot's start, and open its context if that is safe and worth it."""
+    def expect_successor(self, slot: int) -> None:
+        """Another trial will follow this slot's. The node may prepare for it, or do nothing."""
 
     def inspect(self, slot: int) -> None:
         """Ask for a `Stacks` event."""
