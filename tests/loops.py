@@ -1,101 +1,103 @@
-"""Running one program twice: with `run` as a plain loop, and with `run` as a sweep."""
+"""Running a program of tests/state/programs twice: with `run` as a plain loop, and with `run` as a sweep."""
 
-import textwrap
+import json
+import os
+import re
+import shutil
+import sys
 
+from support import ROOT, Script
+
+PROGRAMS = ROOT / "tests" / "state" / "programs"
 EVERY_WAY = ("map", "imap", "pool", "reusing pool", "joblib", "launch", "optimize")
-
-# A module of its own, as in a project that wraps its sweeps.
-_RUNNER = """
-import os, warnings, isolate
-OPTIONS = {"devices": "cpu", "progress": False, **eval(os.environ.get("OPTIONS", "{}"))}
-SAID = []
-def show(message, category, *rest):
-    if category is isolate.IsolateWarning:
-        SAID.append(str(message))
-warnings.showwarning = show
-
-def one_way(way, fn, points, options):
-    if way == "map":
-        return list(isolate.map(fn, points, **options))
-    if way == "imap":
-        return list(isolate.Results(sorted(isolate.imap(fn, points, **options), key=lambda t: t.index)))
-    if "pool" in way:
-        with isolate.Pool(n_jobs=1, reuse=way != "pool", **options) as pool:
-            return list(pool.map(fn, points))
-    if way == "joblib":
-        import joblib
-        isolate.register_joblib()
-        with joblib.parallel_config(backend="isolate", n_jobs=2, **options):
-            return joblib.Parallel()(joblib.delayed(fn)(point) for point in points)
-    if way == "launch":
-        return [isolate.launch(fn, point, ranks=1, **options)[0] for point in points]
-    import optuna
-    study = optuna.create_study()
-    isolate.optimize(study, lambda t: t.set_user_attr("value", fn(points[t.number])) or 0, len(points), **options)
-    return [trial.user_attrs["value"] for trial in study.trials]
-
-def run(fn, points, initializer=None, **options):
-    if os.environ["WAYS"] == "loop":
-        (initializer or int)()
-        return [fn(point, **options.get("fixed", {})) for point in points]
-    options = {**OPTIONS, "initializer": initializer, **options}
-    first, *others = [one_way(way, fn, points, options) for way in os.environ["WAYS"].split(",")]
-    assert all(other == first for other in others), (first, others)
-    return first
-"""
-
-
-class Program:
-    def __init__(self, script, folder):
-        self._script, self._folder = script, folder
-        (folder / "site-packages").mkdir()
-        self.install(runner=_RUNNER)
-
-    def write(self, **modules):
-        for name, code in modules.items():
-            (self._folder / f"{name}.py").write_text(textwrap.dedent(code))
-
-    def install(self, **modules):
-        self.write(**{f"site-packages/{name}": code for name, code in modules.items()})
-
-    def run(self, code, ways, **settings):
-        """Return what the program told, and isolate's warnings."""
-        *told, said = self._start(code, ways, **settings).finish()
-        return told, list(dict.fromkeys(said))
-
-    def _start(self, code, ways, **settings):
-        code = f"sys.path.append('site-packages')\nfrom runner import SAID, run\n{textwrap.dedent(code)}\n"
-        code = code.replace("'site-packages'", repr(str(self._folder / "site-packages")), 1)
-        env = OFFLINE | {"WAYS": ",".join(ways)} | settings.pop("env", {})
-        return self._script(f"{code}tell(SAID)", env=env, name="train.py", **settings)
-
-    def same(self, code, expected, ways=("map",), **settings):
-        """The sweeps give the loop's answer, which is `expected`, and say nothing."""
-        assert self.run(code, ["loop"], **settings) == ([expected], [])
-        assert self.run(code, ways, **settings) == ([expected], [])
-
-    def said(self, code, line, *words, ways=("map",)):
-        """There is one warning. It names the line of train.py that holds `line`, the words and a fix."""
-        (warning,) = self.run(code, ways)[1]
-        self._check(warning, line, words)
-
-    def refused(self, code, line, *words, ways=("map",), **settings):
-        """The loop runs, and each way ends with a StateError that names the line, the words and a fix."""
-        self.run(code, ["loop"], **settings)
-        for way in ways:
-            (running := self._start(code, [way], **settings)).finish(code=1)
-            assert "isolate.StateError: " in running.stderr, running.stderr
-            self._check(running.stderr.rpartition("isolate.StateError: ")[2], line, words)
-
-    def _check(self, message, line, words):
-        lines = (self._folder / "train.py").read_text().splitlines()
-        number = next(n for n, text in enumerate(lines, 1) if line in text) if line else None
-        for word in (*words, "Fix: ", *([f"train.py, line {number}:"] if line else [])):
-            assert word in message
-
-
 OFFLINE = {
     **dict.fromkeys(("DO_NOT_TRACK", "MLFLOW_DISABLE_TELEMETRY", "WANDB_SILENT"), "true"),
     **dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1"),
     **{"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
 }
+
+
+class Program:
+    """A copy in `folder` of the program `name`.py, or `name`/train.py, and of all that lies beside it."""
+
+    def __init__(self, name, folder):
+        source = PROGRAMS / name / "train.py" if (PROGRAMS / name).is_dir() else PROGRAMS / f"{name}.py"
+        _copy(PROGRAMS / "site-packages", folder / "site-packages")
+        _copy(source.parent, folder)
+        self._folder = folder
+        self._path = folder / source.name
+        self._started = []
+
+    def edit(self, old, new, file=None):
+        """Make a variant, by replacing text in the program or in a file beside it."""
+        path = self._folder / file if file else self._path
+        text = path.read_text()
+        assert old in text
+        path.write_text(text.replace(old, new))
+        return self
+
+    def extend(self, lines):
+        self._path.write_text(self._path.read_text() + "\n".join(lines) + "\n")
+        return self
+
+    def drop_last_print(self):
+        """Make the variant in which the caller reads nothing after the sweep."""
+        *kept, last = self._path.read_text().splitlines(keepends=True)
+        assert last.startswith("print(")
+        self._path.write_text("".join(kept))
+        return self
+
+    def start(self, ways=("map",), *, on=None, env=None):
+        """Return the running `support.Script`. `on` is a simulated machine."""
+        variables = dict(os.environ, ISOLATE_STATE_DIR=str(self._folder / "bookings"))
+        if on:
+            variables = on.env({k: v for k, v in variables.items() if not k.startswith("CUDA_")})
+        paths = [str(self._folder / "site-packages"), variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        variables |= OFFLINE | {"WAYS": ",".join(ways)} | (env or {})
+        running = Script([sys.executable, str(self._path)], self._folder, variables, self._path.stem)
+        self._started.append(running)
+        return running
+
+    def kill(self):
+        for running in self._started:
+            running.kill()
+
+    def run(self, ways=("map",), **settings):
+        """Return what the program told, and the warnings that isolate gave in its own process."""
+        running = self.start(ways, **settings)
+        told = running.finish()
+        said = re.findall(rf"SAID {running.pid} (.*)", running.stdout)
+        return told, [json.loads(text) for text in dict.fromkeys(said)]
+
+    def same(self, expected, ways=("map",), **settings):
+        """The sweeps give the loop's answer, which is `expected`, and say nothing."""
+        assert self.run(["loop"], **settings) == ([expected], [])
+        assert self.run(ways, **settings) == ([expected], [])
+
+    def said(self, line, *words):
+        """There is one warning. It names the program's line that holds `line`, the words and a fix."""
+        _, (warning,) = self.run()
+        self._check(warning, line, words)
+
+    def refused(self, line, *words, ways=("map",), **settings):
+        """The loop runs, and each way ends with a StateError that names the line, the words and a fix."""
+        self.run(["loop"], **settings)
+        for way in ways:
+            running = self.start([way], **settings)
+            running.finish(code=1)
+            assert "isolate.StateError: " in running.stderr, running.stderr
+            self._check(running.stderr.rpartition("isolate.StateError: ")[2], line, words)
+
+    def _check(self, message, line, words):
+        for word in (*words, "Fix: "):
+            assert word in message
+        if line:
+            lines = self._path.read_text().splitlines()
+            number = next(n for n, text in enumerate(lines, 1) if line in text)
+            assert f"{self._path.name}, line {number}:" in message
+
+
+def _copy(source, target):
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(source, target, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)

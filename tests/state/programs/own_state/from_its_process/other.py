@@ -1,0 +1,5 @@
+from where import RANK
+
+
+def rank(default=RANK):
+    return [RANK, default]

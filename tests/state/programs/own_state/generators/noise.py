@@ -1,0 +1,3 @@
+import random
+
+free, fixed = random.Random(), random.Random(0)

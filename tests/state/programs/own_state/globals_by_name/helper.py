@@ -1,0 +1,5 @@
+import __main__
+
+
+def read():
+    return __main__.LIMIT

@@ -1,0 +1,5 @@
+import random
+import types
+
+same = {"stages": [{"opt": {"lr": 0}}]}
+drawn = types.SimpleNamespace(layers=[[[random.random()]]])

@@ -1,0 +1,3 @@
+import lib
+
+lib.KINDS.append("mine")

@@ -1,0 +1,6 @@
+import registry
+
+
+@registry.register
+class C:
+    pass

@@ -1,0 +1,7 @@
+import numpy
+
+numpy.random.seed(1)
+
+
+def nothing():
+    pass

@@ -1,0 +1,3 @@
+from config import PATH
+
+ROWS = open(PATH).read()  # noqa: SIM115
