@@ -1,0 +1,5 @@
+LR = 0
+
+
+def read():
+    return LR
