@@ -1,0 +1,6 @@
+import config
+
+
+@config.configurable
+def width(_):
+    return config.query("width")

@@ -1,0 +1,4 @@
+import lib
+
+lib.set_mode(2)
+VERSION = 1

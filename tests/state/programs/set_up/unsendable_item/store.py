@@ -1,0 +1,5 @@
+ITEMS = []
+
+
+def count(_):
+    return len(ITEMS)
