@@ -10,7 +10,6 @@ pytest.register_assert_rewrite("loops")
 from gpusim import Machine  # noqa: E402
 from loops import Program  # noqa: E402
 from support import PRELUDE, Script  # noqa: E402
-from text_loops import Program as TextProgram  # noqa: E402
 
 collect_ignore = ["windows"]  # .ci/wine runs them
 
@@ -77,7 +76,7 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def program(script, tmp_path):
+def program(tmp_path):
     """Copy a user's program to `tmp_path`: `program("own_state/closures")`. See `loops.Program`."""
     copied = []
 
@@ -85,9 +84,6 @@ def program(script, tmp_path):
         copied.append(Program(name, tmp_path))
         return copied[-1]
 
-    class Both(TextProgram):  # for the tests whose programs are strings
-        __call__ = staticmethod(copy)
-
-    yield Both(script, tmp_path)
+    yield copy
     for each in copied:
         each.kill()

@@ -147,7 +147,7 @@ def test_each_call_reaches_a_trial(program, imports):
         *CALLS[imports],
         "tell([before, look(0), run(look, [0])[0]])",
     ]
-    [[before, here, there]], said = program.run("\n".join(lines), ["map"])
+    [[before, here, there]], said = program("libraries/blank").extend(lines).run()
     assert [call for call, old, new in zip(CALLS[imports], before, here, strict=True) if old == new] == []
     assert dict(zip(CALLS[imports], there, strict=True)) == dict(zip(CALLS[imports], here, strict=True))
     assert not said
@@ -160,23 +160,12 @@ def test_each_seed_repeats_a_sweep(program, imports):
     for call, draw in SEEDS[imports].items():
         lines += [f"draw = lambda _: {draw}", call, "first = run(draw, [0])", call]
         lines += ["tell([first == run(draw, [0]), first == run(draw, [0])])"]
-    assert program.run("\n".join(lines), ["map"]) == ([[True, False]] * len(SEEDS[imports]), [])
+    assert program("libraries/blank").extend(lines).run() == ([[True, False]] * len(SEEDS[imports]), [])
 
 
 @pytest.mark.frameworks
 def test_hydras_config_and_jaxs_flags_reach_a_trial(program):
-    code = """
-        import hydra, jax
-        from hydra.core.hydra_config import HydraConfig
-        sys.argv[1:] = ["--jax_enable_x64=true"]
-        jax.config.parse_flags_with_absl()
-        sys.argv[1:] = ["hydra.job.name=mine"]
-        @hydra.main(version_base=None)
-        def main(_):
-            tell(run(lambda _: [HydraConfig.get().job.name, jax.config.jax_enable_x64], [0]))
-        main()
-    """
-    program.same(code, [["mine", True]])
+    program("libraries/hydra_and_jax_flags").same([["mine", True]])
 
 
 @pytest.mark.frameworks

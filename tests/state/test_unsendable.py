@@ -225,13 +225,7 @@ def test_a_mapped_file_that_is_replaced_never_gives_the_other_files_data(script)
 
 @pytest.mark.frameworks
 def test_a_tensor_keeps_its_hooks(program):
-    code = """
-        import torch
-        weight = torch.ones(2, requires_grad=True)
-        weight.register_hook(lambda grad: grad * torch.tensor([0.0, 3.0]))
-        tell(run(lambda _: torch.autograd.grad(weight.sum(), weight)[0].tolist(), [0]))
-    """
-    program.same(code, [[0, 3]])
+    program("libraries/tensor_hooks").same([[0, 3]])
 
 
 @pytest.mark.frameworks
