@@ -76,6 +76,14 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def program(script, tmp_path):
-    """A user's program that runs both as a loop and as a sweep. See `loops.Program`."""
-    return Program(script, tmp_path)
+def program(tmp_path):
+    """Copy a user's program to `tmp_path`: `program("own_state/closures")`. See `loops.Program`."""
+    copied = []
+
+    def copy(name):
+        copied.append(Program(name, tmp_path))
+        return copied[-1]
+
+    yield copy
+    for each in copied:
+        each.kill()
