@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from isolate._errors import StateError, warn
 
+IN_INITIALIZER = "do it inside the function, or in one that you pass as initializer=."
+
 
 class Remark(NamedTuple):
     names: tuple[str, ...]  # any of which `may_differ=` takes for it

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from isolate._backend import Backend
 from isolate._state.text import code
+from isolate._state.text.calls import called_from
 
 from . import functions, parcel, pickling
 
@@ -56,8 +57,6 @@ def changed_by(
     function: Callable[..., Any], arguments: Sequence[Any], backends: Sequence[Backend]
 ) -> set[Key]:
     """Call the function. Return the variables that it has assigned, or whose objects it has changed."""
-    from isolate._state.snapshot.reach import called_from
-
     names = {name for fn in called_from([function]) for name in code.variables(fn.__code__)}
     before = current()
     contents = {

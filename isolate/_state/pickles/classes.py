@@ -25,7 +25,7 @@ class OwnAttributes:
 
     @functools.cached_property
     def _assigned(self) -> frozenset[str]:
-        from isolate._state.text.program import assigned_attributes  # it needs the pickler's own module
+        from isolate._state.text.program import assigned_attributes  # few pickles need it
 
         return assigned_attributes()
 

@@ -19,6 +19,7 @@ import cloudpickle
 
 from isolate._backend import Backend
 from isolate._public import public
+from isolate._state.values import SCALARS as SCALARS
 
 from . import classes, functions, hidden, tracebacks
 from .arrays import reduce_array
@@ -26,7 +27,6 @@ from .arrays import reduce_array
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _DEEPEST = 4000 if os.name == "nt" else 20_000  # levels that fit on a thread's stack
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 # Classes and functions that were sent by value, by token. They go back by reference: a copy
 # would overwrite the caller's methods with ones whose globals are frozen.

@@ -1,16 +1,22 @@
-"""A value of the caller's, as it is written down for workers."""
+"""A value of the caller's, as it is written down for workers.
+
+A value's parts are the objects inside it, by the numbers that pickling gives them. The value itself is part
+`places.ROOT`. A home is an entry's path and such a number: other entries refer to the object by it.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from isolate._state.pickles import bindings, parcel
 from isolate._workers.wire.blob import same_bytes
 from isolate._workers.wire.messages import Path, State
+
+from .places import ModuleVariable, Steps
 
 
 class Pickle(NamedTuple):
@@ -26,16 +32,50 @@ class Unsendable(NamedTuple):
     is_missed: bool = False  # trials use it, and do not make their own
 
 
+class Assignment(NamedTuple):
+    """Something that the program has set in another module. It is also the path of that value's entry."""
+
+    module: str
+    steps: Steps
+    in_place: bool  # the container was filled, not replaced
+    place: str  # the file and the line, for messages
+
+    @property
+    def variable(self) -> ModuleVariable:
+        return ModuleVariable(self.module, self.steps)
+
+
+class ScriptGlobal(NamedTuple):
+    """The path of a global that trials may look up by a string."""
+
+    name: str
+    is_late: bool  # it is loaded only if `__main__` is asked for it
+
+
 class Entry(NamedTuple):
     """`content` follows `how`.
 
-    plain: the value. same: the path and the part's number of another entry. named: a module and a name in it.
-    pickled: a `Pickle`. unsendable: an `Unsendable`. parts: the same, and its fields have entries of their own.
+    plain       the value
+    same        the home of the object, in another entry
+    named       a module, and a name in it or "" for the module itself
+    pickled     a `Pickle`
+    unsendable  an `Unsendable`
+    fields      an `Unsendable`, whose fields have entries of their own
     """
 
     path: Path
-    how: Literal["plain", "same", "named", "pickled", "unsendable", "parts"]
+    how: Literal["plain", "same", "named", "pickled", "unsendable", "fields"]
     content: Any
+
+    def refers_to(self) -> Collection[Path]:
+        """Return the paths of the entries that hold this value, or parts of it."""
+        if self.how == "pickled":
+            paths: set[Path] = self.content.refers_to
+            return paths
+        if self.how == "same":
+            path, _ = self.content
+            return (path,)
+        return ()
 
 
 class Entries:
@@ -53,11 +93,9 @@ class Entries:
         return self.state.pieces.open()
 
     def of_module(self, name: str) -> list[Entry]:
-        return (
-            list(map(Entry._make, pickle.loads(self.state.modules[name])))
-            if name in self.state.modules
-            else []
-        )
+        if name not in self.state.modules:
+            return []
+        return list(map(Entry._make, pickle.loads(self.state.modules[name])))
 
     def pickle_of(self, entry: Entry) -> list[Any]:
         stream, *buffers = (self._pieces[position] for position in entry.content.pieces)

@@ -1,9 +1,18 @@
 """Giving the user's modules, as a worker imports them, the values that they have in the caller.
 
-Each value is a three-way merge. Where the worker's import differs from the caller's value, a reference import
-in the caller's surroundings is asked. If the caller still has what that has, the value belongs to the process,
-as a rank or a device does, and the worker keeps its own. Otherwise the caller has changed it, and wins.
-Assigning the very value that the import gave would be invisible, so what is assigned by name always wins.
+Each value is a three-way merge of the worker's import (`own`), the caller's value (`theirs`) and a reference
+import in the caller's surroundings (`reference.py`), which is asked only where the first two differ.
+
+- If the caller still has what the reference has, the value belongs to the process, as a rank or a device does,
+  and the worker keeps its own.
+- Otherwise the caller has changed it, and wins.
+- Assigning the very value that the import gave would be invisible, so what is assigned by name always wins.
+- A container is filled in place, since other modules may hold it already.
+- What is one object in the caller is one object here.
+
+A value's parts are the objects inside it, by number, and an object's home is an entry's path with such a number
+(`entries.py`). Hidden state is what a path reaches through `pickles/hidden.py`, such as a function's cache. It is
+read as a copy, so it cannot be filled in place.
 """
 
 from __future__ import annotations
@@ -15,19 +24,27 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._backend import Backend, imported
 from isolate._state.pickles import functions, hidden, parcel, pickling
-from isolate._state.pickles.pickling import SCALARS
 from isolate._state.remarks import Remark
+from isolate._state.values import FILLABLE, MISSING, SCALARS
 from isolate._workers.wire.messages import Path
 
 from . import places, reference
-from .entries import Entries, Entry, same_pickle
-from .places import MISSING, ROOT
+from .entries import Entries, Entry, Unsendable, same_pickle
+from .places import ROOT
 
 _DATASET = 1 << 20  # bytes of pickle, from which a value's parts are listed only if something refers to one
+
+
+class _Unsettled(NamedTuple):
+    """A module that was imported from within another, which may yet change it."""
+
+    name: str
+    entries: list[Entry]  # that had to be applied
+    globals: list[Any]  # the values of its variables afterwards
 
 
 class ModuleState:
@@ -43,12 +60,12 @@ class ModuleState:
         self._backends = backends
         self._ask_reference = ask_reference
         self._differs = differs
-        self._objects: dict[Path, dict[int, Any]] = {}  # what the caller's objects and their parts are here
-        self._unlisted: dict[Path, Any] = {}  # datasets that are as imported
+        self._objects: dict[Path, dict[int, Any]] = {}  # by home: what the caller's objects are here
+        self._homes: dict[int, Path] = {}  # the other way round, by id
+        self._unlisted: dict[Path, Any] = {}  # datasets that are as imported; their parts are not in those
         self._contents: dict[Path, Any] = {}  # of containers, as the caller has them
-        self._homes: dict[int, Path] = {}
-        self._unsettled: list[tuple[str, list[Entry], list[Any]]] = []
-        self._applied: set[str] = set()
+        self._unsettled: list[_Unsettled] = []
+        self._imported: set[str] = set()
 
     def find(self, home: Path) -> Any:
         """Return one of the caller's objects. Its module is not imported just for that."""
@@ -65,37 +82,16 @@ class ModuleState:
 
     def imported(self, name: str) -> None:
         """Set the module's values now, since the next import may read them, and again when all have run."""
-        self._applied.add(name)
+        self._imported.add(name)
         entries = self._to_apply(name)
         if self._is_inside_another():
             for entry in entries:
                 with contextlib.suppress(Exception):  # it may need a module that is only half imported
                     self._apply(entry)
-            self._unsettled.append((name, entries, _bound(name)))
+            self._unsettled.append(_Unsettled(name, entries, _globals_of(name)))
             return
-        earlier, self._unsettled = self._unsettled, []
-        again = [
-            entry
-            for each, left, bound in earlier
-            for entry in (left if _are_same(bound, _bound(each)) else self._to_apply(each))
-        ]
-        for entry in (*again, *entries):
+        for entry in (*self._take_unsettled(), *entries):
             self._apply_or_say(entry)
-
-    def _to_apply(self, name: str) -> list[Entry]:
-        """Return the module's entries, less the many constants and imports that are right already."""
-        own, left = places.of_module(name) if name in sys.modules else {}, []
-        for entry in self.entries.of_module(name):
-            path, how, content = entry
-            value = own.get(path, MISSING)
-            if how == "named":
-                is_right = (
-                    type(value) is ModuleType and not content[1] and value is sys.modules.get(content[0])
-                )
-            else:
-                is_right = how == "plain" and type(value) is type(content) in SCALARS and value == content
-            left += [] if is_right else [entry]
-        return left
 
     def advance(self, entries: Entries) -> None:
         """Take on what the caller has changed since the last state, and nothing else."""
@@ -105,18 +101,37 @@ class ModuleState:
         for name in entries.state.modules:
             old = {entry.path: entry for entry in earlier.of_module(name)}
             for entry in entries.of_module(name):
-                path, how, content = entry
-                sources = content.refers_to if how == "pickled" else content[:1] if how == "same" else ()
-                if entries.has_changed(entry, earlier, old.get(path)) or not stale.isdisjoint(sources):
+                has_changed = entries.has_changed(entry, earlier, old.get(entry.path))
+                if has_changed or not stale.isdisjoint(entry.refers_to()):
                     changed.append(entry)
-                    stale.add(path)
-                    self._contents.pop(path, None)
-                    self._unlisted.pop(path, None)
-                    for part in self._objects.pop(path, {}).values():
-                        self._homes.pop(id(part), None)
+                    stale.add(entry.path)
+                    self._forget(entry.path)
         for entry in changed:
-            if entry.path[0] in self._applied:
+            if entry.path[0] in self._imported:
                 self._apply_or_say(entry)
+
+    def _take_unsettled(self) -> list[Entry]:
+        """Return the entries to apply again, now that the outermost import has ended."""
+        modules, self._unsettled = self._unsettled, []
+        entries = []
+        for module in modules:
+            if _are_same(module.globals, _globals_of(module.name)):
+                entries += module.entries
+            else:
+                entries += self._to_apply(module.name)
+        return entries
+
+    def _to_apply(self, name: str) -> list[Entry]:
+        """Return the module's entries, less the many constants and imports that are right already."""
+        own = places.of_module(name) if name in sys.modules else {}
+        entries = self.entries.of_module(name)
+        return [entry for entry in entries if not _is_plainly_right(own.get(entry.path, MISSING), entry)]
+
+    def _forget(self, path: Path) -> None:
+        self._contents.pop(path, None)
+        self._unlisted.pop(path, None)
+        for part in self._objects.pop(path, {}).values():
+            self._homes.pop(id(part), None)
 
     def _is_inside_another(self) -> bool:
         frame: Any = sys._getframe()
@@ -135,41 +150,56 @@ class ModuleState:
             self._say_lost(entry.path, f"{type(error).__name__}: {error}")
 
     def _apply(self, entry: Entry) -> None:
-        path, how, content = entry
+        path = entry.path
         own = places.get(path)
-        if how in ("unsendable", "parts"):
-            is_alike = type(own).__name__ == content.kind and content.outline in ("", reference.outline(own))
-            if content.is_missed and (not is_alike or (how != "parts" and self._is_assigned(path))):
-                self._say_lost(path, content.reason)
+        if entry.how in ("unsendable", "fields"):
+            if not self._can_stand_in(own, entry):
+                self._say_lost(path, entry.content.reason)
             return
         parts: dict[int, Any] = {}
-        if (value := self._value_for(own, entry, parts)) is not own:
+        if ROOT in self._objects.get(path, ()):
+            value = self._merge_known(own, self._objects[path][ROOT], path)
+        else:
+            value = self._merge_new(own, entry, parts)
+        if value is not own:
             if callable(own):
                 functions.replaced.setdefault((path[0], places.spelling(path[1:])), own)
             places.put(path, value)
-        if how in ("plain", "pickled") and value is not MISSING:
+        if entry.how in ("plain", "pickled") and value is not MISSING:
             self._note(path, parts | {ROOT: value})
 
-    def _value_for(self, own: Any, entry: Entry, parts: dict[int, Any]) -> Any:
-        path, how, _ = entry
-        if (known := self._objects.get(path, {}).get(ROOT, MISSING)) is not MISSING:  # others hold it already
-            if path[-1] in hidden.STEPS:
-                return own
-            if known is own and path in self._contents:  # later imports may have added to it again
-                return refill(own, self._contents[path])
-            return self._choose(own, known, path)
-        if how == "pickled" and self._is_as_imported(own, entry, parts):
+    def _can_stand_in(self, own: Any, entry: Entry) -> bool:
+        """Tell whether the worker's own value will do for one that could not be sent."""
+        theirs: Unsendable = entry.content
+        is_alike = type(own).__name__ == theirs.kind and theirs.outline in ("", reference.outline(own))
+        if not theirs.is_missed:
+            return True
+        return is_alike and (entry.how == "fields" or not self._is_assigned(entry.path))
+
+    def _merge_known(self, own: Any, known: Any, path: Path) -> Any:
+        """Return the value for a place whose object is here already, so that others may hold it."""
+        if path[-1] in hidden.STEPS:
+            return own
+        if known is own and path in self._contents:  # later imports may have added to it again
+            return refill(own, self._contents[path])
+        return self._choose(own, known, path)
+
+    def _merge_new(self, own: Any, entry: Entry, parts: dict[int, Any]) -> Any:
+        """Return the value for any other place. `parts` gains the objects inside it."""
+        path = entry.path
+        if entry.how == "pickled" and self._is_as_imported(own, entry, parts):
             value = own
         else:
             value = self._choose(own, self.entries.load(entry, self.find, parts), path)
-            if how != "same" and id(own) not in self._homes:
-                if path[-1] not in hidden.STEPS:  # those are read as copies
-                    value = own if places.is_flat(own) and _equal(own, value) else refill(own, value)
-        if type(value) in (list, dict, set) and how != "same":
+            may_keep_own = entry.how != "same" and id(own) not in self._homes and path[-1] not in hidden.STEPS
+            if may_keep_own:
+                value = own if places.is_flat(own) and _equal(own, value) else refill(own, value)
+        if type(value) in FILLABLE and entry.how != "same":
             self._contents[path] = value.copy()
         return value
 
     def _note(self, path: Path, parts: dict[int, Any]) -> None:
+        """Record that these objects have their home at the path. An earlier record stands."""
         known = self._objects.setdefault(path, {})
         if places.has_identity(root := parts[ROOT]):
             self._homes.setdefault(id(known.setdefault(ROOT, root)), (path, ROOT))
@@ -182,12 +212,10 @@ class ModuleState:
         if own is MISSING or type(own) in SCALARS:
             return False
         is_dataset = entry.content.length > _DATASET and not entry.content.refers_to
+        homes = None if is_dataset else self._homes  # looking each part up takes longer than the import
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                homes = (
-                    None if is_dataset else self._homes
-                )  # looking each part up takes longer than the import
                 mine = parcel.dump((own,), self._backends, homes, self.entries.state.whole)
         except Exception:
             return False
@@ -203,31 +231,40 @@ class ModuleState:
         """Return the caller's value, but for what the module works out from the process that it is in."""
         if own is theirs or own is MISSING or _equal(own, theirs):
             return theirs
-        mine, parts = places.fields(own), places.fields(theirs)
-        if mine is not None and parts is not None:
-            for name in [name for name in parts if name in mine] if depth else ():
-                part = self._choose(mine[name], parts[name], (*path, name), depth - 1)
-                if part is not parts[name]:
-                    parts[name] = part
-            return theirs
-        return own if not self._is_assigned(path) and self._is_per_process(own, theirs, path) else theirs
+        own_fields, their_fields = places.fields(own), places.fields(theirs)
+        if own_fields is None or their_fields is None:
+            if not self._is_assigned(path) and self._is_per_process(own, theirs, path):
+                return own
+        elif depth:
+            for name in [name for name in their_fields if name in own_fields]:
+                chosen = self._choose(own_fields[name], their_fields[name], (*path, name), depth - 1)
+                if chosen is not their_fields[name]:
+                    their_fields[name] = chosen
+        return theirs
 
     def _is_per_process(self, own: Any, theirs: Any, path: Path) -> bool:
-        if type(own) is type(theirs) in (int, str) and str(os.getpid()) in str(own):  # no import repeats that
-            if str(own).replace(str(os.getpid()), str(self.entries.state.pid)) == str(theirs):
-                return True
+        if self._differs_by_pid(own, theirs):  # no reference import repeats that
+            return True
         if path[-1] in hidden.STEPS or callable(own):
             return False
         backends = imported(self._backends)
-        here, callers = (reference.signature(value, backends) for value in (own, theirs))
-        if here is None or callers is None or here == callers:
+        own_signature = reference.signature(own, backends)
+        their_signature = reference.signature(theirs, backends)
+        if own_signature is None or their_signature is None or own_signature == their_signature:
             return False
         if any(backend.is_generator(own) for backend in backends):
             # Two imports agree on a seeded one. With the caller's copy of any other, all trials would draw alike.
-            if is_unseeded := self._ask_reference(path) not in (here, None):
+            is_unseeded = self._ask_reference(path) not in (own_signature, None)
+            if is_unseeded:
                 self.own_generators.add(id(own))
             return is_unseeded
-        return self._ask_reference(path) == callers
+        return self._ask_reference(path) == their_signature
+
+    def _differs_by_pid(self, own: Any, theirs: Any) -> bool:
+        if type(own) is not type(theirs) or type(own) not in (int, str):
+            return False
+        pid, callers_pid = str(os.getpid()), str(self.entries.state.pid)
+        return pid in str(own) and str(own).replace(pid, callers_pid) == str(theirs)
 
     def _is_assigned(self, path: Path) -> bool:
         return path[-1] in self.entries.state.assigned_names
@@ -240,7 +277,17 @@ class ModuleState:
         self._differs(Remark((places.spelling(path), *map(str, path)), text))
 
 
-def _bound(module: str) -> list[Any]:
+def _is_plainly_right(own: Any, entry: Entry) -> bool:
+    """Tell an equal constant, or the same module."""
+    if entry.how == "plain":
+        return type(own) is type(entry.content) and type(own) in SCALARS and own == entry.content
+    if entry.how == "named":
+        module, name = entry.content
+        return type(own) is ModuleType and not name and own is sys.modules.get(module)
+    return False
+
+
+def _globals_of(module: str) -> list[Any]:
     return list(places.attributes(sys.modules.get(module)).values())
 
 

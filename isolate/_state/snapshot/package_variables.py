@@ -3,59 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from isolate._state.pickles.pickling import SCALARS
 from isolate._state.text import code
+from isolate._state.values import FILLABLE, SCALARS
 from isolate._system import origins
 
 from . import places
-from .reference import Steps
+from .places import ModuleVariable, Step, Steps
 
 _STORES = ("STORE_SUBSCR", "STORE_ATTR", "DELETE_SUBSCR")
 _MOST_FUNCTIONS = 150
 FILLS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
 
 
-def touched_by(module: str, steps: Steps) -> set[tuple[str, Steps]]:
+def touched_by(module: str, steps: Steps) -> set[ModuleVariable]:
     """`steps` lead from the module to what was called, perhaps through an object such as a registry."""
-    package, found = origins.top(module), set[tuple[str, Steps]]()
+    package, found = origins.top(module), set[ModuleVariable]()
     with contextlib.suppress(Exception):
-        holder = functools.reduce(places.follow, steps[:-1], sys.modules[module])
+        holder = ModuleVariable(module, steps[:-1]).value()
         if steps[:-1]:
             found.update(within(module, steps[:-1], holder))
         for fn in _reached(places.follow(holder, steps[-1]), type(holder), package):
-            home, names = fn.__globals__["__name__"], code.names(fn.__code__)
-            found.update(
-                (home, (("attribute", name),)) for name in code.operands(fn.__code__, "STORE_GLOBAL")
-            )
+            its_module, names = fn.__globals__["__name__"], code.names(fn.__code__)
+            for name in code.operands(fn.__code__, "STORE_GLOBAL"):
+                found.add(ModuleVariable(its_module, (Step("attribute", name),)))
             if code.has(fn.__code__, *_STORES) or not names.isdisjoint((*FILLS, "setattr")):
                 for name in names & fn.__globals__.keys():
-                    if _is_container(value := fn.__globals__[name]) or _is_of(value, package):
-                        found.update(within(home, (("attribute", name),), value))
+                    if _is_fillable(value := fn.__globals__[name]) or _is_of(value, package):
+                        found.update(within(its_module, (Step("attribute", name),), value))
     return found
 
 
-def within(module: str, steps: Steps, value: Any) -> Iterator[tuple[str, Steps]]:
+def within(module: str, steps: Steps, value: Any) -> Iterator[ModuleVariable]:
     """Yield a container itself, or else the attributes that hold data."""
-    if _is_container(value):
-        yield module, steps
+    if _is_fillable(value):
+        yield ModuleVariable(module, steps)
         return
     for name, part in list(places.attributes(value).items()):
         if (
             isinstance(name, str)
             and not name.startswith("__")
-            and (type(part) in SCALARS or _is_container(part))
+            and (type(part) in SCALARS or _is_fillable(part))
         ):
-            yield module, (*steps, ("attribute", name))
+            yield ModuleVariable(module, (*steps, Step("attribute", name)))
 
 
-def _is_container(value: Any) -> bool:
-    return issubclass(type(value), (dict, list, set))
+def _is_fillable(value: Any) -> bool:
+    return issubclass(type(value), FILLABLE)
 
 
 def _is_of(value: Any, package: str) -> bool:

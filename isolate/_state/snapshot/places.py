@@ -1,40 +1,61 @@
 """Where a module keeps its state: in globals, class attributes, and functions' defaults and closures.
 
-A place is named by a path, which means the same in the caller and in a worker.
+A place is named by a path, which means the same in the caller and in a worker: ("config", "Model", "depth").
+A path may end in state that the standard library hides, such as a function's cache (`pickles/hidden.py`).
+`get` and `put` follow a path without running any of the user's code.
+
+What a line of the program assigns is named by steps instead, which `follow` takes as that line would.
 """
 
 from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 import sys
 from collections.abc import MutableMapping
 from contextvars import ContextVar
 from logging import Logger
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from isolate._state.pickles import hidden
 from isolate._state.pickles.functions import is_the_scripts
-from isolate._state.pickles.pickling import SCALARS, is_plain
+from isolate._state.pickles.pickling import is_plain
+from isolate._state.values import MISSING as MISSING
+from isolate._state.values import SCALARS, is_namespace
+from isolate._state.values import attributes as attributes
 from isolate._system import origins
 from isolate._workers.wire.messages import Path
 from isolate._workers.wire.pieces import LARGE
 
-MISSING: Any = type("Missing", (), {})()
 ROOT = -1  # the number of a value itself, among its parts
 _DEEPEST = 12  # a function may be an attribute of itself
 _PYTHONS_OWN = frozenset({*vars(ModuleType("")), "__builtins__", "__dict__", "__weakref__", "_abc_impl"})
 _MOST_FIELDS = 200
-_BAGS = ("argparse", "types")  # the homes of Namespace and SimpleNamespace
+_BAGS = ("argparse", "types")  # the modules of Namespace and SimpleNamespace
 
 
-def attributes(obj: Any) -> Any:
-    """Return an object's own attributes, without running any of its code."""
-    try:
-        return vars(obj) if issubclass(type(obj), type) else object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return {}
+class Step(NamedTuple):
+    kind: Literal["attribute", "item"]
+    key: Any
+
+
+Steps = tuple[Step, ...]
+
+
+class ModuleVariable(NamedTuple):
+    """Something in any module as the program spells it, such as `matplotlib.rcParams["font.size"]`."""
+
+    module: str
+    steps: Steps
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.module, *(str(step.key) for step in self.steps)])
+
+    def value(self) -> Any:
+        return functools.reduce(follow, self.steps, sys.modules[self.module])
 
 
 def of_module(name: str) -> dict[Path, Any]:
@@ -116,11 +137,11 @@ def _add_function(fn: FunctionType, path: Path, found: dict[Path, Any], seen: se
 
 
 def fields(value: Any) -> MutableMapping[Any, Any] | None:
-    """Return the parts of a dict or of a bag of settings. Other objects are handled only as a whole."""
+    """Return the items of a small dict, or the attributes of a bag of settings. None for any other value."""
     kind = type(value)
     if issubclass(kind, dict):
         return value if len(value) <= _MOST_FIELDS and all(type(key) in SCALARS for key in value) else None
-    is_bag = kind.__name__.endswith("Namespace") and kind.__module__ in _BAGS
+    is_bag = is_namespace(kind) and kind.__module__ in _BAGS
     if is_bag or (origins.is_own(kind.__module__) and not issubclass(kind, (type, enum.Enum))):
         return attributes(value) if kind.__dictoffset__ else None
     return None
@@ -138,9 +159,11 @@ def has_identity(value: Any) -> bool:
 
 def is_flat(value: Any) -> bool:
     """Tell a small value none of whose parts can change."""
-    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
     if not is_plain(value) or sys.getsizeof(value) >= LARGE:
         return False
+    if type(value) not in (dict, list, tuple):
+        return True
+    parts = value.values() if type(value) is dict else value
     return all(type(part) in SCALARS or (type(part) is tuple and is_flat(part)) for part in parts)
 
 
@@ -181,7 +204,7 @@ def put(path: Path, value: Any) -> None:
         attributes(holder)[step] = value
 
 
-def follow(holder: Any, step: tuple[str, Any]) -> Any:
+def follow(holder: Any, step: Step) -> Any:
     """Take one step of an assignment in the script, as its own line would."""
     kind, key = step
     if kind == "item":

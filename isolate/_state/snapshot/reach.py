@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import sys
 from collections.abc import Iterable
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from isolate._state.pickles.parcel import is_importable, module_of
-from isolate._state.pickles.pickling import SCALARS, Pickler
+from isolate._state.pickles.pickling import Pickler
 from isolate._state.text import code
+from isolate._state.text.calls import MOST_OBJECTS
+from isolate._state.text.calls import called_from as called_from
+from isolate._state.text.calls import imported_by as imported_by
+from isolate._state.values import SCALARS
 from isolate._system import origins
-
-from .places import attributes
 
 _DEFINITIONS = (type, FunctionType, ModuleType)
 _DYNAMIC = frozenset({"import_module", "__import__"})
-_MOST = 20_000
 
 
 class Reach:
@@ -35,7 +34,7 @@ class Reach:
 
     def add(self, objects: Iterable[Any]) -> None:
         stack = list(objects)
-        while stack and len(self._seen) < _MOST:
+        while stack and len(self._seen) < MOST_OBJECTS:
             if id(obj := stack.pop()) in self._seen:
                 continue
             self._seen[id(obj)] = obj
@@ -54,7 +53,8 @@ class Reach:
                         elif type(value) not in SCALARS:
                             self._instances.append(type(value))
                 if isinstance(obj, ModuleType):
-                    self.modules.update([name] if name != "__main__" and is_importable(obj) else [])
+                    if name != "__main__" and is_importable(obj):
+                        self.modules.add(name)
                 elif name != "__main__" and _found_by_name(obj, name):
                     stack.append(sys.modules[name])
 
@@ -70,62 +70,22 @@ class Reach:
             self.add(kind for kind in kinds if self._kind(module_of(kind)) == "own")
             self.add(sys.modules[name] for name in names if self._kind(name) == "own" and name != "__main__")
 
+    def packages(self, called: Iterable[FunctionType]) -> set[str]:
+        """Return the top-level packages that are in reach by now, or that these functions import as they run."""
+        inside = (name for fn in called for name in imported_by(fn))
+        return set(map(origins.top, (*self.installed, *self.modules, *inside)))
+
     def _kind(self, name: str) -> str:
         if name not in self._kinds:
-            installed = name in sys.modules and origins.is_installed(name)
-            self._kinds[name] = "installed" if installed else "own" if origins.is_own(name) else ""
+            if name in sys.modules and origins.is_installed(name):
+                self._kinds[name] = "installed"
+            else:
+                self._kinds[name] = "own" if origins.is_own(name) else ""
         return self._kinds[name]
 
 
 def met_by(pickler: Pickler) -> list[Any]:
     return [*pickler.referenced, *(obj for _, obj in pickler.definitions)]
-
-
-def imported_by(fn: FunctionType) -> list[str]:
-    if not (found := code.imports(fn.__code__)):
-        return found
-    package = fn.__globals__.get("__package__")
-    return [importlib.util.resolve_name(name, package) for name in found if name[0] != "." or package]
-
-
-def called_from(objects: Iterable[Any]) -> list[FunctionType]:
-    """Return the user's functions that running these may call, going by the names in their code."""
-    stack, called = list(objects), []
-    seen: dict[int, Any] = {}
-    own = functools.cache(origins.is_own)
-    while stack and len(seen) < _MOST:
-        if type(obj := stack.pop()) in SCALARS or id(obj) in seen:
-            continue
-        seen[id(obj)], kind = obj, type(obj)
-        if kind is FunctionType and own(obj.__globals__.get("__name__")):
-            called.append(obj)
-            names = code.names(obj.__code__)
-            values = [obj.__globals__[name] for name in names if name in obj.__globals__]
-            values += [*code.closure(obj).values(), *map(sys.modules.get, imported_by(obj))]
-            stack += _with_members(values, names)
-        elif kind in (MethodType, staticmethod, classmethod):
-            stack += [obj.__func__, getattr(obj, "__self__", None)]
-        elif kind is functools.partial:
-            stack += [obj.func, *obj.args, *obj.keywords.values()]
-        elif kind is property:
-            stack.append(obj.fget)
-        elif issubclass(kind, type):
-            stack += [*obj.__bases__, *vars(obj).values()] if own(obj.__module__) else []
-        elif kind in (dict, list, tuple):
-            stack += (obj.values() if kind is dict else obj) if len(obj) <= 64 else ()
-        elif not issubclass(kind, ModuleType):
-            stack += [attributes(obj).get("__wrapped__"), kind]
-    return called
-
-
-def _with_members(values: list[Any], names: frozenset[str]) -> list[Any]:
-    """Add what the user's modules among the values hold under those names."""
-    opened: set[int] = set()
-    for value in values:
-        if type(value) is ModuleType and id(value) not in opened and origins.is_users(value.__name__):
-            opened.add(id(value))
-            values += [vars(value)[name] for name in names if name in vars(value)]
-    return values
 
 
 def _found_by_name(obj: Any, module: str) -> bool:

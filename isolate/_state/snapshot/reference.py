@@ -21,16 +21,15 @@ from typing import Any, NamedTuple
 
 from isolate._backend import Backend, imported, known_backends, known_libraries
 from isolate._state.pickles import pickling
-from isolate._state.pickles.pickling import SCALARS
+from isolate._state.values import SCALARS
 from isolate._workers.wire import orders
 from isolate._workers.wire.messages import Path
 
 from . import places
+from .places import ModuleVariable
 
 _SMALL = 8192  # bytes of pickle, which a generator's state fits in
 _FRESH = 5.0  # seconds for which an import also answers for values that were not asked about
-Steps = tuple[tuple[str, Any], ...]
-Variable = tuple[str, Steps]  # of an installed module
 
 
 class _Import(NamedTuple):
@@ -75,7 +74,7 @@ def answer(path: Path) -> int | None:
     return known.signatures.get(path)
 
 
-def changed_in_packages(candidates: Collection[Variable]) -> list[Variable]:
+def changed_in_packages(candidates: Collection[ModuleVariable]) -> list[ModuleVariable]:
     """Return the variables of installed modules that differ from a clean import's, where two of those agree."""
     wanted = tuple(sorted(candidates, key=repr))
     clean = _clean_outlines(wanted, 1)
@@ -83,7 +82,7 @@ def changed_in_packages(candidates: Collection[Variable]) -> list[Variable]:
     return [each for each in differing if _clean_outlines(wanted, 2).get(each) == clean[each]]
 
 
-def made_by_importing(modules: Collection[str], variables: list[Variable]) -> list[Variable]:
+def made_by_importing(modules: Collection[str], variables: list[ModuleVariable]) -> list[ModuleVariable]:
     """Return those that are as the user's modules leave them, as a registry is that their decorators fill."""
     imported = _clean_outlines(tuple(variables), 1, tuple(sorted(modules))) if variables and modules else {}
     return [each for each, now in outlines(variables).items() if imported.get(each) == now]
@@ -91,8 +90,8 @@ def made_by_importing(modules: Collection[str], variables: list[Variable]) -> li
 
 @functools.lru_cache(maxsize=64)
 def _clean_outlines(
-    wanted: tuple[Variable, ...], turn: int, after: tuple[str, ...] = ()
-) -> dict[Variable, str]:
+    wanted: tuple[ModuleVariable, ...], turn: int, after: tuple[str, ...] = ()
+) -> dict[ModuleVariable, str]:
     return dict(_in_new_interpreter("outlines", wanted, after) or {})
 
 
@@ -117,16 +116,15 @@ def _leaves(path: Path, value: Any, depth: int) -> Iterator[tuple[Path, Any]]:
         yield from _leaves((*path, name), part, depth - 1)
 
 
-def outlines(wanted: Collection[Variable], after: Collection[str] = ()) -> dict[Variable, str]:
+def outlines(wanted: Collection[ModuleVariable], after: Collection[str] = ()) -> dict[ModuleVariable, str]:
     for name in after:
         importlib.import_module(name)
     found = {}
-    for module, steps in wanted:
-        found[module, steps] = "missing"
+    for variable in wanted:
+        found[variable] = "missing"
         with contextlib.suppress(Exception):
-            found[module, steps] = outline(
-                functools.reduce(places.follow, steps, importlib.import_module(module))
-            )
+            importlib.import_module(variable.module)
+            found[variable] = outline(variable.value())
     return found
 
 

@@ -1,4 +1,16 @@
-"""What the calling program did to other modules before the sweep, as read from its text."""
+"""What the calling program did to other modules before the sweep, as read from its text.
+
+The text only says where to look. The values are taken from the modules themselves (`packages.py`).
+
+- Read are the script or the cells, each running function up to its current line, the user's modules that those
+  import, and the functions that they call. A branch is skipped if its condition is plainly false now.
+- Not read is what a trial repeats: the functions that it calls, and the modules that it imports.
+- Noted are assignments into modules, the environment's variables, calls into installed packages that are made
+  for their effect, and imports that are never used.
+- Whether a call sets something up is guessed from its name.
+
+A place here is a file and a line, for messages.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +19,20 @@ import functools
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from isolate._state.pickles.parcel import module_of
-from isolate._state.pickles.pickling import SCALARS
 from isolate._state.text import code, program
+from isolate._state.text.calls import called_from
 from isolate._state.text.program import FUNCTIONS, Text
+from isolate._state.values import MISSING, SCALARS, attributes
 from isolate._system import origins
 
+from .entries import Assignment
 from .package_variables import FILLS
-from .places import MISSING, attributes
-from .reach import called_from
+from .places import ModuleVariable, Step, Steps
 
 _VERBS = (
     r"set(?:_\w+|[A-Z]\w+|up|err|locale|default\w+)?|(?:un)?register\w*|parse_?(?:config|flag|args|command)\w*|parse"
@@ -32,57 +45,45 @@ _WORTH_PARSING = re.compile(
     rf"^\s*(?:@|\w+ = )?(?:[\w.]*\.)?(?:{_VERBS})\(|^(?!self)\w+\.[\w.]+(?:\[.*\])? = ", re.M
 )
 # These reach a trial in other ways, or belong to its own process.
-_LEFT = ("sys", "os.environ", "isolate")
-
-Step = tuple[str, Any]  # "attribute" or "item", and its name or key
-
-
-class Assignment(NamedTuple):
-    module: str
-    steps: tuple[Step, ...]
-    in_place: bool  # the container was filled, not replaced
-    place: str
+_NOT_CARRIED = ("sys.", "os.environ.", "isolate.")
+_DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 
 class Call(NamedTuple):
     """A call into an installed package, made for its effect."""
 
     module: str
-    steps: tuple[
-        Step, ...
-    ]  # to what was called; none for `setattr` on the module, with a name that is worked out
+    steps: Steps  # to what was called; none for `setattr` on the module, with a name that is worked out
     place: str
     spelling: str
     sets_up: bool  # its name says so
 
     @property
     def name(self) -> str:
-        return ".".join([self.module, *(str(key) for _, key in self.steps)])
+        return ModuleVariable(self.module, self.steps).name
+
+
+class _Scope(NamedTuple):
+    """What the names in a body of statements stand for."""
+
+    values: Mapping[str, Any]
+    imported: dict[str, ModuleVariable]  # where an import statement took each from
 
 
 class SetUp:
-    """`trial` holds the functions that a trial calls itself, and `whole` the modules that it imports."""
+    """`called` holds the functions that a trial calls itself, and `reached` the modules that it imports."""
 
-    def __init__(self, trial: Sequence[FunctionType], whole: Iterable[str]) -> None:
-        self.assignments: dict[tuple[str, tuple[Step, ...]], Assignment] = {}
+    def __init__(self, called: Sequence[FunctionType], reached: Iterable[str]) -> None:
+        self.assignments: dict[ModuleVariable, Assignment] = {}
         self.variables: dict[str, str] = {}  # of the environment, each with its place
         self.calls: list[Call] = []
-        self.imports: list[str] = []  # made only for their effect
-        self._imported: list[str] = []
-        self._called: list[Any] = []
+        self._modules_seen: list[str] = []
+        self._callees_seen: list[Any] = []
         self._read_program()
-        self.imports = _unused_imports(tuple(program.texts()))
-        self.imports = [name for name in self.imports if name in sys.modules and origins.is_third_party(name)]
-        for name in sorted(set(filter(origins.is_users, self._imported)) - {*whole, *self.imports}):
-            text = program.text_of(origins.location(sys.modules[name]) or "")
-            if _WORTH_PARSING.search(text.source):
-                self._read(text, text.tree.body, vars(sys.modules[name]))
-        repeated = {id(fn.__code__) for fn in trial}
-        for fn in called_from(self._called):
-            if id(fn.__code__) not in repeated and _may_set_up(fn):
-                text, node = program.definition(fn.__code__)
-                if isinstance(node, ast.FunctionDef):
-                    self._read(text, node.body, _scope_of(fn))
+        unused = _unused_imports(tuple(program.texts()))  # so they were made only for their effect
+        self.imports = [name for name in unused if name in sys.modules and origins.is_third_party(name)]
+        self._read_modules(skipped={*reached, *self.imports})
+        self._read_callees(skipped=called)
 
     def _read_program(self) -> None:
         main, frames = vars(sys.modules["__main__"]), program.frames()
@@ -95,159 +96,185 @@ class SetUp:
             if isinstance(node, (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._read(text, node.body, program.variables(frame), frame.f_lineno)
 
+    def _read_modules(self, skipped: set[str]) -> None:
+        for name in sorted(set(filter(origins.is_users, self._modules_seen)) - skipped):
+            text = program.text_of(origins.location(sys.modules[name]) or "")
+            if _WORTH_PARSING.search(text.source):
+                self._read(text, text.tree.body, vars(sys.modules[name]))
+
+    def _read_callees(self, skipped: Sequence[FunctionType]) -> None:
+        skipped_code = {id(fn.__code__) for fn in skipped}
+        for fn in called_from(self._callees_seen):
+            if id(fn.__code__) not in skipped_code and _may_set_up(fn):
+                text, node = program.definition(fn.__code__)
+                if isinstance(node, ast.FunctionDef):
+                    self._read(text, node.body, _variables_of(fn))
+
     def _read(
         self, text: Text, body: list[ast.stmt], known: Mapping[str, Any], last: int | None = None
     ) -> None:
-        """Go through the statements that have run, up to the line `last`."""
-        aliases: dict[str, tuple[str, list[str]]] = {}
-        bound: dict[str, Any] = {}
-        scope: Mapping[str, Any] = ChainMap(bound, known)  # type: ignore[arg-type]
+        """Go through the statements that have run, up to the line `last`. `known` has the variables as they are."""
+        bound: dict[
+            str, Any
+        ] = {}  # by the imports so far, since a function that has returned has no variables
+        scope = _Scope(ChainMap(bound, known), {})  # type: ignore[arg-type]
         stack = body[::-1]
-        while stack and (node := stack.pop()).lineno <= (last or node.lineno):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                for name, module, members in _bindings(node):
-                    value = sys.modules.get(".".join([module, *members]), MISSING)
-                    value = attributes(sys.modules.get(module)).get(members[0], value) if members else value
-                    self._imported.append(module)
+        while stack:
+            statement = stack.pop()
+            if last and statement.lineno > last:
+                break
+            if isinstance(statement, (ast.Import, ast.ImportFrom)):
+                for name, source in _bindings(statement):
+                    self._modules_seen.append(source.module)
+                    value = _imported_value(source)
                     if known.get(name, MISSING) is MISSING or known[name] is value:
-                        aliases[name], bound[name] = (module, members), value
-            for part in _of_interest(node):
-                self._note(part, node, text, scope, aliases)
-            if (
-                isinstance(node, ast.With) and last and last <= (node.end_lineno or 0)
-            ):  # the sweep is inside it
-                for call in [
-                    item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)
-                ]:
-                    found = _in_package(call.func, scope, aliases)
-                    if (
-                        found
-                        and origins.is_third_party(found[0])
-                        and _SETS_UP_A_BLOCK.fullmatch(str(found[1][-1][1]))
-                    ):
-                        self.calls.append(
-                            Call(*found, text.place(call), ast.unparse(call.func), sets_up=True)
-                        )
-            stack += [] if isinstance(node, FUNCTIONS) else _blocks(node, scope, last)[::-1]
+                        scope.imported[name], bound[name] = source, value
+            for node in _of_interest(statement):
+                self._note(node, statement, text.place(node), scope)
+            if isinstance(statement, ast.With) and last and last <= (statement.end_lineno or 0):
+                self._note_block_around_sweep(statement, text, scope)
+            if not isinstance(statement, FUNCTIONS):
+                stack += _blocks(statement, scope.values, last)[::-1]
 
-    def _note(
-        self, node: Any, statement: ast.stmt, text: Text, scope: Mapping[str, Any], aliases: Any
-    ) -> None:
-        place = text.place(node)
-        if not isinstance(node, ast.Call):
-            if isinstance(node.ctx, ast.Store):
-                return self._assign(node, False, place, scope, aliases)
-            node = ast.Call(node, [], [], lineno=node.lineno)  # a decorator
-        self._called.append(program.value_of(node.func, scope))
-        if isinstance(node.func, ast.Attribute):
-            self._called.append(program.value_of(node.func.value, scope))
-            if node.func.attr in FILLS:
-                self._assign(node.func.value, True, place, scope, aliases)
-        spelling = ast.unparse(node.func) if program.chain(node.func) else ""
-        if spelling.endswith(("environ.update", "environ.setdefault")):
-            texts = (
-                getattr(part, "value", None)
-                for arg in node.args[:1]
-                for part in (arg, *getattr(arg, "keys", ()))
-            )
-            names = (*texts, *(keyword.arg for keyword in node.keywords))
-            self.variables.update((name, place) for name in names if isinstance(name, str))
-        match node.args:
-            case [ast.Constant(str(path)), *_] if spelling.rpartition(".")[2] in ("setattr", "patch"):
-                target = getattr(next(iter(program.parse(path).body), None), "value", None)
-                return self._assign(target, False, place, sys.modules, {})
-            case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
-                return self._assign(ast.Attribute(holder, name), False, place, scope, aliases)
-            case [holder, _, _] if spelling == "setattr":
-                if type(module := program.value_of(holder, scope)) is ModuleType and origins.is_installed(
-                    module.__name__
-                ):
-                    self.calls.append(Call(module.__name__, (), place, spelling, sets_up=True))
-        if found := _in_package(node.func, scope, aliases):
-            sets_up = _sets_up(found[1], node, statement, scope)
-            if (
-                sets_up
-                or isinstance(statement, (*FUNCTIONS, ast.ClassDef))
-                or _is_for_effect(node, statement)
+    def _note_block_around_sweep(self, block: ast.With, text: Text, scope: _Scope) -> None:
+        for item in block.items:
+            call = item.context_expr
+            if not isinstance(call, ast.Call) or not (callee := _in_package(call.func, scope)):
+                continue
+            if origins.is_third_party(callee.module) and _SETS_UP_A_BLOCK.fullmatch(
+                str(callee.steps[-1].key)
             ):
-                self.calls.append(Call(*found, place, spelling, sets_up))
+                spelling = ast.unparse(call.func)
+                self.calls.append(Call(callee.module, callee.steps, text.place(call), spelling, sets_up=True))
 
-    def _assign(
-        self, target: Any, in_place: bool, place: str, scope: Mapping[str, Any], aliases: Any
-    ) -> None:
-        if not (found := _locate(target, scope, aliases)) or found[0] == "__main__":
+    def _note(self, node: Any, statement: ast.stmt, place: str, scope: _Scope) -> None:
+        if isinstance(node, ast.Call):
+            self._note_call(node, statement, place, scope)
+        elif isinstance(node.ctx, ast.Store):
+            self._note_assignment(node, place, scope)
+        else:  # a bare decorator
+            self._note_call(ast.Call(node, [], [], lineno=node.lineno), statement, place, scope)
+
+    def _note_call(self, call: ast.Call, statement: ast.stmt, place: str, scope: _Scope) -> None:
+        self._callees_seen.append(program.value_of(call.func, scope.values))
+        if isinstance(call.func, ast.Attribute):
+            self._callees_seen.append(program.value_of(call.func.value, scope.values))
+            if call.func.attr in FILLS:
+                self._note_assignment(call.func.value, place, scope, in_place=True)
+        spelling = ast.unparse(call.func) if program.chain(call.func) else ""
+        if spelling.endswith(("environ.update", "environ.setdefault")):
+            self.variables.update(dict.fromkeys(_keys_set_by(call), place))
+        match call.args:
+            case [ast.Constant(str(dotted)), *_] if spelling.rpartition(".")[2] in ("setattr", "patch"):
+                target = getattr(next(iter(program.parse(dotted).body), None), "value", None)
+                self._note_assignment(target, place, _Scope(sys.modules, {}))
+                return
+            case [holder, ast.Constant(str(name)), *_] if spelling.endswith(("setattr", "patch.object")):
+                self._note_assignment(ast.Attribute(holder, name), place, scope)
+                return
+            case [holder, _, _] if spelling == "setattr":
+                module = program.value_of(holder, scope.values)
+                if type(module) is ModuleType and origins.is_installed(module.__name__):
+                    self.calls.append(Call(module.__name__, (), place, spelling, sets_up=True))
+        if callee := _in_package(call.func, scope):
+            sets_up = _sets_up(str(callee.steps[-1].key), call, statement, scope.values)
+            if sets_up or isinstance(statement, _DEFINITIONS) or _is_for_effect(call, statement):
+                self.calls.append(Call(callee.module, callee.steps, place, spelling, sets_up))
+
+    def _note_assignment(self, target: Any, place: str, scope: _Scope, in_place: bool = False) -> None:
+        variable = _locate(target, scope)
+        if not variable or variable.module == "__main__":
             return
-        module, steps = found
-        dotted = ".".join([module, *(str(name) for _, name in steps)]) + "."
-        if dotted.startswith("os.environ.") and steps[1:]:
-            self.variables[str(steps[1][1])] = place
-        if MISSING in (keys := [key for _, key in steps]):  # any key may have been set, so take them all
+        module, steps = variable
+        dotted = f"{variable.name}."
+        if dotted.startswith("os.environ.") and len(steps) > 1:
+            self.variables[str(steps[1].key)] = place
+        keys = [step.key for step in steps]
+        if MISSING in keys:  # any key may have been set, so take them all
             steps, in_place = steps[: keys.index(MISSING)], True
-        if steps and not dotted.startswith(tuple(f"{name}." for name in _LEFT)):
-            self.assignments[module, tuple(steps)] = Assignment(module, tuple(steps), in_place, place)
+        if steps and not dotted.startswith(_NOT_CARRIED):
+            assignment = Assignment(module, steps, in_place, place)
+            self.assignments[assignment.variable] = assignment
 
 
-def _scope_of(fn: FunctionType) -> Mapping[str, Any]:
+def _variables_of(fn: FunctionType) -> Mapping[str, Any]:
     own = dict.fromkeys((*fn.__code__.co_varnames, *fn.__code__.co_cellvars), MISSING)
     return ChainMap(code.closure(fn), own, fn.__globals__)
 
 
-def _in_package(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> tuple[str, tuple[Step, ...]] | None:
-    found = _locate(node, scope, aliases)
-    if found and found[1] and origins.is_installed(found[0]) and not origins.is_ours(found[0]):
-        return found[0], tuple(found[1])
+def _keys_set_by(call: ast.Call) -> list[str]:
+    """Return the keys that are spelled out in a call of `update` or `setdefault`."""
+    nodes = [node for first in call.args[:1] for node in (first, *getattr(first, "keys", ()))]
+    keys = [getattr(node, "value", None) for node in nodes] + [keyword.arg for keyword in call.keywords]
+    return [key for key in keys if isinstance(key, str)]
+
+
+def _in_package(node: ast.AST, scope: _Scope) -> ModuleVariable | None:
+    found = _locate(node, scope)
+    if found and found.steps and origins.is_installed(found.module) and not origins.is_ours(found.module):
+        return found
     return None
 
 
-def _locate(node: ast.AST, scope: Mapping[str, Any], aliases: Any) -> tuple[str, list[Step]] | None:
-    """Return the module that an expression starts from, and the steps from there."""
-    if not (parts := program.chain(node)):
+def _locate(node: ast.AST, scope: _Scope) -> ModuleVariable | None:
+    """Return the innermost module that an expression leads through, and the steps from there."""
+    if not (chain := program.chain(node)):
         return None
-    root = scope.get(parts[0], MISSING)
-    if (
-        issubclass(type(root), ModuleType)
-        and sys.modules.get(name := attributes(root).get("__name__")) is root
-    ):
-        module, members = name, []
-    elif parts[0] in aliases:
-        module, members = aliases[parts[0]]
-    elif issubclass(type(root), (type, FunctionType)) and "<" not in root.__qualname__:
-        module, members = module_of(root), root.__qualname__.split(".")
-    elif (
-        origins.is_installed(home := module_of(type(root)))
-        and attributes(sys.modules.get(home)).get(parts[0]) is root
-    ):
-        module, members = home, [parts[0]]  # a library's one object, imported in another cell
-    else:
+    name, links = chain
+    if not (start := _origin(name, scope)):
         return None
-    steps: list[Step] = [("attribute", member) for member in members]
-    for step in parts[1]:
-        key = step.attr if isinstance(step, ast.Attribute) else program.value_of(step.slice, scope)
-        literal = isinstance(step, ast.Attribute) or isinstance(step.slice, ast.Constant)
-        steps.append(
-            ("attribute" if isinstance(step, ast.Attribute) else "item", key if literal else MISSING)
-        )
-    while steps[1:] and f"{module}.{steps[0][1]}" in sys.modules:
-        module = f"{module}.{steps.pop(0)[1]}"
-    return (module, steps) if module in sys.modules else None
+    module, steps = start.module, [*start.steps, *map(_step, links)]
+    while len(steps) > 1 and f"{module}.{steps[0].key}" in sys.modules:
+        module = f"{module}.{steps.pop(0).key}"
+    return ModuleVariable(module, tuple(steps)) if module in sys.modules else None
+
+
+def _origin(name: str, scope: _Scope) -> ModuleVariable | None:
+    """Return where in a module a variable's value is from."""
+    value = scope.values.get(name, MISSING)
+    if issubclass(type(value), ModuleType):
+        module = attributes(value).get("__name__")
+        if sys.modules.get(module) is value:
+            return _member(module)
+    if name in scope.imported:
+        return scope.imported[name]
+    if issubclass(type(value), (type, FunctionType)) and "<" not in value.__qualname__:
+        return _member(module_of(value), *value.__qualname__.split("."))
+    module = module_of(type(value))
+    if origins.is_installed(module) and attributes(sys.modules.get(module)).get(name) is value:
+        return _member(module, name)  # a library's one object, imported in another cell
+    return None
+
+
+def _member(module: str, *names: str) -> ModuleVariable:
+    return ModuleVariable(module, tuple(Step("attribute", name) for name in names))
+
+
+def _step(link: ast.Attribute | ast.Subscript) -> Step:
+    """A key that is worked out is MISSING."""
+    if isinstance(link, ast.Attribute):
+        return Step("attribute", link.attr)
+    return Step("item", link.slice.value if isinstance(link.slice, ast.Constant) else MISSING)
 
 
 def _is_for_effect(call: ast.Call, statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and statement.value is call
 
 
-def _sets_up(steps: Sequence[Step], call: ast.Call, statement: ast.stmt, scope: Mapping[str, Any]) -> bool:
-    *holders, verb = ("", *ast.unparse(call.func).split(".")[:-1], str(steps[-1][1]))
-    updates_settings = verb == "update" and holders[-1].lower() in ("config", "settings", "options")
+def _sets_up(verb: str, call: ast.Call, statement: ast.stmt, values: Mapping[str, Any]) -> bool:
+    """`verb` is the name that the package has for what is called."""
+    holder = ast.unparse(call.func).rpartition(".")[0].rpartition(".")[2]
+    updates_settings = verb == "update" and holder.lower() in ("config", "settings", "options")
     if not (updates_settings or _SETS_UP.fullmatch(verb)):
         return False
-    subject = program.value_of(call.args[0], scope) if call.args[1:] else None
-    if subject is not MISSING and type(subject) not in SCALARS and not callable(subject):
-        return False  # it changes that object, which travels if the trial uses it
+    if len(call.args) > 1:
+        subject = program.value_of(call.args[0], values)
+        if subject is not MISSING and type(subject) not in SCALARS and not callable(subject):
+            return False  # it changes that object, which travels if the trial uses it
     return (
         _is_for_effect(call, statement)
         or verb in ("init", "init_run", "autolog")
-        or (isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and "register" in verb)
+        or (isinstance(statement, _DEFINITIONS) and "register" in verb)
     )
 
 
@@ -275,25 +302,38 @@ def _of_interest(statement: ast.stmt) -> list[ast.AST]:
     ]
 
 
-def _blocks(node: ast.stmt, scope: Mapping[str, Any], last: int | None) -> list[ast.stmt]:
-    if isinstance(node, ast.If) and not node.lineno <= (last or 0) <= (node.end_lineno or 0):
-        if (taken := program.truth(node.test, scope)) is not None:
-            return node.body if taken else node.orelse
-    inner = [
-        c.body if isinstance(c, (ast.ExceptHandler, ast.match_case)) else [c]
-        for c in ast.iter_child_nodes(node)
-    ]
-    return [child for block in inner for child in block if isinstance(child, ast.stmt)]
+def _blocks(statement: ast.stmt, values: Mapping[str, Any], last: int | None) -> list[ast.stmt]:
+    """Return the statements inside this one that may have run."""
+    if isinstance(statement, ast.If):
+        holds_sweep = statement.lineno <= (last or 0) <= (statement.end_lineno or 0)
+        if not holds_sweep and (is_taken := program.truth(statement.test, values)) is not None:
+            return statement.body if is_taken else statement.orelse
+    inner = []
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, (ast.ExceptHandler, ast.match_case)):
+            inner += child.body
+        elif isinstance(child, ast.stmt):
+            inner.append(child)
+    return inner
 
 
-def _bindings(node: ast.Import | ast.ImportFrom) -> list[tuple[str, str, list[str]]]:
-    """Return each variable that an import sets, with the module and the member that it then holds."""
-    if isinstance(node, ast.ImportFrom):
-        return [] if node.level else [(a.asname or a.name, node.module or "", [a.name]) for a in node.names]
-    return [
-        (a.asname, a.name, []) if a.asname else (origins.top(a.name), origins.top(a.name), [])
-        for a in node.names
-    ]
+def _bindings(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, ModuleVariable]]:
+    """Yield each variable that an absolute import sets, and what it then holds."""
+    for alias in statement.names:
+        if isinstance(statement, ast.ImportFrom):
+            if not statement.level:
+                yield alias.asname or alias.name, _member(statement.module or "", alias.name)
+        elif alias.asname:
+            yield alias.asname, _member(alias.name)
+        else:
+            yield origins.top(alias.name), _member(origins.top(alias.name))
+
+
+def _imported_value(source: ModuleVariable) -> Any:
+    module = sys.modules.get(source.name, MISSING)
+    if not source.steps:
+        return module
+    return attributes(sys.modules.get(source.module)).get(source.steps[0].key, module)
 
 
 @functools.lru_cache(maxsize=8)
@@ -307,7 +347,8 @@ def _unused_imports(texts: tuple[Text, ...]) -> list[str]:
         if isinstance(node, ast.Import):
             for alias in node.names:
                 first, *rest = [alias.asname] if alias.asname else alias.name.split(".")
-                found += [] if first in used and members.issuperset(rest) else [alias.name]
+                if first not in used or not members.issuperset(rest):
+                    found.append(alias.name)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             found += [f"{node.module}.{a.name}" for a in node.names if (a.asname or a.name) not in used]
             if used.isdisjoint(alias.asname or alias.name for alias in node.names):

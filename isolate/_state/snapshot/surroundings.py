@@ -10,11 +10,46 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from isolate._system import files, ipython, origins
 
-_Filter = tuple[str, Any, tuple[str, str], Any, int]
+_FrontEnd = Literal["notebook", "terminal"]
+
+
+class _Filter(NamedTuple):
+    """One of `warnings.filters`, with its category by name, so that a worker need not import that."""
+
+    action: str
+    message: Any
+    category_module: str
+    category_name: str
+    module: Any
+    line: int
+
+
+class _Handler(NamedTuple):
+    target: str  # a file's path, "<stdout>" or "<stderr>"
+    level: int
+    formatter: logging.Formatter | None
+
+
+class _Logger(NamedTuple):
+    name: str
+    package: str  # the installed one whose logger it is, if any
+    level: int
+    propagate: bool
+    disabled: bool
+    handlers: list[_Handler]
+
+
+class _Settings(NamedTuple):
+    recursion_limit: int
+    disabled_level: int  # as given to `logging.disable`
+    filters: list[_Filter]
+    root: _Logger
+    loggers: list[_Logger]  # the others, if they are not as new
+    front_end: _FrontEnd | None
 
 
 def capture(loggers: Iterable[logging.Logger], open_files: list[Any]) -> bytes:
@@ -22,64 +57,61 @@ def capture(loggers: Iterable[logging.Logger], open_files: list[Any]) -> bytes:
 
     `open_files` gains the logs to which trials will add lines.
     """
-    held: set[logging.Logger] = {logging.root}
-    for logger in loggers:
-        link: logging.Logger | None = logger
-        while link:
-            held.add(link)
-            link = link.parent
-    named = [
-        logger
-        for logger in list(logging.root.manager.loggerDict.values())
-        if isinstance(logger, logging.Logger)
-    ]
-    described = [
-        (
-            _package(logger),
-            logger.name,
-            logger.level,
-            logger.propagate,
-            logger.disabled,
-            _handlers(logger, held, open_files),
-        )
-        for logger in (logging.root, *named)
-        if logger is logging.root
-        or logger.level
-        or logger.handlers
-        or logger.disabled
-        or not logger.propagate
-    ]
-    filters = [_describe(entry) for entry in warnings.filters]
-    shell = "notebook" if ipython.is_notebook() else "terminal" if ipython.shell() else None
-    return pickle.dumps((sys.getrecursionlimit(), logging.root.manager.disable, filters, described, shell))
+    held = _with_ancestors(loggers)
+    changed = filter(_is_changed, list(logging.root.manager.loggerDict.values()))
+    settings = _Settings(
+        recursion_limit=sys.getrecursionlimit(),
+        disabled_level=logging.root.manager.disable,
+        filters=[_describe_filter(entry) for entry in warnings.filters],
+        root=_describe_logger(logging.root, held, open_files),
+        loggers=[_describe_logger(logger, held, open_files) for logger in changed],
+        front_end=_front_end_here(),
+    )
+    return pickle.dumps(settings)
 
 
-def front_end(state: bytes) -> Literal["notebook", "terminal"] | None:
+def front_end(state: bytes) -> _FrontEnd | None:
     """Return the kind of IPython that the caller runs in."""
-    return cast("Literal['notebook', 'terminal'] | None", pickle.loads(state)[4])
+    settings: _Settings = pickle.loads(state)
+    return settings.front_end
 
 
 def restore_interpreter(state: bytes, loaded: bool) -> None:
     """Until the function is `loaded`, imports that the caller made long ago must not meet an "error" filter."""
-    limit, disabled, filters, described, _ = pickle.loads(state)
-    sys.setrecursionlimit(limit)
-    if logging.root.manager.disable != disabled:
-        logging.disable(disabled)
-    filters = [entry for entry in filters if loaded or entry[0] == "ignore"]
-    # The rest are from packages that the caller has not imported. In a loop they would come first too.
-    own = [entry for entry in warnings.filters if _describe(entry) not in filters]
-    carried = [(action, text, _category(*kind), module, line) for action, text, kind, module, line in filters]
-    kept = [entry for entry in own if entry[2].__module__ != "builtins" or entry[1]] if loaded else []
-    warnings.resetwarnings()
-    warnings.filters.extend([*kept, *carried] if loaded else [*carried, *own])  # type: ignore[attr-defined]
-    _restore_logger(*described[0][1:])
+    settings: _Settings = pickle.loads(state)
+    sys.setrecursionlimit(settings.recursion_limit)
+    if logging.root.manager.disable != settings.disabled_level:
+        logging.disable(settings.disabled_level)
+    _restore_filters(settings.filters, loaded)
+    _restore_logger(settings.root)
 
 
 def loggers(state: bytes) -> list[tuple[str, Callable[[], None]]]:
     """Return how to restore each logger, after the package whose import would set it up in its own way."""
-    return [
-        (package, functools.partial(_restore_logger, *rest)) for package, *rest in pickle.loads(state)[3][1:]
-    ]
+    settings: _Settings = pickle.loads(state)
+    return [(logger.package, functools.partial(_restore_logger, logger)) for logger in settings.loggers]
+
+
+def _front_end_here() -> _FrontEnd | None:
+    if ipython.is_notebook():
+        return "notebook"
+    return "terminal" if ipython.shell() else None
+
+
+def _with_ancestors(loggers: Iterable[logging.Logger]) -> set[logging.Logger]:
+    found: set[logging.Logger] = {logging.root}
+    for logger in loggers:
+        link: logging.Logger | None = logger
+        while link:
+            found.add(link)
+            link = link.parent
+    return found
+
+
+def _is_changed(logger: object) -> TypeGuard[logging.Logger]:
+    if not isinstance(logger, logging.Logger):  # a placeholder
+        return False
+    return bool(logger.level or logger.handlers or logger.disabled or not logger.propagate)
 
 
 class _SharedLog(logging.FileHandler):
@@ -90,24 +122,55 @@ class _SharedLog(logging.FileHandler):
         return file
 
 
-def _restore_logger(name: str, level: int, propagate: bool, disabled: bool, handlers: list[Any]) -> None:
-    logger = logging.getLogger(name)
-    logger.propagate, logger.disabled = propagate, disabled
-    if logger.level != level:  # setting it writes to every logger, and a framework has hundreds
-        logger.setLevel(level)
-    for target, handler_level, layout in [] if logger.handlers else handlers:
-        stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(target)
-        if not stream and not os.path.isdir(os.path.dirname(target)):  # on another machine
-            stream = sys.stderr
-        handler = logging.StreamHandler(stream) if stream else _SharedLog(target, delay=True)
-        handler.setLevel(handler_level)
-        handler.setFormatter(layout)
-        logger.addHandler(handler)
+def _restore_logger(theirs: _Logger) -> None:
+    logger = logging.getLogger(theirs.name)
+    logger.propagate, logger.disabled = theirs.propagate, theirs.disabled
+    if logger.level != theirs.level:  # setting it writes to every logger, and a framework has hundreds
+        logger.setLevel(theirs.level)
+    if not logger.handlers:
+        for handler in theirs.handlers:
+            logger.addHandler(_make_handler(handler))
 
 
-def _describe(entry: Any) -> _Filter:
-    action, text, category, module, line = entry
-    return action, text, (category.__module__, category.__qualname__), module, line
+def _make_handler(theirs: _Handler) -> logging.Handler:
+    stream = {"<stdout>": sys.stdout, "<stderr>": sys.stderr}.get(theirs.target)
+    if not stream and not os.path.isdir(os.path.dirname(theirs.target)):  # on another machine
+        stream = sys.stderr
+    handler = logging.StreamHandler(stream) if stream else _SharedLog(theirs.target, delay=True)
+    handler.setLevel(theirs.level)
+    handler.setFormatter(theirs.formatter)
+    return handler
+
+
+def _restore_filters(theirs: list[_Filter], loaded: bool) -> None:
+    if not loaded:
+        theirs = [each for each in theirs if each.action == "ignore"]
+    own = [entry for entry in warnings.filters if _describe_filter(entry) not in theirs]
+    carried = [
+        (
+            each.action,
+            each.message,
+            _category(each.category_module, each.category_name),
+            each.module,
+            each.line,
+        )
+        for each in theirs
+    ]
+    # The filters of packages that the caller has not imported would come first in a loop too.
+    filters = [*filter(_is_a_packages, own), *carried] if loaded else [*carried, *own]
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)  # type: ignore[attr-defined]
+
+
+def _is_a_packages(entry: Any) -> bool:
+    """Python's own filters name only a built-in category."""
+    described = _describe_filter(entry)
+    return described.category_module != "builtins" or bool(described.message)
+
+
+def _describe_filter(entry: Any) -> _Filter:
+    action, message, category, module, line = entry
+    return _Filter(action, message, category.__module__, category.__qualname__, module, line)
 
 
 class _ByName(type):
@@ -129,10 +192,12 @@ def _package(logger: logging.Logger) -> str:
     return name if origins.is_installed(name) else ""
 
 
-def _handlers(logger: logging.Logger, held: set[logging.Logger], open_files: list[Any]) -> list[Any]:
-    handlers = logger.handlers if logger in held or not _package(logger) else []
+def _describe_logger(logger: logging.Logger, held: set[logging.Logger], open_files: list[Any]) -> _Logger:
+    package = _package(logger)
+    handlers = logger.handlers if logger in held or not package else []
     open_files += [each.stream for each in handlers if isinstance(each, logging.FileHandler) and each.stream]
-    return [found for handler in handlers if (found := _describe_handler(handler))]
+    described = [found for handler in handlers if (found := _describe_handler(handler))]
+    return _Logger(logger.name, package, logger.level, logger.propagate, logger.disabled, described)
 
 
 @contextlib.contextmanager
@@ -149,12 +214,12 @@ def written_at_the_end(file: Any) -> Iterator[None]:
             file.seek(0, os.SEEK_END)
 
 
-def _describe_handler(handler: logging.Handler) -> tuple[str, int, logging.Formatter | None] | None:
+def _describe_handler(handler: logging.Handler) -> _Handler | None:
     layout = handler.formatter if type(handler.formatter) is logging.Formatter else None
     if layout and "converter" in vars(layout):
         layout = None
     if isinstance(handler, logging.FileHandler):  # only the caller may rotate it
-        return handler.baseFilename, handler.level, layout
+        return _Handler(handler.baseFilename, handler.level, layout)
     if type(handler) is logging.StreamHandler:
-        return "<stdout>" if handler.stream is sys.stdout else "<stderr>", handler.level, layout
+        return _Handler("<stdout>" if handler.stream is sys.stdout else "<stderr>", handler.level, layout)
     return None

@@ -6,10 +6,9 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 _IMPORT = dis.opmap["IMPORT_NAME"]
@@ -96,30 +95,41 @@ def global_names(code: CodeType) -> frozenset[str]:
 @_remembered
 def imports(code: CodeType) -> list[str]:
     """Return the modules that the code may import; relative ones with their dots."""
-    found = _import_statements(code) if _IMPORT in code.co_code[::2] else []
-    inner = [name for part in code.co_consts if type(part) is CodeType for name in imports(part)]
-    return inner + [
-        "." * level + ".".join(filter(None, (module, member)))
-        for _, level, module, members in found
-        for member in ("", *members)
-    ]
+    found = [name for part in code.co_consts if type(part) is CodeType for name in imports(part)]
+    if _IMPORT in code.co_code[::2]:
+        for statement in _import_statements(code):
+            for member in ("", *statement.members):
+                found.append("." * statement.level + ".".join(filter(None, (statement.module, member))))
+    return found
 
 
 def leading_imports(code: CodeType) -> list[str]:
     """Return what the function imports before it does anything else."""
-    first = itertools.takewhile(lambda found: found[0] and not found[1], _import_statements(code))
-    return [name for _, _, module, members in first for name in (module, *(f"{module}:{m}" for m in members))]
+    found = []
+    for statement in _import_statements(code):
+        if not statement.is_leading or statement.level:
+            break
+        found.append(statement.module)
+        found += [f"{statement.module}:{member}" for member in statement.members]
+    return found
+
+
+class _Import(NamedTuple):
+    module: str
+    members: tuple[str, ...]  # what follows `from module import`
+    level: int  # the dots of a relative import
+    is_leading: bool  # only imports come before it
 
 
 @functools.lru_cache(maxsize=4096)
-def _import_statements(code: CodeType) -> list[tuple[bool, int, str, tuple[str, ...]]]:
-    """Return each import's level, module and members, after whether only imports come before it."""
-    found, leading = [], True
-    constants: list[Any] = [None, None]
+def _import_statements(code: CodeType) -> list[_Import]:
+    found, is_leading = [], True
+    loaded: list[Any] = [None, None]
     for step in dis.get_instructions(code):
-        leading &= step.opname.startswith(_IMPORT_STEPS + _PREAMBLE)
+        is_leading &= step.opname.startswith(_IMPORT_STEPS + _PREAMBLE)
         if step.opname.startswith("LOAD_"):
-            constants.append(step.argval)
+            loaded.append(step.argval)
         elif step.opname == "IMPORT_NAME":
-            found.append((leading, constants[-2], step.argval, constants[-1] or ()))
+            level, members = loaded[-2:]
+            found.append(_Import(step.argval, members or (), level, is_leading))
     return found

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from isolate._state.snapshot.places import MISSING, attributes
+from isolate._state.values import MISSING, attributes
 from isolate._system import ipython, origins
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -180,7 +180,9 @@ def truth(test: ast.expr, scope: Mapping[str, Any]) -> bool | None:
         return None if (inner := truth(test.operand, scope)) is None else not inner
     if isinstance(test, ast.BoolOp):
         answers, decisive = [truth(part, scope) for part in test.values], isinstance(test.op, ast.Or)
-        return decisive if decisive in answers else None if None in answers else not decisive
+        if decisive in answers:
+            return decisive
+        return None if None in answers else not decisive
     parts = [test.left, *test.comparators] if isinstance(test, ast.Compare) else [test]
     values = [value_of(part, scope) for part in parts]
     if not all(value is None or type(value) in (bool, int, float, str) for value in values):

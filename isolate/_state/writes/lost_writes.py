@@ -18,10 +18,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from isolate._state.pickles.arrays import is_shared
-from isolate._state.pickles.pickling import SCALARS
 from isolate._state.remarks import Remark
 from isolate._state.snapshot.places import MISSING
 from isolate._state.text import code, program
+from isolate._state.values import SCALARS
 from isolate._system import origins
 from isolate._workers.wire.changes import Change, Target
 

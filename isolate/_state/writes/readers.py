@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from isolate._state.pickles.pickling import SCALARS
-from isolate._state.snapshot.places import MISSING, attributes
-from isolate._state.snapshot.reach import called_from
 from isolate._state.text import code, program
+from isolate._state.text.calls import called_from
+from isolate._state.values import MISSING, SCALARS, attributes
 
 from . import stores
 from .stores import spelling, words

@@ -19,9 +19,9 @@ from typing import Any
 
 from isolate._backend import Backend
 from isolate._state.pickles import arrays, functions, pickling
-from isolate._state.pickles.pickling import SCALARS
 from isolate._state.snapshot import places
 from isolate._state.snapshot.places import MISSING
+from isolate._state.values import SCALARS
 from isolate._system import origins
 from isolate._text import MIB
 from isolate._workers.wire.changes import Change, Target

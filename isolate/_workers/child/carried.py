@@ -6,14 +6,14 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from isolate._backend import Backend
 from isolate._state.pickles import functions
 from isolate._state.remarks import Remark
 from isolate._state.snapshot import places, surroundings
-from isolate._state.snapshot.entries import Entries, Entry
+from isolate._state.snapshot.entries import Assignment, Entries, Entry, ScriptGlobal
 from isolate._state.snapshot.module_state import ModuleState, refill
 from isolate._workers.wire.messages import Path, State
 
@@ -71,29 +71,42 @@ class Carried:
             self.loaded()
 
     def _await(self, entries: Entries, earlier: Entries | None) -> None:
+        """Arrange for all that is new since the `earlier` state to be applied."""
         for name in entries.state.modules.keys() - self._awaited:
             self._awaited.add(name)
             self._imports.when_imported(name, functools.partial(self._modules.imported, name))
+        self._await_libraries(entries, earlier)
+        self._await_assignments(entries, earlier)
+        for name in entries.state.imports:
+            with contextlib.suppress(ImportError):  # the function may well do without it, on another machine
+                importlib.import_module(name)
+        self._set_script_globals(entries, earlier)
+
+    def _await_libraries(self, entries: Entries, earlier: Entries | None) -> None:
         for backend in self._backends:
-            entry, old = entries.libraries.get(backend.name), earlier and earlier.libraries.get(backend.name)
-            if entry and (not earlier or entries.has_changed(entry, earlier, old or None)):
+            entry = entries.libraries.get(backend.name)
+            if entry is None:
+                continue
+            if not earlier or entries.has_changed(entry, earlier, earlier.libraries.get(backend.name)):
                 self._imports.when_imported(backend.module, functools.partial(self._restore, backend))
+
+    def _await_assignments(self, entries: Entries, earlier: Entries | None) -> None:
         for module, assigned in entries.assigned.items():
             before = {entry.path: entry for entry in earlier.assigned.get(module, ())} if earlier else {}
             for entry in assigned:
                 if not earlier or entries.has_changed(entry, earlier, before.get(entry.path)):
                     self._imports.when_imported(module, functools.partial(self._assign, entries, entry))
-        for name in entries.state.imports:
-            with contextlib.suppress(ImportError):  # the function may well do without it, on another machine
-                importlib.import_module(name)
+
+    def _set_script_globals(self, entries: Entries, earlier: Entries | None) -> None:
         main = vars(sys.modules["__main__"])
         for name, entry in entries.by_name.items():
-            if entry.path[1]:
+            if cast(ScriptGlobal, entry.path).is_late:
                 main["__getattr__"] = self._global
             elif not earlier or entries.has_changed(entry, earlier, earlier.by_name.get(name)):
                 with self._saying(f"The script's {name}", name):
                     value = entries.load(entry, self.find)
-                    main[name] = value if earlier else main.get(name, value)
+                    if earlier or name not in main:
+                        main[name] = value
 
     def _global(self, name: str) -> Any:
         if name not in self._entries.by_name:
@@ -106,23 +119,28 @@ class Carried:
                 backend.restore(self._entries.load(entry, self.find))
 
     def _assign(self, entries: Entries, entry: Entry) -> None:
-        module, steps, in_place, place = entry.path
-        name = ".".join(str(key) for _, key in steps)
-        with self._saying(f"{place}: {module}.{name}", module.partition(".")[0]):
+        assignment = cast(Assignment, entry.path)
+        module, last = assignment.module, assignment.steps[-1]
+        name = ".".join(str(step.key) for step in assignment.steps)
+        with self._saying(f"{assignment.place}: {module}.{name}", module.partition(".")[0]):
             value = entries.load(entry, self.find)
-            holder = functools.reduce(places.follow, steps[:-1], sys.modules[module])
+            holder = places.ModuleVariable(module, assignment.steps[:-1]).value()
             own = places.MISSING
             with contextlib.suppress(LookupError, AttributeError):
-                own = places.follow(holder, steps[-1])
+                own = places.follow(holder, last)
             if callable(own):
                 functions.replaced.setdefault((module, name), own)
-            if (refill(own, value) if in_place else value) is not own:
-                (holder.__setitem__ if steps[-1][0] == "item" else functools.partial(setattr, holder))(
-                    steps[-1][1], value
-                )
+            if assignment.in_place:
+                value = refill(own, value)
+            if value is own:
+                return
+            if last.kind == "item":
+                holder.__setitem__(last.key, value)
+            else:
+                setattr(holder, last.key, value)
 
     @contextlib.contextmanager
-    def _saying(self, what: str, name: str) -> Any:
+    def _saying(self, what: str, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
