@@ -22,7 +22,7 @@ from isolate._state.snapshot.capture import Capture
 from isolate._state.snapshot.reach import Reach, called_from, met_by
 from isolate._state.text import code, program
 from isolate._state.writes.later_changes import LaterChanges
-from isolate._state.writes.lost_writes import Watched
+from isolate._state.writes.lost_writes import WatchedValues as Watched
 from isolate._store.inputs.keys import digest
 from isolate._system import origins
 from isolate._system.collector import collector_paused

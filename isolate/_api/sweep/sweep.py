@@ -44,7 +44,7 @@ from isolate._state.pickles import pickling
 from isolate._state.pickles.parcel import check, pack
 from isolate._state.snapshot import reference
 from isolate._state.text.code import name_of
-from isolate._state.writes.lost_writes import Watched
+from isolate._state.writes.lost_writes import WatchedValues as Watched
 from isolate._store.inputs.points import Points
 from isolate._store.records import NO_EXTRAS, Extras, Origin, Records
 from isolate._store.trials import trial_of

@@ -8,6 +8,8 @@
 
 Claims are small files in a folder that the node has for the sweep, so any process of a trial can make one,
 on any system. A claim holds while its trial's marker is there, which the node removes when the trial is gone.
+A holder is one start of a trial, in all of its ranks. Paths share a fixed number of those files, the buckets,
+each of which is locked while it is read or changed. To place a file is to rename another to its name.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ _EARLY = 60.0  # seconds into a trial that has reported nothing, up to which it 
 _MOST_RESTARTS = 4
 _MOST_CLAIMS = 2000  # of one process
 _BUCKETS = 1024
-_PACE = 0.05
+_PACE = 0.05  # seconds between looks at a claim that is waited for
 _PLACED = "placed "  # before a path, it stands for whoever last renamed a file to that
 _LOCK_FILE = re.compile(r"(?i)(?:^|[._-])(?:lock|lck)(?:file)?$")
 _FIX = "Fix: save it in isolate.current().directory ({directory} in a command), or name it in may_differ=."
@@ -40,10 +42,10 @@ _FIX = "Fix: save it in isolate.current().directory ({directory} in a command), 
 
 class Claim(NamedTuple):
     holder: str  # tells this start of the trial from any other
-    number: int
-    marker: str
+    number: int  # the trial's
+    marker: str  # how the paths of the holder's ALIVE and WAITING files begin
     made: float
-    turns: int = 0  # trials that have started again for it
+    restarts: int = 0  # trials that have started again for it
     is_fixed: bool = False  # one came back with the same name
 
     def holds(self) -> bool:
@@ -60,10 +62,11 @@ class Claims:
         self._placed: dict[str, int] = {}  # the samples of files that were renamed into place
         self._locks: dict[int, os.stat_result] = {}  # by descriptor
         self._lock_files: set[str] = set()  # that lock by being there
-        self.other_locks = 0
+        self.other_locks = 0  # of a Manager, held now
         self.has_reported = False
 
     def is_settled(self, path: str) -> bool:
+        """Tell whether overwriting the file needs no further claim."""
         return path in self._held or len(self._held) >= _MOST_CLAIMS
 
     def creating(self, path: str) -> None:
@@ -89,13 +92,10 @@ class Claims:
         self._placed.pop(path, None)
         if self._is_allowed(path, name) or self._holds_a_lock():
             return
-        self._mark()
-        other = self._try(path, name)
+        self._mark_alive()
+        other = self._try_to_claim(path, name, may_restart=True)
         if other and other.holds():
-            with self._waiting(path, f"Trials {other.number} and {self._watched.number} both write {name}"):
-                while (holder := self._try(path, name, may_restart=False)) and holder.holds():
-                    self._refuse_deadlock(holder, name)
-                    time.sleep(_PACE)
+            self._wait_for(other, path, name)
         self._held.add(path)
         if other and as_read and as_read != stamp_of(path):
             raise StateError(
@@ -106,14 +106,15 @@ class Claims:
             )
 
     def placing(self, source: str, path: str) -> None:
-        w = self._watched
+        """The trial is about to rename `source` to `path`."""
         if len(self._placed) < _MOST_CLAIMS and os.path.isfile(source) and not self._holds_a_lock():
-            self._mark()
+            self._mark_alive()
             self._placed[path] = _sample(source)
             with self._bucket(path) as claims:
-                claims[_PLACED + path] = Claim(w.holder, w.number, w.scratch, time.time())
+                claims[_PLACED + path] = self._new_claim()
 
     def reading(self, path: str) -> None:
+        """Raises StateError if the trial placed the file, and another has since placed a different one."""
         if path not in self._placed or not os.path.isfile(path) or self._placed[path] == _sample(path):
             return
         with self._bucket(path) as claims:
@@ -133,44 +134,53 @@ class Claims:
         is_device = os.path.exists(path) and not os.path.isfile(path)
         return is_device or bool(_LOCK_FILE.search(os.path.basename(path)))
 
-    def _mark(self) -> None:
+    def _mark_alive(self) -> None:
         if _text(marker := self._watched.scratch + ALIVE) != self._watched.holder:
             os.makedirs(self._folder, 0o700, exist_ok=True)
             Path(marker).write_text(self._watched.holder)
 
-    def _try(self, path: str, name: str, may_restart: bool = True) -> Claim | None:
+    def _new_claim(self, is_fixed: bool = False) -> Claim:
+        watched = self._watched
+        return Claim(watched.holder, watched.number, watched.scratch, time.time(), is_fixed=is_fixed)
+
+    def _try_to_claim(self, path: str, name: str, may_restart: bool) -> Claim | None:
         """Claim the file if it is free. Returns another trial's claim, if that holds or did while this one ran."""
-        w, delay = self._watched, None
+        delay = None
         with self._bucket(path) as claims:
             other = claims.get(path)
-            if other and other.holder == w.holder:
+            if other and other.holder == self._watched.holder:
                 return None
             is_held = bool(other and other.holds())
-            if other and not is_held and (other.made < w.began / 1e9 or other.number == w.number):
+            if other and not is_held and self._is_from_before(other):
                 other = None
             if other and may_restart:
-                claims[path], delay = self._turn(other, path, name)
+                claims[path], delay = self._plan_restart(other, path, name)
             if delay is None and not is_held:
-                is_fixed = path in claims and claims[path].is_fixed
-                claims[path] = Claim(w.holder, w.number, w.scratch, time.time(), is_fixed=is_fixed)
-        if delay is not None:
+                claims[path] = self._new_claim(is_fixed=path in claims and claims[path].is_fixed)
+        if delay is not None:  # only now, or the bucket would stay locked
             self._start_again(delay)
         return other
 
-    def _turn(self, other: Claim, path: str, name: str) -> tuple[Claim, float | None]:
+    def _is_from_before(self, claim: Claim) -> bool:
+        """Tell a claim that was made before this trial began, or by an earlier start of it."""
+        return claim.made < self._watched.began / 1e9 or claim.number == self._watched.number
+
+    def _plan_restart(self, other: Claim, path: str, name: str) -> tuple[Claim, float | None]:
         """Return the claim as it now stands, and after how long to start again; None if not at all."""
         is_early = not self.has_reported and time.time() - self._watched.began / 1e9 < _EARLY
-        if other.is_fixed or not is_early or not re.search(r"\d", name) or not self._send(None):
+        if other.is_fixed or not is_early or not re.search(r"\d", name):
+            return other, None
+        if not self._send(None):  # a child cannot ask to start again
             return other, None
         log = os.path.join(self._folder, f"tried-{self._watched.number}")
-        if len(tried := _text(log).splitlines()) >= _MOST_RESTARTS or ascii(path) in tried:
-            return other._replace(is_fixed=ascii(path) in tried), None
+        tried = _text(log).splitlines()  # the paths for which this trial has started again
+        if ascii(path) in tried:
+            return other._replace(is_fixed=True), None
+        if len(tried) >= _MOST_RESTARTS:
+            return other, None
         Path(log).write_text("\n".join([*tried, ascii(path)]))
-        # A second apart from the others that start again; or in the next minute, if that is all the name has.
-        now, digits = time.localtime(), re.sub(r"\D", "", name) + "x"
-        has_minutes = re.search(time.strftime(r"%H%M(\d\d)?", now), digits)
-        unit = 60 if has_minutes and not has_minutes[1] else 1
-        return other._replace(turns=other.turns + 1), unit * (other.turns + 1) - time.time() % unit + 0.05
+        restarts = other.restarts + 1
+        return other._replace(restarts=restarts), _until_another_name(name, restarts)
 
     def _start_again(self, delay: float) -> None:
         self.end()
@@ -180,32 +190,43 @@ class Claims:
         while True:  # until it is ended, so that no parent takes its exit for a failure
             time.sleep(60)
 
-    @contextlib.contextmanager
-    def _waiting(self, path: str, why: str) -> Iterator[None]:
-        notice = f"{why}, so they take turns, and the sweep is slower. {_FIX}"
+    def _wait_for(self, other: Claim, path: str, name: str) -> None:
+        """Return once the file is claimed. Meanwhile the trial's WAITING file tells others what it waits for."""
+        notice = (
+            f"Trials {other.number} and {self._watched.number} both write {name}, so they take turns, and the "
+            f"sweep is slower. {_FIX}"
+        )
         self._send(messages.Paused(True, notice))
         waiting = Path(self._watched.scratch + WAITING)
         waiting.write_text(json.dumps(path))
         try:
-            yield
+            while (claim := self._try_to_claim(path, name, may_restart=False)) and claim.holds():
+                self._refuse_deadlock(claim, name)
+                time.sleep(_PACE)
         finally:
             waiting.unlink(missing_ok=True)
             self._send(messages.Paused(False))
 
-    def _refuse_deadlock(self, holder: Claim | None, name: str) -> None:
+    def _refuse_deadlock(self, claim: Claim | None, name: str) -> None:
+        """Follow who waits for whom. If that leads back here, only the trial with the highest number fails."""
         numbers: list[int] = []
-        while holder and holder.number not in numbers and holder.holds():
-            if holder.holder == self._watched.holder and holder.number > max(numbers, default=0):
+        while claim and claim.number not in numbers and claim.holds():
+            if claim.holder == self._watched.holder and claim.number > max(numbers, default=0):
                 raise StateError(
-                    f"Trials {numbers[0]} and {holder.number} would wait for each other: each has written a file "
+                    f"Trials {numbers[0]} and {claim.number} would wait for each other: each has written a file "
                     f"that another wants to overwrite, such as {name}. {_FIX}",
                     name,
                 )
-            numbers.append(holder.number)
-            if not (wanted := _text(holder.marker + WAITING)):
-                return
-            with self._bucket(path := json.loads(wanted)) as claims:
-                holder = claims.get(path)
+            numbers.append(claim.number)
+            claim = self._awaited_by(claim)
+
+    def _awaited_by(self, claim: Claim) -> Claim | None:
+        """Return the claim that this one's holder waits for."""
+        if not (wanted := _text(claim.marker + WAITING)):
+            return None
+        path = json.loads(wanted)
+        with self._bucket(path) as claims:
+            return claims.get(path)
 
     def release(self, path: str) -> None:
         """The file has been renamed, removed or locked."""
@@ -233,6 +254,13 @@ class Claims:
                 kept = {key: claim for key, claim in claims.items() if claim.made > recent or claim.holds()}
                 file.seek(0)
                 file.truncate(file.write(json.dumps(kept).encode()))
+
+
+def _until_another_name(name: str, turn: int) -> float:
+    """Return the delay that puts each `turn` in a second of its own; or a minute, if that is all the name has."""
+    clock = re.search(time.strftime(r"%H%M(\d\d)?"), re.sub(r"\D", "", name))
+    unit = 60 if clock and not clock[1] else 1
+    return unit * turn - time.time() % unit + 0.05
 
 
 def _sample(path: str) -> int:

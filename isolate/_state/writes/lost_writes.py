@@ -5,7 +5,12 @@
 | Overwrote a setting, reset something before using it, or filled a cache      | Nothing    |
 | Trained a model that the caller uses afterwards                              | A warning  |
 
-The trial tells what changed. The text tells only who reads it, and which line to name.
+The trial tells what changed (`watching.py`). The text tells only who reads it (`readers.py`), how the trial
+stores to it (`stores.py`), and which line to name.
+
+A change has a path from its variable, and its words are the variable's name and the names on that path. For a
+change to `log["best"]`, a read of `log["best"]` or of something in it is exact, and a read of all of `log` is
+enclosing. A setting is what the trial itself goes on to use. A place is a file, a line and a function.
 """
 
 from __future__ import annotations
@@ -19,9 +24,8 @@ from typing import Any, NamedTuple
 
 from isolate._state.pickles.arrays import is_shared
 from isolate._state.remarks import Remark
-from isolate._state.snapshot.places import MISSING
 from isolate._state.text import code, program
-from isolate._state.values import SCALARS
+from isolate._state.values import MISSING, SCALARS
 from isolate._system import origins
 from isolate._workers.wire.changes import Change, Target
 
@@ -36,17 +40,19 @@ class Variable(NamedTuple):
     target: Target
     name: str  # as the trial knows it
     reads: Sequence[Read]
-    is_notebooks: bool = False  # so any later cell may read it
+    is_in_notebook: bool = False  # among its globals, so any later cell may read it
 
 
-class Watched(NamedTuple):
+class WatchedValues(NamedTuple):
+    """What one trial watches. A `Change` names its variable by the position here."""
+
     variables: list[Variable]
     trial: tuple[CodeType, ...]  # the function, and those that it may call
 
     def targets(self, is_early: bool) -> tuple[Target, ...]:
         """Only the first few trials pay for a thorough look, and only at what may be read."""
         return tuple(
-            each.target._replace(is_thorough=is_early and (bool(each.reads) or each.is_notebooks))
+            each.target._replace(is_thorough=is_early and (bool(each.reads) or each.is_in_notebook))
             for each in self.variables
         )
 
@@ -60,83 +66,109 @@ class Watcher:
     """Finds what to watch of one function's trials. `is_direct` is whether trials call it, not a wrapper."""
 
     def __init__(self, fn: Any, functions: Sequence[FunctionType], is_direct: bool) -> None:
-        entry = code.underlying(fn)
-        owner = fn.__self__ if isinstance(fn, MethodType) else None if isinstance(fn, FunctionType) else fn
-        self._entry, self._functions = entry, _without_other_methods(functions, entry)
-        self._trial = tuple(each.__code__ for each in self._functions)
-        self._readers = Readers(entry, set(self._trial), owner)
-        self._main = vars(sys.modules["__main__"]) if program.is_interactive() else {}
+        self._entry = code.underlying(fn)
+        functions = _without_other_methods(functions, self._entry)
+        self._trial = tuple(each.__code__ for each in functions)
+        owner = _owner(fn)
+        self._readers = Readers(self._entry, set(self._trial), owner)
+        self._notebook = vars(sys.modules["__main__"]) if program.is_interactive() else {}
         self._is_fillable: dict[Target, bool] = {}
-        self._shared = list({each.target: each for each in self._of_functions()}.values())
+        by_target = {each.target: each for function in functions for each in self._variables_of(function)}
+        self._shared = list(by_target.values())  # by all trials
         if owner is not None:
-            reads = self._readers.of("self", owner)
-            self._shared.append(Variable(Target("function", is_direct), "self", reads))
+            target = Target("function", is_wrapped=not is_direct)
+            self._shared.append(Variable(target, "self", self._readers.of("self", owner)))
 
-    def _of_functions(self) -> Iterator[Variable]:
-        for fn in self._functions:
-            module, cells = (
-                fn.__globals__.get("__name__"),
-                dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)),
-            )
-            stored, closure = code.operands(fn.__code__, "STORE_GLOBAL", "STORE_DEREF"), code.closure(fn)
-            for name in sorted(code.names(fn.__code__) | cells.keys()):
-                value = closure.get(name, MISSING) if name in cells else fn.__globals__.get(name, MISSING)
-                if type(value) is ModuleType and origins.is_users(value.__name__):
-                    for part in sorted(code.names(fn.__code__) & vars(value).keys()):
-                        if _may_change(held := vars(value)[part]) or part in code.operands(
-                            fn.__code__, "STORE_ATTR"
-                        ):
-                            yield self._variable(Target("module", (value.__name__, part)), part, held)
-                elif name in stored or _may_change(value):
-                    key = (id(cells[name]), name) if name in cells else (module, name)
-                    yield self._variable(Target("cell" if name in cells else "module", key), name, value)
+    def for_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], fixed: Mapping[str, Any]
+    ) -> WatchedValues:
+        variables = list(self._shared)
+        for target, name, value in self._arguments(args, {**fixed, **kwargs}):
+            if _may_change(value):
+                variable = self._variable(target, name, value)
+                is_fixed = target.holder == "kwargs" and name in fixed
+                # Nobody else has a point's values, unless the caller reads them.
+                if is_fixed or variable.reads or variable.is_in_notebook:
+                    variables.append(variable)
+        return WatchedValues(variables, self._trial)
+
+    def plain_changes(self, watched: WatchedValues) -> list[Change]:
+        """Return those that every trial is sure to make, by a statement of its function's own body."""
+        if not self._entry or not watched.variables:
+            return []
+        body = self._entry.__code__
+        numbers = {each.name: number for number, each in enumerate(watched.variables)}
+        local = body.co_varnames[body.co_argcount :]
+        found = []
+        for write in _unconditional_writes(body):
+            number = numbers.get(write.spelling)
+            if number is None or not write.holder or write.variable in local or write.resets:
+                continue
+            if self._is_fillable.get(watched.variables[number].target):
+                found.append(Change(number, (), "filled"))
+        return found
+
+    def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Target, str, Any]]:
+        names = self._entry.__code__.co_varnames[: self._entry.__code__.co_argcount] if self._entry else ()
+        if names[:1] == ("self",):
+            names = names[1:]
+        for position, value in enumerate(args):
+            yield Target("args", position=position), names[position] if position < len(names) else "", value
+        for name, value in kwargs.items():
+            yield Target("kwargs", name), name, value
+
+    def _variables_of(self, fn: FunctionType) -> Iterator[Variable]:
+        """Yield the globals and the closure's variables that the function assigns, or whose values may change."""
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+        closure = code.closure(fn)
+        assigned = code.operands(fn.__code__, "STORE_GLOBAL", "STORE_DEREF")
+        for name in sorted(code.names(fn.__code__) | cells.keys()):
+            value = (closure if name in cells else fn.__globals__).get(name, MISSING)
+            if type(value) is ModuleType and origins.is_users(value.__name__):
+                yield from self._variables_in(value, fn.__code__)
+            elif name in assigned or _may_change(value):
+                if name in cells:
+                    target = Target("cell", name, cell=id(cells[name]))
+                else:
+                    target = Target("module", name, module=fn.__globals__.get("__name__", ""))
+                yield self._variable(target, name, value)
+
+    def _variables_in(self, module: ModuleType, body: CodeType) -> Iterator[Variable]:
+        """Yield those that the code gets at through one of the user's modules, as in `config.scores`."""
+        for name in sorted(code.names(body) & vars(module).keys()):
+            value = vars(module)[name]
+            if _may_change(value) or name in code.operands(body, "STORE_ATTR"):
+                yield self._variable(Target("module", name, module=module.__name__), name, value)
 
     def _variable(self, target: Target, name: str, value: Any) -> Variable:
-        self._is_fillable[target] = type(value) in (list, set) or (
-            type(value).__name__ == "ndarray" and not is_shared(value)
-        )
-        is_global = target.holder == "module" and target.key[0] == "__main__"
-        is_notebooks = bool(self._main) and (is_global or any(value is each for each in self._main.values()))
-        return Variable(
-            target,
-            name,
-            self._readers.of(name, value),
-            is_notebooks and (is_global or type(value) not in SCALARS),
-        )
+        is_private_array = type(value).__name__ == "ndarray" and not is_shared(value)
+        self._is_fillable[target] = type(value) in (list, set) or is_private_array
+        return Variable(target, name, self._readers.of(name, value), self._is_in_notebook(target, value))
 
-    def for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], fixed: Mapping[str, Any]) -> Watched:
-        names = self._entry.__code__.co_varnames[: self._entry.__code__.co_argcount] if self._entry else ()
-        names = names[names[:1] == ("self",) :]
-        given = [
-            (Target("args", at), names[at] if names[at:] else "", value) for at, value in enumerate(args)
-        ]
-        given += [(Target("kwargs", name), name, value) for name, value in {**fixed, **kwargs}.items()]
-        own = (self._variable(*each) for each in given if _may_change(each[2]))
-        # Nobody else has a point's values, unless the caller reads them.
-        kept = [each for each in own if each.reads or each.is_notebooks or each.target.key in fixed]
-        return Watched([*self._shared, *kept], self._trial)
+    def _is_in_notebook(self, target: Target, value: Any) -> bool:
+        if not self._notebook:
+            return False
+        if target.module == "__main__":
+            return True
+        return type(value) not in SCALARS and any(value is each for each in self._notebook.values())
 
-    def plain_changes(self, watched: Watched) -> list[Change]:
-        """Return those that every trial is sure to make, by a statement of its function's own body."""
-        node = program.definition(self._entry.__code__)[1] if self._entry and watched.variables else None
-        numbers = {each.name: number for number, each in enumerate(watched.variables)}
-        local = (
-            set(self._entry.__code__.co_varnames[self._entry.__code__.co_argcount :])
-            if self._entry
-            else set()
-        )
-        found = []
-        for statement in node.body if isinstance(node, ast.FunctionDef) else ():
-            if isinstance(statement, (ast.Return, ast.If, ast.Try)):
-                break
-            for write in (
-                stores.of(statement) if isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)) else ()
-            ):
-                number = numbers.get(write.spelling)
-                if number is not None and write.holder and write.variable not in local and not write.resets:
-                    if self._is_fillable.get(watched.variables[number].target):
-                        found.append(Change(number, (), "filled"))
-        return found
+
+def _owner(fn: Any) -> Any:
+    """Return the object whose method the function is, or the callable object itself."""
+    if isinstance(fn, MethodType):
+        return fn.__self__
+    return None if isinstance(fn, FunctionType) else fn
+
+
+def _unconditional_writes(body: CodeType) -> Iterator[Write]:
+    _, node = program.definition(body)
+    if not isinstance(node, ast.FunctionDef):
+        return
+    for statement in node.body:
+        if isinstance(statement, (ast.Return, ast.If, ast.Try)):
+            return
+        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr)):
+            yield from stores.of(statement)
 
 
 def _may_change(value: Any) -> bool:
@@ -165,148 +197,185 @@ class _Lost:
     """One change, beside what the trial's text does with the same name."""
 
     def __init__(self, variable: Variable, change: Change, trial: Sequence[CodeType]) -> None:
-        self._variable, self._how, self._trial = variable, change.how, trial
+        self._variable = variable
+        self._how = change.how
+        self._trial = trial
         self._path = tuple(step for step in change.path if step not in ("__self__", "func"))
         self._words = [variable.name, *(step for step in self._path if isinstance(step, str))]
-        self._writes: list[tuple[str, Write]] = []  # each after its place
-        # What the trial uses for more than storing or printing: attributes and keys, and what it uses as a whole.
+        self._writes: list[Write] = []  # that may have made the change
+        self._place_of_write = ""  # of the first
+        # What the trial uses for more than storing or printing. Using `a.b.c` uses the steps b and c, and all of c.
         self._used_steps: set[Any] = set()
-        self._used_wholes: set[Any] = set()
-        for part in trial:
-            if part.co_name != "__init__" and not set(self._words[-2:]).isdisjoint(_mentioned(part)):
-                self._read(part)
-
-    def _read(self, part: CodeType) -> None:
-        text, node = program.definition(part)
-        own = set(part.co_varnames[part.co_argcount + part.co_kwonlyargcount :]) | set(
-            part.co_cellvars
-        ) - set(part.co_varnames)
-        for write in stores.of(node) if node else ():
-            last = words(write.target)[-1]
-            is_on_holder = write.target is write.holder and last in self._words[-2:]
-            if (last == self._words[-1] or is_on_holder) and not (
-                write.variable in own and write.spelling == write.variable
-            ):
-                self._writes.append((f"{text.place(write.target)}: {part.co_name}()", write))
-        for used in stores.used(node) if node else ():
-            if not (words(used)[0] in own and len(words(used)) == 1):
-                self._used_steps.update(words(used)[1:])
-                self._used_wholes.add(words(used)[-1])
+        self._used_entirely: set[Any] = set()
+        for body in trial:
+            if body.co_name != "__init__" and not _mentioned(body).isdisjoint(self._words[-2:]):
+                self._read(body)
 
     def remark(self) -> Remark | None:
-        reads, shown = [read for read in self._variable.reads if not read.follows_training], self._shown()
         if self._how == "trained":
-            text = (
-                f"Each trial trains its own copy of `{shown}`, so the caller goes on with it as it was. Fix: if you "
-                "need the trained one, return it or save it."
-            )
-            return (
-                Remark(self._names(), text, is_error=False)
-                if self._are_exact(reads) or self._are_whole(reads)
-                else None
-            )
-        if self._how.startswith("drawn"):
-            text = (
-                f"{self._place()} draws from the random generator in `{shown}`. Every trial gets a copy in the same "
-                "state, so they all draw the same numbers. Fix: create or seed it inside the function."
-            )
-            return (
-                None if _seeds_a_generator(self._trial) else Remark(self._names(), text, self._how == "drawn")
-            )
+            return self._on_training()
+        if self._how in ("drawn", "drawn by a library"):
+            return self._on_drawing()
+        return self._on_writing()
+
+    def _read(self, body: CodeType) -> None:
+        text, node = program.definition(body)
+        if not node:
+            return
+        local = _local_variables(body)
+        for write in stores.of(node):
+            is_to_local = write.variable in local and write.spelling == write.variable
+            if self._may_be_made_by(write) and not is_to_local:
+                if not self._writes:
+                    self._place_of_write = f"{text.place(write.target)}: {body.co_name}()"
+                self._writes.append(write)
+        for used in stores.used(node):
+            variable, *steps = words(used)
+            if steps or variable not in local:
+                self._used_steps.update(steps)
+                self._used_entirely.add(steps[-1] if steps else variable)
+
+    def _may_be_made_by(self, write: Write) -> bool:
+        last = words(write.target)[-1]
+        if write.target is write.holder:  # any part of it may change
+            return last in self._words[-2:]
+        return bool(last == self._words[-1])
+
+    def _on_training(self) -> Remark | None:
+        reads = [read for read in self._variable.reads if not read.follows_training]
+        if not self._any_is_exact(reads) and not self._any_encloses(reads):
+            return None
+        text = (
+            f"Each trial trains its own copy of `{self._shown()}`, so the caller goes on with it as it was. Fix: "
+            "if you need the trained one, return it or save it."
+        )
+        return Remark(self._names(), text, is_error=False)
+
+    def _on_drawing(self) -> Remark | None:
+        if _seeds_a_generator(self._trial):
+            return None
+        text = (
+            f"{self._place()} draws from the random generator in `{self._shown()}`. Every trial gets a copy in the "
+            "same state, so they all draw the same numbers. Fix: create or seed it inside the function."
+        )
+        return Remark(self._names(), text, is_error=self._how == "drawn")
+
+    def _on_writing(self) -> Remark | None:
         if not self._matters():
             return None
         instead = ", or use trial.set_user_attr" if "optuna" in sys.modules else ""
         text = (
-            f"{self._place()} changes `{shown}`, but each trial has its own copy, so neither the caller nor later "
-            f"trials see the change. Fix: have the function return what it found{instead}, and compare or collect "
-            "it in the caller."
+            f"{self._place()} changes `{self._shown()}`, but each trial has its own copy, so neither the caller nor "
+            f"later trials see the change. Fix: have the function return what it found{instead}, and compare or "
+            "collect it in the caller."
         )
         return Remark(self._names(), text, is_error=True)
 
     def _matters(self) -> bool:
-        mine = [write for _, write in self._writes]
-        kinds, resets = {write.kind for write in mine}, any(write.resets for write in mine)
-        reads = [read for read in self._variable.reads if not (resets and read.follows_rerun)]
-        is_part = len(self._words) > 1
-        is_used = self._words[-1] in (self._used_steps if is_part else self._used_steps | self._used_wholes)
-        # What the trial goes on to use is a setting. Anything else can only be meant for others.
-        is_setting = is_used or (is_part and self._words[-2] in self._used_wholes)
-        if "shuffles" in kinds:
+        if self._has_write("shuffles"):
             return False  # a later trial would shuffle it again
-        if self._how == "advanced" or (is_setting and not resets and "accumulates" in kinds):
+        resets = any(write.resets for write in self._writes)
+        if self._how == "advanced" or (self._is_setting() and self._has_write("accumulates") and not resets):
+            return True  # a later trial would go on from it
+        reads = [read for read in self._variable.reads if not (resets and read.follows_rerun)]
+        if self._any_is_exact(reads):
+            return self._matters_to_exact_read()
+        if self._any_encloses(reads) or self._variable.is_in_notebook:
+            return self._matters_to_enclosing_read(resets)
+        return False
+
+    def _matters_to_exact_read(self) -> bool:
+        if self._variable.target.holder == "function":  # an objective, whose callback reads it
             return True
-        if self._are_exact(reads):
-            is_objectives = self._variable.target.holder == "function"  # whose callback reads it
-            return is_objectives or not (self._how in ("set", "added") and self._path and is_setting)
-        if not (self._are_whole(reads) or self._variable.is_notebooks):
-            return False
-        if "caches" in kinds or (resets and is_used):
+        overwrites_setting = self._how in ("set", "added") and bool(self._path) and self._is_setting()
+        return not overwrites_setting
+
+    def _matters_to_enclosing_read(self, resets: bool) -> bool:
+        if self._has_write("caches") or (resets and self._is_used()):
             return False
         if self._how == "filled":
             return True
-        if self._how == "added to an empty one" and not mine:  # a helper did it, under another name
-            return not any(write.kind == "caches" for part in self._trial for write in _writes_in(part))
-        return not is_setting and self._used_steps.isdisjoint(self._words[-2:])
+        if self._how == "added to an empty one" and not self._writes:  # a helper did it, under another name
+            return not any(write.kind == "caches" for body in self._trial for write in _writes_in(body))
+        return not self._is_setting() and self._used_steps.isdisjoint(self._words[-2:])
 
-    def _are_exact(self, reads: Sequence[Read]) -> list[Read]:
-        return [read for read in reads if read.steps[: len(self._path)] == self._path]
+    def _has_write(self, kind: stores.Kind) -> bool:
+        return any(write.kind == kind for write in self._writes)
 
-    def _are_whole(self, reads: Sequence[Read]) -> list[Read]:
-        count = (*self._path[:-1], *LENGTH) if self._how.startswith("added") else None
-        return [read for read in reads if read.steps in (self._path[: len(read.steps)], count)]
+    def _is_used(self) -> bool:
+        """Tell whether the trial uses the very thing that changed."""
+        last = self._words[-1]
+        return last in self._used_steps or (len(self._words) == 1 and last in self._used_entirely)
+
+    def _is_setting(self) -> bool:
+        """The trial uses it, or all of what holds it. Anything else can only be meant for others."""
+        return self._is_used() or (len(self._words) > 1 and self._words[-2] in self._used_entirely)
+
+    def _any_is_exact(self, reads: Sequence[Read]) -> bool:
+        return any(read.steps[: len(self._path)] == self._path for read in reads)
+
+    def _any_encloses(self, reads: Sequence[Read]) -> bool:
+        """Counting a container's items also shows that one was added."""
+        counting = (*self._path[:-1], *LENGTH) if self._how.startswith("added") else None
+        return any(read.steps in (self._path[: len(read.steps)], counting) for read in reads)
 
     def _shown(self) -> str:
-        if self._variable.target.holder in ("args", "function") and self._variable.reads and not self._path:
-            return self._variable.reads[0].name
-        is_argument = self._variable.target.holder == "args" and self._variable.reads
-        if self._writes and not is_argument:
-            return self._writes[0][1].spelling
-        return self._variable.reads[0].name if is_argument else self._variable.name
+        """Return the name for messages: the caller's for what it passed, or else the trial's."""
+        holder, reads = self._variable.target.holder, self._variable.reads
+        if reads and (holder == "args" or (holder == "function" and not self._path)):
+            return reads[0].name
+        return self._writes[0].spelling if self._writes else self._variable.name
 
     def _names(self) -> tuple[str, ...]:
         """Return all that a user may call it in `may_differ=`, the likeliest first."""
         target = self._variable.target
-        dotted = [".".join(target.key), target.key[0]] if target.holder == "module" else []
+        by_module = [f"{target.module}.{target.name}", target.module] if target.holder == "module" else []
         aliases = [read.name for read in self._variable.reads]
-        return self._shown(), *self._words, ".".join(self._words), *dotted, *aliases
+        return self._shown(), *self._words, ".".join(self._words), *by_module, *aliases
 
     def _place(self) -> str:
         if self._writes:
-            return self._writes[0][0]
-        for part in self._trial:
-            if self._variable.name in _mentioned(part):
-                text, node = program.definition(part)
-                uses = (
-                    each for each in program.nodes(node) if getattr(each, "id", "") == self._variable.name
-                )
-                return f"{text.place(next(uses, node) if node else None)}: {part.co_name}()"
+            return self._place_of_write
+        name = self._variable.name
+        for body in self._trial:
+            if name in _mentioned(body):
+                text, node = program.definition(body)
+                uses = (each for each in program.nodes(node) if getattr(each, "id", "") == name)
+                return f"{text.place(next(uses, node) if node else None)}: {body.co_name}()"
         return "The function"
 
 
+def _local_variables(body: CodeType) -> set[str]:
+    """Return the function's own variables, less its arguments."""
+    assigned = body.co_varnames[body.co_argcount + body.co_kwonlyargcount :]
+    return {*assigned, *(name for name in body.co_cellvars if name not in body.co_varnames)}
+
+
 @functools.lru_cache(maxsize=4096)
-def _mentioned(part: CodeType) -> frozenset[Any]:
-    texts = (text for inner in code.nested(part) for text in inner.co_consts if type(text) is str)
-    return code.variables(part).union(texts)
+def _mentioned(body: CodeType) -> frozenset[Any]:
+    texts = (text for inner in code.nested(body) for text in inner.co_consts if type(text) is str)
+    return code.variables(body).union(texts)
 
 
-def _writes_in(part: CodeType) -> list[Write]:
-    node = program.definition(part)[1]
+def _writes_in(body: CodeType) -> list[Write]:
+    _, node = program.definition(body)
     return stores.of(node) if node else []
 
 
 def _seeds_a_generator(trial: Sequence[CodeType]) -> bool:
-    """Tell whether the trial seeds something that it was given, as in `rng.seed(n)` or `env.reset(seed=n)`."""
-    for part in trial:
-        node = program.definition(part)[1]
-        for call in program.nodes(node) if node and part.co_name != "__init__" else ():
-            if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and spelling(call.func):
-                given = [call.func.attr, *(str(keyword.arg) for keyword in call.keywords)]
-                root = words(call.func)[0]
-                is_library = root in sys.modules or isinstance(
-                    vars(sys.modules["__main__"]).get(root), ModuleType
-                )
-                if not is_library and any(
-                    "seed" in word or word.endswith(("set_state", "setstate")) for word in given
-                ):
-                    return True
+    for body in trial:
+        _, node = program.definition(body)
+        if node and body.co_name != "__init__" and any(map(_is_seeding, program.nodes(node))):
+            return True
     return False
+
+
+def _is_seeding(node: ast.AST) -> bool:
+    """Tell a call that seeds something which the trial was given, as in `rng.seed(n)` or `env.reset(seed=n)`."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and spelling(node.func)):
+        return False
+    variable = words(node.func)[0]
+    if variable in sys.modules or isinstance(vars(sys.modules["__main__"]).get(variable), ModuleType):
+        return False  # that seeds a library's global generator
+    names = [node.func.attr, *(str(keyword.arg) for keyword in node.keywords)]
+    return any("seed" in name or name.endswith(("set_state", "setstate")) for name in names)

@@ -15,6 +15,7 @@ _TAKING = ("pop", "popleft", "setdefault")  # these also give something back
 _SHOWING = ("print", "info", "debug", "warning")
 _CHAINS = (ast.Attribute, ast.Subscript, ast.Name)
 _INDEXERS = ("loc", "iloc", "at", "iat")
+Kind = Literal["overwrites", "accumulates", "caches", "shuffles"]
 
 
 class Write(NamedTuple):
@@ -22,7 +23,7 @@ class Write(NamedTuple):
     root: ast.AST  # where the variable stands
     target: Any  # what is assigned; or the container, if any part of it may be
     holder: Any  # the object that changes; None if the variable itself is assigned
-    kind: Literal["overwrites", "accumulates", "caches", "shuffles"]
+    kind: Kind
     resets: bool  # nothing of the old value is left
 
     @property
@@ -42,7 +43,7 @@ def of(scope: ast.AST) -> list[Write]:
     found = []
     for node in nodes:
         holder: Any = None
-        kind: Any = "overwrites"
+        kind: Kind = "overwrites"
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in METHODS:
             target = holder = node.func.value
             kind = "accumulates" if node.func.attr in ADDING else kind

@@ -1,7 +1,15 @@
 """What a trial changes in the values that it was given. Those are its own copies, so the change is lost.
 
 Each value is looked at before the trial and after it, as deep as a budget allows. The caller says which values,
-and decides whether a change matters (`_state/writes/lost_writes.py`).
+and decides whether a change matters (`lost_writes.py`). What counts as a change depends on what a part is within:
+
+- Data (containers, bags of settings, the user's objects): any change to an item, an attribute, an array, an
+  iterator or a random generator.
+- A model (whatever can be fitted or has weights): only that it was trained, or that it drew random numbers.
+- Any other object of a library's: only that it drew random numbers.
+
+A value's parts are its items or its attributes. An object that is met twice is looked at once. A value that cannot
+be looked at is passed over, since watching must never fail a trial.
 """
 
 from __future__ import annotations
@@ -13,21 +21,32 @@ import math
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from isolate._backend import Backend
 from isolate._state.pickles import arrays, functions, pickling
-from isolate._state.snapshot import places
-from isolate._state.snapshot.places import MISSING
-from isolate._state.values import SCALARS
+from isolate._state.values import MISSING, SCALARS, attributes, is_namespace
 from isolate._system import origins
 from isolate._text import MIB
-from isolate._workers.wire.changes import Change, Target
+from isolate._workers.wire.changes import Change, How, Target
 
 _DEEPEST = 8
+_DEEPEST_IN_LIBRARY = 3
+_MOST_ITEMS = 1000  # of a sequence, that are looked into
+_MOST_CHANGES = 50  # of one target
+_CONTAINERS = (dict, list, tuple, set, deque)
 _Path = tuple[Any, ...]
+_Found = tuple[_Path, How]
+_Within = Literal["data", "model", "library"]
+
+
+class _Root(NamedTuple):
+    number: int
+    target: Target
+    value: Any
+    before: _Before | None
 
 
 class Watch:
@@ -39,79 +58,78 @@ class Watch:
         skipped: set[int],
     ) -> None:
         """`given` has the call's "function", "args" and "kwargs". Generators in `skipped` are the trial's own."""
-        self._backends, self._seen = backends, set(skipped)
-        self._roots: list[tuple[int, Target, Any, _Before | None]] = []
         self._given = given
+        self._backends = backends
+        self._seen = set(skipped)
+        self._roots: list[_Root] = []
         for number, target in enumerate(targets):
-            self._parts, self._bytes = (20_000, sys.maxsize) if target.is_thorough else (300, MIB)
+            self._objects_left = 20_000 if target.is_thorough else 300
+            self._bytes_left = sys.maxsize if target.is_thorough else MIB
             with contextlib.suppress(Exception):  # a module that the trial has yet to import, say
                 value = self._value(target)
-                self._roots.append((number, target, value, self._look(value, _DEEPEST, "data")))
-
-    def _value(self, target: Target) -> Any:
-        if target.holder == "module":
-            module, name = target.key
-            namespace = functions.namespaces.get(module) or vars(sys.modules[module])
-            return namespace.get(name, MISSING)
-        if target.holder == "cell":
-            return functions.cells[target.key].cell_contents
-        given = self._given
-        if target.is_in_batch:
-            given = dict(zip(("function", "args", "kwargs"), given["function"].items[0], strict=True))
-        holder = given[target.holder]
-        if target.holder == "function":  # an entry point's wrapper has the user's in its first field
-            return (
-                holder
-                if target.key
-                else next(iter(holder if isinstance(holder, tuple) else vars(holder).values()))
-            )
-        return holder[target.key]
+                self._roots.append(_Root(number, target, value, self._look(value, _DEEPEST, "data")))
 
     def changes(self) -> tuple[Change, ...]:
         found = []
-        for number, target, value, before in self._roots:
+        for root in self._roots:
             with contextlib.suppress(Exception):
-                if not _is_same(value, self._value(target)):
-                    found.append(Change(number, (), "set"))
-                elif before:
-                    found += [Change(number, path, how) for path, how in _first(before.changes(()), 50)]
+                if not _is_same(root.value, self._value(root.target)):
+                    found.append(Change(root.number, (), "set"))
+                elif root.before:
+                    first = dict.fromkeys(itertools.islice(root.before.changes(()), _MOST_CHANGES))
+                    found += [Change(root.number, path, how) for path, how in first]
         return tuple(found)
 
-    def _look(self, value: Any, depth: int, within: str) -> _Before | None:
-        """`within` is "data", "model" or "library": what sort of object this is a part of."""
+    def _value(self, target: Target) -> Any:
+        if target.holder == "module":
+            namespace = functions.namespaces.get(target.module) or vars(sys.modules[target.module])
+            return namespace.get(target.name, MISSING)
+        if target.holder == "cell":
+            return functions.cells[target.cell, target.name].cell_contents
+        given = self._given
+        if target.is_in_batch:
+            given = dict(zip(("function", "args", "kwargs"), given["function"].items[0], strict=True))
+        if target.holder == "args":
+            return given["args"][target.position]
+        if target.holder == "kwargs":
+            return given["kwargs"][target.name]
+        return _unwrapped(given["function"]) if target.is_wrapped else given["function"]
+
+    def _look(self, value: Any, depth: int, within: _Within) -> _Before | None:
+        """Return how the value is now; None if it cannot change, or is not to be watched."""
         kind = type(value)
-        if kind in SCALARS or id(value) in self._seen or not depth or self._parts <= 0:
+        if kind in SCALARS or id(value) in self._seen or not depth or self._objects_left <= 0:
             return None
         if issubclass(kind, (FunctionType, ModuleType)) or (issubclass(kind, type) and not _is_own(value)):
             return None
         self._seen.add(id(value))
-        self._parts -= 1
+        self._objects_left -= 1
         if any(backend.is_generator(value) for backend in self._backends):
             state = functools.partial(pickling.dumps, value, self._backends)
             return _State(state, "drawn" if within == "data" else "drawn by a library")
         if hasattr(kind, "__array__") and hasattr(kind, "shape"):
             return None if within == "library" else self._look_at_array(value, within)
         if kind.__module__ == "itertools" or kind.__name__.endswith("iterator"):
-            return (
-                _State(lambda: repr(value.__reduce__()[2:] or value), "advanced")
-                if within == "data"
-                else None
-            )
-        if any(hasattr(kind, name) for name in ("fit", "state_dict", "set_weights")) and within == "data":
-            within = "model"
-        elif within == "data" and not (_is_container(kind) or _is_own(value) or _is_bag(kind)):
-            within, depth = "library", min(depth, 3)
+            return _State(functools.partial(_position, value), "advanced") if within == "data" else None
+        return self._look_at_parts(value, depth, within)
+
+    def _look_at_parts(self, value: Any, depth: int, within: _Within) -> _Parts:
+        if within == "data":
+            if any(hasattr(type(value), name) for name in ("fit", "state_dict", "set_weights")):
+                within = "model"
+            elif not _is_data(value):
+                within, depth = "library", min(depth, _DEEPEST_IN_LIBRARY)
         before = _Parts(value, within)
         for key, part in before.parts.items():
-            if self._parts <= 0:
+            if self._objects_left <= 0:
                 break
             if type(part) not in SCALARS and (inner := self._look(part, depth - 1, within)):
                 before.inner[key] = inner
         return before
 
-    def _look_at_array(self, value: Any, within: str) -> _Before | None:
-        self._bytes -= 8 * math.prod(value.shape)
-        if self._bytes < 0 or arrays.is_shared(value):
+    def _look_at_array(self, value: Any, within: _Within) -> _Before | None:
+        self._bytes_left -= 8 * math.prod(value.shape)
+        if self._bytes_left < 0 or arrays.is_shared(value):
             return None
         if hasattr(value, "columns") and hasattr(value, "iloc"):
             return _Table(value)
@@ -119,15 +137,19 @@ class Watch:
 
 
 class _Before:
-    def changes(self, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    """A value as it was before the trial."""
+
+    def changes(self, path: _Path) -> Iterator[_Found]:
         raise NotImplementedError
 
 
 class _State(_Before):
-    def __init__(self, read: Any, how: str) -> None:
+    """A value that changes as a whole, whenever `read` gives something else."""
+
+    def __init__(self, read: Callable[[], Any], how: How) -> None:
         self._read, self._state, self._how = read, read(), how
 
-    def changes(self, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    def changes(self, path: _Path) -> Iterator[_Found]:
         if self._read() != self._state:
             yield path, self._how
 
@@ -140,7 +162,7 @@ class _Table(_Before):
     def _read(table: Any) -> dict[Any, Any]:
         return {name: _checksum(column) for name, column in table.items()}
 
-    def changes(self, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    def changes(self, path: _Path) -> Iterator[_Found]:
         for name, checksum in self._read(self._table).items():
             if self._columns.get(name) != checksum:
                 yield (*path, _key(name)), "filled"
@@ -149,40 +171,53 @@ class _Table(_Before):
 class _Parts(_Before):
     """A container, or an object with attributes. It holds the parts, so that they can be told by identity."""
 
-    def __init__(self, value: Any, within: str) -> None:
+    def __init__(self, value: Any, within: _Within) -> None:
         self._value, self._within = value, within
-        self._is_sequence = _is_container(type(value)) and not isinstance(value, dict)
+        self._is_sequence = issubclass(type(value), _CONTAINERS) and not isinstance(value, dict)
         self._items = list(value) if self._is_sequence else []
-        self.parts = dict(enumerate(self._items[:1000])) if self._is_sequence else _named_parts(value)
+        self.parts = dict(enumerate(self._items[:_MOST_ITEMS])) if self._is_sequence else _named_parts(value)
         self.inner: dict[Any, _Before] = {}
 
-    def changes(self, path: _Path) -> Iterator[tuple[_Path, Any]]:
-        if self._is_sequence:
-            now = list(self._value)
-            is_same = len(now) == len(self._items) and all(map(_is_same, self._items, now))
-            if (
-                self._within == "data"
-                and not is_same
-                and sorted(map(id, now)) != sorted(map(id, self._items))
-            ):
-                yield path, "filled"
-        else:
+    def changes(self, path: _Path) -> Iterator[_Found]:
+        if not self._is_sequence:
             yield from self._of_names(path)
+        elif self._was_filled():
+            yield path, "filled"
         for key, inner in self.inner.items():
             # What lies inside a model or a library's object counts as that object.
             yield from inner.changes((*path, _key(key)) if self._within == "data" else path)
 
-    def _of_names(self, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    def _was_filled(self) -> bool:
+        """Another order of the same items does not count."""
+        now = list(self._value)
+        if len(now) == len(self._items) and all(map(_is_same, self._items, now)):
+            return False
+        return self._within == "data" and sorted(map(id, now)) != sorted(map(id, self._items))
+
+    def _of_names(self, path: _Path) -> Iterator[_Found]:
         for key, part in _named_parts(self._value).items():
-            if _is_same(old := self.parts.get(key, MISSING), part):
+            old = self.parts.get(key, MISSING)
+            if _is_same(old, part):
                 continue
             self.inner.pop(key, None)
-            if self._within == "model" and hasattr(type(self._value), "fit") and type(part) not in SCALARS:
+            if self._within == "data":
+                yield (*path, _key(key)), self._how_assigned(old, part)
+            elif self._within == "model" and hasattr(type(self._value), "fit") and type(part) not in SCALARS:
                 yield path, "trained"
-            elif self._within == "data" and old is not MISSING:
-                yield (*path, _key(key)), "made" if old is None and not pickling.is_plain(part) else "set"
-            elif self._within == "data":
-                yield (*path, _key(key)), "added" if self.parts else "added to an empty one"
+
+    def _how_assigned(self, old: Any, new: Any) -> How:
+        if old is MISSING:
+            return "added" if self.parts else "added to an empty one"
+        return "made" if old is None and not pickling.is_plain(new) else "set"
+
+
+def _unwrapped(wrapper: Any) -> Any:
+    """An entry point's wrapper has the user's function in its first field."""
+    return next(iter(wrapper if isinstance(wrapper, tuple) else vars(wrapper).values()))
+
+
+def _position(iterator: Any) -> str:
+    return repr(iterator.__reduce__()[2:] or iterator)
 
 
 def _named_parts(value: Any) -> dict[Any, Any]:
@@ -192,25 +227,24 @@ def _named_parts(value: Any) -> dict[Any, Any]:
         return {"__self__": value.__self__}
     if type(value) is functools.partial:
         return {**dict(enumerate(value.args)), **value.keywords, "func": value.func}
-    return {name: part for name, part in places.attributes(value).items() if not str(name).startswith("__")}
+    return {name: part for name, part in attributes(value).items() if not str(name).startswith("__")}
 
 
-def _is_container(kind: type) -> bool:
-    return issubclass(kind, (dict, list, tuple, set, deque))
+def _is_data(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, _CONTAINERS) or _is_own(value):
+        return True
+    return is_namespace(kind) or kind in (MethodType, functools.partial)
 
 
 def _is_own(value: Any) -> bool:
     return origins.is_own((value if issubclass(type(value), type) else type(value)).__module__)
 
 
-def _is_bag(kind: type) -> bool:
-    return kind.__name__.endswith("Namespace") or kind in (MethodType, functools.partial)
-
-
 def _is_same(old: Any, new: Any) -> bool:
-    if old is new or (
-        type(old) is type(new) and pickling.is_plain(old) and type(old) in (*SCALARS, tuple) and old == new
-    ):
+    if old is new:
+        return True
+    if type(old) is type(new) and pickling.is_plain(old) and type(old) in (*SCALARS, tuple) and old == new:
         return True
     are_arrays = all(hasattr(type(each), "__dlpack__") for each in (old, new))
     return are_arrays and _checksum(old) == _checksum(new)  # it has only moved to the trial's device
@@ -231,7 +265,3 @@ def _checksum(value: Any) -> Any:
 
 def _key(key: Any) -> Any:
     return key if type(key) in (str, int) else "?"
-
-
-def _first(changes: Iterator[tuple[_Path, Any]], most: int) -> list[tuple[_Path, Any]]:
-    return list(dict.fromkeys(itertools.islice(changes, most)))

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
+How = Literal[
+    "set",
+    "made",  # an object, in place of None
+    "added",
+    "added to an empty one",
+    "filled",  # a list, a set, an array or a table's column
+    "advanced",  # an iterator
+    "drawn",  # from a random generator
+    "drawn by a library",
+    "trained",
+]
+
 
 class Target(NamedTuple):
+    """Where a trial finds a value: in a global, in a closure's cell, as the function itself, or as an argument."""
+
     holder: Literal["module", "cell", "function", "args", "kwargs"]
-    key: Any  # a module's name and a global's; a cell's id and its name; whether it is unwrapped; a position; a keyword
-    is_thorough: bool = False  # or else only a little of it is looked at
+    name: str = ""  # of the global, the cell's variable or the keyword
+    module: str = ""  # of the global
+    cell: int = 0  # its id in the caller
+    position: int = 0  # in `args`
+    is_wrapped: bool = False  # trials call an entry point's wrapper, which holds the function
+    is_thorough: bool = False  # or else only a little of the value is looked at
     is_in_batch: bool = False  # the call is the first of those that joblib has wrapped
 
 
 class Change(NamedTuple):
-    target: int
+    target: int  # its position among the trial's
     path: tuple[Any, ...]  # attributes and keys, from the target to what has changed
-    how: Literal[
-        "set",
-        "made",  # an object, in place of None
-        "added",
-        "added to an empty one",
-        "filled",  # a list, a set, an array or a table's column
-        "advanced",  # an iterator
-        "drawn",  # from a random generator
-        "drawn by a library",
-        "trained",
-    ]
+    how: How
