@@ -44,7 +44,7 @@ from isolate._state.pickles import pickling
 from isolate._state.pickles.parcel import check, pack
 from isolate._state.snapshot import reference
 from isolate._state.text.code import name_of
-from isolate._state.writes.lost_writes import Watched
+from isolate._state.writes.lost_writes import WatchedValues
 from isolate._store.inputs.points import Points
 from isolate._store.records import NO_EXTRAS, Extras, Origin, Records
 from isolate._store.trials import trial_of
@@ -122,7 +122,7 @@ class Sweep:
         self._dropped = 0
         self._pid = os.getpid()
         self._has_function = fn is not None
-        self._watched: dict[int, Watched] = {}
+        self._watched: dict[int, WatchedValues] = {}
         # By trial. A sweep with a function of its own raises the first; a Pool gives each to its future.
         self.differences: dict[int, StateError] = {}
         with contextlib.ExitStack() as undo:

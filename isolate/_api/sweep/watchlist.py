@@ -12,7 +12,8 @@ from isolate._api.options import Options
 from isolate._state.remarks import Remarks
 from isolate._state.snapshot.reach import called_from
 from isolate._state.text import code, program
-from isolate._state.writes.lost_writes import Watched, Watcher
+from isolate._state.writes.lost_writes import WatchedValues
+from isolate._state.writes.lost_writes import Watcher
 from isolate._workers.wire.changes import Target
 
 _EARLY = 4  # trials of a function that look at all of a large value
@@ -20,7 +21,7 @@ _MOST_CALLS = 16  # that a Pool watches of one function from one line, since eac
 
 
 class Watching(NamedTuple):
-    values: Watched | None = None  # stays in the caller
+    values: WatchedValues | None = None  # stays in the caller
     targets: tuple[Target, ...] = ()  # goes to the worker
 
 
@@ -76,5 +77,5 @@ class Watchlist:
     def _of_initializer(self) -> set[FunctionType]:
         return set(called_from([self._options.initializer]))
 
-    def _refuse_plain(self, watcher: Watcher, watched: Watched) -> None:
+    def _refuse_plain(self, watcher: Watcher, watched: WatchedValues) -> None:
         self._remarks.make(watched.remarks(watcher.plain_changes(watched)))
