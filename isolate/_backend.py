@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._errors import IsolateError, warn
+from ._errors import warn
 from ._public import public
 
 if TYPE_CHECKING:
@@ -208,25 +208,27 @@ def known_libraries() -> Sequence[Backend]:
     return [row for entry in installed_plugins("isolate.libraries") for row in entry.load()]
 
 
+# As pyproject.toml declares them. A bare checkout has no metadata, and its trials must not run without a cap.
+_OWN_PLUGINS = {
+    "isolate.backends": ("built-in", "isolate_backends:BUILT_IN"),
+    "isolate.libraries": ("built-in", "isolate_backends:LIBRARIES"),
+    "isolate.clusters": ("ray", "isolate._integrations.ray.cluster:RayCluster"),
+}
+
+
 def installed_plugins(group: str) -> list[EntryPoint]:
     """Return the entry points of a group, isolate's own first."""
-    entries = [entry for entry in _entry_points() if entry.group == group]
-    own = [entry for entry in entries if entry.dist and entry.dist.name == "device-isolate"]
-    if not own:  # trials would run with no cap
-        raise IsolateError(
-            f"isolate's entry points ({group}) are missing. Fix: install it again; in a clone, `pip install -e .`."
-        )
-    return [*own, *(entry for entry in entries if entry not in own)]
+    from importlib.metadata import EntryPoint  # no worker needs it
+
+    own = EntryPoint(*_OWN_PLUGINS[group], group)
+    return [own, *(entry for entry in _entry_points().select(group=group) if entry.value != own.value)]
 
 
 @functools.cache
-def _entry_points() -> list[EntryPoint]:
-    from importlib.metadata import entry_points  # no worker needs it
+def _entry_points() -> Any:
+    from importlib.metadata import entry_points
 
-    every = entry_points()
-    return [
-        entry for group in every.groups if group.startswith("isolate.") for entry in every.select(group=group)
-    ]
+    return entry_points()
 
 
 @functools.cache

@@ -16,16 +16,17 @@ collect_ignore = ["windows"]  # .ci/wine runs them
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--only-slow", action="store_true", help="run only those")
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_slow(item):
-        mark = item.get_closest_marker("slow")
-        return mark and all(word in item.name.partition("[")[2] for word in mark.args)
+    def is_wanted(item):
+        marks, parameters = item.iter_markers("slow"), item.name.partition("[")[2]
+        is_slow = any(all(word in parameters for word in mark.args) for mark in marks)
+        return config.getoption("--slow") or is_slow == config.getoption("--only-slow")
 
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-        items[:] = [item for item in items if not is_slow(item)]
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -45,7 +45,7 @@ def contract(framework):
         "-q",
         "--tb=short",
     ]
-    command += ["-p", "no:cacheprovider", "--basetemp", "pytest"]
+    command += ["--slow", "-p", "no:cacheprovider", "--basetemp", "pytest"]
     # Plug-ins that happen to be installed take time, and some import a framework.
     variables = {"ISOLATE_TEST_REAL_GPUS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)

@@ -22,8 +22,8 @@ from isolate._external import External
 from isolate._gpu.visibility import devices
 from isolate._results.replay import Replay, facts_of
 from isolate._results.results import Trial
-from isolate._state.snapshot.reach import called_from
 from isolate._state.text import code
+from isolate._state.text.calls import called_from
 from isolate._store import names
 from isolate._store.logs import LOG
 from isolate._text import brief

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from isolate._errors import StateError, warn
+from isolate._text import Once
 
 IN_INITIALIZER = "do it inside the function, or in one that you pass as initializer=."
 
@@ -29,12 +30,12 @@ class Remarks:
 
     def __init__(self, may_differ: Collection[str]) -> None:
         self._may_differ = may_differ
-        self._said: set[str] = set()
+        self._warnings = Once()
 
     def make(self, remarks: Iterable[Remark]) -> None:
         """Raises StateError."""
         for remark in remarks:
-            if remark.is_allowed(self._may_differ) or remark.text in self._said:
+            if remark.is_allowed(self._may_differ):
                 continue
             if remark.is_error:
                 from isolate._results.results import Results  # a worker needs none
@@ -42,5 +43,5 @@ class Remarks:
                 error = remark.error()
                 error.results = Results()
                 raise error
-            self._said.add(remark.text)
-            warn(remark.text)
+            if self._warnings.is_new(remark.text):
+                warn(remark.text)

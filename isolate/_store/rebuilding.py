@@ -7,6 +7,7 @@ import pickle
 from typing import Any
 
 from isolate._state.pickles import pickling
+from isolate._state.values import SCALARS
 from isolate._text import one_line, shorten
 
 # Importing a module of the user's may read the command line, and exit.
@@ -62,7 +63,7 @@ def _missing(name: str) -> type:
 
 
 def _mended(value: Any, shown: Any) -> Any:
-    if type(value) in pickling.SCALARS:
+    if type(value) in SCALARS:
         return value
     if type(value) is dict:
         known = shown if isinstance(shown, dict) else {}

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("both_ways")
+pytestmark = [pytest.mark.usefixtures("both_ways"), pytest.mark.slow("portable")]
 
 FAULTS = """
 import atexit, ctypes, gc, resource, signal, threading

@@ -9,7 +9,7 @@ from isolate._results.live.error_text import hang_warning
 from overrides import override
 from support import wait_for
 
-pytestmark = pytest.mark.usefixtures("both_ways")
+pytestmark = [pytest.mark.usefixtures("both_ways"), pytest.mark.slow("portable")]
 
 
 def test_hung_trials_show_every_thread_and_give_their_gpu_back(script, machine):

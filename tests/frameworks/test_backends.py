@@ -98,6 +98,7 @@ def test_on_cpu_slots(run):
     assert host_error[0] == "TrialFailed" and "host's memory" in host_error[1]
 
 
+@pytest.mark.slow("tensorflow")
 def test_on_gpus(run, framework, machine):
     if framework == "jax" and not REAL:
         pytest.skip("the simulated driver cannot run JAX")

@@ -10,7 +10,7 @@ import ray_sandbox
 from gpusim import Machine
 from support import PRELUDE, ROOT, Script
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 
 EXAMPLE = ROOT / "examples" / "cluster_sweep.py"
 HELPERS = """
@@ -62,7 +62,6 @@ def confined(tmp_path):
             running.kill()
 
 
-@pytest.mark.slow
 def test_the_callers_state_reaches_another_node(confined, tmp_path):
     (tmp_path / "config.py").write_text("import os\nEPOCHS, NODE = 1, os.environ.get('NODE')")
     run = confined("""
@@ -81,7 +80,6 @@ def test_the_callers_state_reaches_another_node(confined, tmp_path):
     assert run.stderr.count("IsolateWarning") == 1 and "TOKEN is set on this machine only" in run.stderr
 
 
-@pytest.mark.slow
 def test_every_front_door_uses_both_nodes(confined):
     run = confined(f"""
         import numpy as np, optuna
@@ -148,7 +146,6 @@ def test_every_front_door_uses_both_nodes(confined):
     assert "best: {'degree': 11, 'ridge': 0.01}" in run.stdout
 
 
-@pytest.mark.slow
 def test_nodes_leave_join_and_lack_isolate(confined, tmp_path):
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "sitecustomize.py").write_text("import sys; sys.modules['isolate'] = None")
@@ -253,7 +250,6 @@ def test_gpus_are_held_through_ray_pinned_and_capped(confined, tmp_path):
     assert "needs 3 GPUs on one machine" in refusal
 
 
-@pytest.mark.slow
 def test_other_drivers_wait_are_stopped_and_bring_their_modules(confined, tmp_path):
     (tmp_path / "holder.py").write_text(
         PRELUDE

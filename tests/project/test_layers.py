@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from isolate._api.options import OPTIONS
+from isolate._backend import _OWN_PLUGINS
 from support import ROOT
 
 # From the bottom up. A module belongs to the longest name that fits.
@@ -142,6 +143,13 @@ def test_the_core_imports_no_backend():
     assert [
         file for file, text in core.items() if "isolate_backends" in " ".join(imports_of(file, text))
     ] == []
+
+
+def test_a_bare_checkout_has_the_plugins_that_are_declared():
+    declared = re.findall(
+        r'entry-points."(isolate\.\w+)"\]\n(\S+) = "(.*)"', (ROOT / "pyproject.toml").read_text()
+    )
+    assert {group: (name, value) for group, name, value in declared} == _OWN_PLUGINS
 
 
 def test_only_one_folder_names_what_is_nvidias():

@@ -8,7 +8,7 @@ import recipes
 
 from support import ROOT
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 
 
 def test_pytorch_ends_as_if_it_had_not_been_killed(script):

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("both_ways")
+pytestmark = [pytest.mark.usefixtures("both_ways"), pytest.mark.slow("portable")]
 
 # The first to write goes on only once the other has tried to, and has either done so or is waiting.
 SAVES = """
@@ -165,6 +165,7 @@ def test_a_trials_own_ranks_are_no_conflict(script):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 @pytest.mark.forked_only("the writers are the same either way")
 @pytest.mark.parametrize(
     ("module", "save", "load"),

@@ -136,6 +136,7 @@ def test_every_pattern_has_a_call_here():
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", CALLS)
 def test_each_call_reaches_a_trial(program, imports):
     lines = [
@@ -154,6 +155,7 @@ def test_each_call_reaches_a_trial(program, imports):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", SEEDS)
 def test_each_seed_repeats_a_sweep(program, imports):
     lines = [f"import {imports}"]
@@ -164,11 +166,13 @@ def test_each_seed_repeats_a_sweep(program, imports):
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_hydras_config_and_jaxs_flags_reach_a_trial(program):
     program("libraries/hydra_and_jax_flags").same([["mine", True]])
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 def test_pytorchs_chosen_gpu_is_the_sweeps_and_another_number_gets_a_hint(script, machine):
     box = machine([8192, 8192])
     code = """
@@ -184,6 +188,7 @@ def test_pytorchs_chosen_gpu_is_the_sweeps_and_another_number_gets_a_hint(script
 
 
 @pytest.mark.frameworks
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "expected"),
     [

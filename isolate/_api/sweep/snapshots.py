@@ -21,8 +21,9 @@ from isolate._state.pickles import parcel
 from isolate._state.remarks import Remark, Remarks
 from isolate._state.snapshot import entries, seeding, sources, surroundings
 from isolate._state.snapshot.capture import Capture
-from isolate._state.snapshot.reach import Reach, called_from
+from isolate._state.snapshot.reach import Reach
 from isolate._state.text import program
+from isolate._state.text.calls import called_from
 from isolate._system import origins
 from isolate._system.collector import collector_paused
 from isolate._workers.wire.messages import State

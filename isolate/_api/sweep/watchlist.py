@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from isolate._api.options import Options
 from isolate._state.remarks import Remarks
-from isolate._state.snapshot.reach import called_from
 from isolate._state.text import code, program
-from isolate._state.writes.lost_writes import WatchedValues
-from isolate._state.writes.lost_writes import Watcher
+from isolate._state.text.calls import called_from
+from isolate._state.writes.lost_writes import WatchedValues, Watcher
 from isolate._workers.wire.changes import Target
 
 _EARLY = 4  # trials of a function that look at all of a large value

@@ -19,7 +19,7 @@ import cloudpickle
 
 from isolate._backend import Backend
 from isolate._public import public
-from isolate._state.values import SCALARS as SCALARS
+from isolate._state.values import SCALARS
 
 from . import classes, functions, hidden, tracebacks
 from .arrays import reduce_array

@@ -12,9 +12,8 @@ from typing import Any
 import psutil
 
 from isolate._state.text import bytecode, code
+from isolate._state.values import attributes
 from isolate._system import ipython
-
-from . import places
 
 _known: dict[str, tuple[Any, bytes]] = {}  # by path: the module's spec, which a reload renews, and its text
 
@@ -64,7 +63,7 @@ def _functions(namespace: Any, module: str, depth: int = 2) -> list[FunctionType
     found = []
     for value in list(namespace.values()):
         value = value.__func__ if type(value) in (staticmethod, classmethod) else value
-        value = value.fget if type(value) is property else places.attributes(value).get("__wrapped__", value)
+        value = value.fget if type(value) is property else attributes(value).get("__wrapped__", value)
         if type(value) is FunctionType:
             found.append(value)
         elif depth and issubclass(type(value), type) and value.__module__ == module:

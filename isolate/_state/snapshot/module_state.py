@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 from isolate._backend import Backend, imported
 from isolate._state.pickles import functions, hidden, parcel, pickling
 from isolate._state.remarks import Remark
-from isolate._state.values import FILLABLE, MISSING, SCALARS
+from isolate._state.values import FILLABLE, MISSING, SCALARS, attributes
 from isolate._workers.wire.messages import Path
 
 from . import places, reference
@@ -288,7 +288,7 @@ def _is_plainly_right(own: Any, entry: Entry) -> bool:
 
 
 def _globals_of(module: str) -> list[Any]:
-    return list(places.attributes(sys.modules.get(module)).values())
+    return list(attributes(sys.modules.get(module)).values())
 
 
 def _are_same(some: list[Any], others: list[Any]) -> bool:
@@ -309,8 +309,8 @@ def refill(own: Any, theirs: Any) -> Any:
     elif type(own) in (dict, set) or (isinstance(own, dict) and type(own).__module__ == "collections"):
         own.clear()
         own.update(theirs)
-    elif places.fields(own) is places.attributes(own) and type(own).__base__ is object:
-        refill(places.attributes(own), places.attributes(theirs))
+    elif places.fields(own) is attributes(own) and type(own).__base__ is object:
+        refill(attributes(own), attributes(theirs))
     else:
         return theirs
     return own

@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from isolate._state.text import code
-from isolate._state.values import FILLABLE, SCALARS
+from isolate._state.values import FILLABLE, SCALARS, attributes
 from isolate._system import origins
 
 from . import places
@@ -42,7 +42,7 @@ def within(module: str, steps: Steps, value: Any) -> Iterator[ModuleVariable]:
     if _is_fillable(value):
         yield ModuleVariable(module, steps)
         return
-    for name, part in list(places.attributes(value).items()):
+    for name, part in list(attributes(value).items()):
         if (
             isinstance(name, str)
             and not name.startswith("__")

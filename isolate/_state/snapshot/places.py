@@ -22,9 +22,7 @@ from typing import Any, Literal, NamedTuple
 from isolate._state.pickles import hidden
 from isolate._state.pickles.functions import is_the_scripts
 from isolate._state.pickles.pickling import is_plain
-from isolate._state.values import MISSING as MISSING
-from isolate._state.values import SCALARS, is_namespace
-from isolate._state.values import attributes as attributes
+from isolate._state.values import MISSING, SCALARS, attributes, is_namespace
 from isolate._system import origins
 from isolate._workers.wire.messages import Path
 from isolate._workers.wire.pieces import LARGE

@@ -10,9 +10,7 @@ from typing import Any
 from isolate._state.pickles.parcel import is_importable, module_of
 from isolate._state.pickles.pickling import Pickler
 from isolate._state.text import code
-from isolate._state.text.calls import MOST_OBJECTS
-from isolate._state.text.calls import called_from as called_from
-from isolate._state.text.calls import imported_by as imported_by
+from isolate._state.text.calls import MOST_OBJECTS, imported_by
 from isolate._state.values import SCALARS
 from isolate._system import origins
 

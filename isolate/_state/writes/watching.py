@@ -18,6 +18,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import sys
 import zlib
 from collections import deque
@@ -217,7 +218,7 @@ def _unwrapped(wrapper: Any) -> Any:
 
 
 def _position(iterator: Any) -> str:
-    return repr(iterator.__reduce__()[2:] or iterator)
+    return repr((operator.length_hint(iterator), iterator.__reduce__()[2:] or iterator))
 
 
 def _named_parts(value: Any) -> dict[Any, Any]:

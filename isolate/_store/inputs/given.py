@@ -23,9 +23,10 @@ from typing import Any
 from isolate._backend import Backend
 from isolate._external import External
 from isolate._state.pickles import hidden, parcel
-from isolate._state.snapshot import by_name, places
-from isolate._state.snapshot.reach import imported_by
+from isolate._state.snapshot import by_name
 from isolate._state.text import bytecode, code
+from isolate._state.text.calls import imported_by
+from isolate._state.values import MISSING, attributes
 from isolate._store.rows import Inputs
 from isolate._system import origins
 
@@ -85,11 +86,11 @@ class Given:
             key = read.steps[0][1] if read.steps and read.steps[0][0] == "attribute" else ""
             member = inspect.getattr_static(owner, key, None) if key else owner
             member = member.fget if type(member) is property else member
-            if key not in places.attributes(owner) and is_users_function(member):
+            if key not in attributes(owner) and is_users_function(member):
                 self._add_method(owner, member)
             elif (
                 key
-                and key not in places.attributes(owner)
+                and key not in attributes(owner)
                 and member is not None
                 and not hasattr(type(member), "__get__")
             ):
@@ -231,7 +232,7 @@ def _narrowed(name: str, value: Any, steps: Sequence[tuple[str, str]]) -> tuple[
     for kind, key in steps:
         if kind == "item" and type(value) is dict and key in value:
             name, value = f"{name}[{key!r}]", value[key]
-        elif kind == "attribute" and (part := _plain_attribute(value, key)) is not places.MISSING:
+        elif kind == "attribute" and (part := _plain_attribute(value, key)) is not MISSING:
             name, value = f"{name}.{key}", part
         else:
             break
@@ -239,15 +240,15 @@ def _narrowed(name: str, value: Any, steps: Sequence[tuple[str, str]]) -> tuple[
 
 
 def _plain_attribute(holder: Any, key: str) -> Any:
-    part = places.attributes(holder).get(key, places.MISSING)
+    part = attributes(holder).get(key, MISSING)
     if issubclass(type(holder), ModuleType):
-        return part if origins.is_own(places.attributes(holder).get("__name__")) else places.MISSING
+        return part if origins.is_own(attributes(holder).get("__name__")) else MISSING
     if type(holder) is type and anatomy.is_own(holder.__module__):
-        return places.MISSING if hasattr(type(part), "__get__") else part
+        return MISSING if hasattr(type(part), "__get__") else part
     is_bag = not isinstance(holder, type) and (
         anatomy.is_config(holder) or anatomy.is_own(type(holder).__module__)
     )
-    return part if is_bag and not hasattr(getattr(type(holder), key, None), "__set__") else places.MISSING
+    return part if is_bag and not hasattr(getattr(type(holder), key, None), "__set__") else MISSING
 
 
 def _texts(value: Any, names: Collection[str], depth: int) -> Iterator[str]:

@@ -16,8 +16,8 @@ from isolate._external import External, Plan
 from isolate._state.files.named_files import named_by
 from isolate._state.pickles.pickling import is_plain
 from isolate._state.snapshot.capture import Capture
-from isolate._state.snapshot.reach import imported_by
 from isolate._state.text import program
+from isolate._state.text.calls import imported_by
 from isolate._store.database import NAME
 from isolate._store.rows import Inputs
 from isolate._system import origins

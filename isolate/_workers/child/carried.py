@@ -15,6 +15,7 @@ from isolate._state.remarks import Remark
 from isolate._state.snapshot import places, surroundings
 from isolate._state.snapshot.entries import Assignment, Entries, Entry, ScriptGlobal
 from isolate._state.snapshot.module_state import ModuleState, refill
+from isolate._state.values import MISSING
 from isolate._workers.wire.messages import Path, State
 
 from . import environment
@@ -125,7 +126,7 @@ class Carried:
         with self._saying(f"{assignment.place}: {module}.{name}", module.partition(".")[0]):
             value = entries.load(entry, self.find)
             holder = places.ModuleVariable(module, assignment.steps[:-1]).value()
-            own = places.MISSING
+            own = MISSING
             with contextlib.suppress(LookupError, AttributeError):
                 own = places.follow(holder, last)
             if callable(own):

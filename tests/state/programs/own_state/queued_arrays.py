@@ -12,7 +12,7 @@ small, folds = numpy.random.rand(500_000), [numpy.random.rand(1_250_000) for _ i
 
 
 def held():
-    links = [link for link in Path("/proc/self/fd").iterdir() if "memfd:" in os.path.realpath(link)]
+    links = [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link).endswith("(deleted)")]
     return private_mib() + sum(link.stat().st_size for link in links) // MIB
 
 

@@ -10,7 +10,7 @@ import numpy
 file = numpy.memmap("out", "i8", "w+", offset=16, shape=(3, 4))
 block = shared_memory.SharedMemory(create=True, size=16)
 shared = numpy.ndarray(2, "i8", block.buf)
-with multiprocessing.Manager() as manager:
+with multiprocessing.get_context("fork").Manager() as manager:
     seen = manager.list()
 
     def trial(view):

@@ -1,10 +1,8 @@
 """Trials advance an iterator."""
 
-import itertools
-
 from runner import run
 
-ids = itertools.count()
+ids = iter(range(9))
 
 
 def f(n):

@@ -14,7 +14,7 @@ X = store.X = numpy.ones(200 * MIB // 8)
 
 def stored():
     links = Path(f"/proc/{CALLER}/fd").iterdir()
-    return sum(link.stat().st_size for link in links if "memfd:" in os.path.realpath(link)) // MIB
+    return sum(link.stat().st_size for link in links if os.path.realpath(link).endswith("(deleted)")) // MIB
 
 
 CALLER = os.getpid()
