@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from isolate._api.options import OPTIONS
+from isolate._api.options import OPTIONS, Options
 from isolate._backend import _OWN_PLUGINS
 from support import ROOT
 
@@ -260,6 +260,20 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    files = [
+        f"/{path.as_posix()}"
+        for top in ("isolate", "backends", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_every_option_has_its_type_on_the_checked_options():
+    assert Options.__annotations__.keys() == OPTIONS.keys()
 
 
 def test_ci_runs_the_readmes_test_command():

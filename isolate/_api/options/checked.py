@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from isolate._backend import Backend
 from isolate._system import conventions
 from isolate._text import suggestion
 
@@ -37,15 +38,43 @@ class Request(NamedTuple):
 class Options:
     """Has each option of the table as an attribute. One that was given as a function keeps its default."""
 
+    # As they are once checked. The table has what users may pass.
+    memory: int | float | None  # bytes, or a share of the card
+    gpus_per_trial: int
+    ranks: int
+    trial_timeout: float | None
+    devices: str | tuple[int | str, ...]
+    per_device: int | Literal["auto"] | None
+    context_overhead: int | None
+    n_jobs: int | None
+    cluster: str | None
+    backend: str | Backend | None
+    reuse: bool
+    preload: bool
+    initializer: Callable[..., Any] | None
+    initargs: tuple[Any, ...]
+    env: dict[str, str | None]
+    threads: int | None
+    seed: int | None
+    fixed: dict[str, Any]
+    may_differ: tuple[str, ...]
+    stall_timeout: float | None
+    exit_timeout: float
+    retries: int
+    directory: str | None
+    on_change: Literal["rerun", "keep"]
+    progress: bool | Literal["auto"]
+    output: Literal["stream", "quiet"]
+    log_dir: str | None
+    unpack: bool | None
+    on_error: Literal["raise", "stop", "keep"]
+    resume: str | None
+
     def __init__(self, **checked: Any) -> None:
         self.by_point = {name: checked.pop(name) for name in _SIZES if callable(checked.get(name))}
         defaults = {name: option.default for name, option in OPTIONS.items()}
         vars(self).update(defaults | {"fixed": {}, "env": {}} | checked)
         self.request = Request(self.memory, self.gpus_per_trial, self.ranks)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
     def with_sizes(self, caller: str, given: Mapping[str, Any]) -> Options:
         """Return these options with other sizes. None leaves one as it is."""

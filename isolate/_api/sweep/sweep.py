@@ -133,7 +133,7 @@ class Sweep:
                 and not options.cluster
                 and (chosen := backends.gpus_chosen_by_program())
             ):
-                vars(options)["devices"] = chosen
+                options.devices = chosen
             self._open(owner, job, entry or fn, constants or {}, total, on_demand)
             undo.pop_all()
 
