@@ -210,9 +210,9 @@ def known_libraries() -> Sequence[Backend]:
 
 # As pyproject.toml declares them. A bare checkout has no metadata, and its trials must not run without a cap.
 _OWN_PLUGINS = {
-    "isolate.backends": ("built-in", "isolate_backends:BUILT_IN"),
-    "isolate.libraries": ("built-in", "isolate_backends:LIBRARIES"),
-    "isolate.clusters": ("ray", "isolate._integrations.ray.cluster:RayCluster"),
+    "isolate.backends": {"built-in": "isolate_backends:BUILT_IN"},
+    "isolate.libraries": {"built-in": "isolate_backends:LIBRARIES"},
+    "isolate.clusters": {"ray": "isolate._integrations.ray.cluster:RayCluster"},
 }
 
 
@@ -220,8 +220,9 @@ def installed_plugins(group: str) -> list[EntryPoint]:
     """Return the entry points of a group, isolate's own first."""
     from importlib.metadata import EntryPoint  # no worker needs it
 
-    own = EntryPoint(*_OWN_PLUGINS[group], group)
-    return [own, *(entry for entry in _entry_points().select(group=group) if entry.value != own.value)]
+    own = _OWN_PLUGINS[group]
+    others = [entry for entry in _entry_points().select(group=group) if entry.value not in own.values()]
+    return [*(EntryPoint(name, value, group) for name, value in own.items()), *others]
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The supervisor: one thread that runs a sweep's attempts. Only its loop does any I/O."""
+"""The supervisor: one thread that runs a sweep's attempts. Its scheduler and attempts do no I/O."""

@@ -180,12 +180,12 @@ class Status(NamedTuple):
     waiting: bool = False  # for memory that someone else has
 
 
-Recorded = Started | Printed | Observed | Progress | Retrying | Outcome
+Recordable = Started | Printed | Observed | Progress | Retrying | Outcome
 
 
 class Recorder(Protocol):
     """Hears events on the supervisor's thread, before anyone else. It must not wait, for a disk least of all."""
 
-    def record(self, event: Recorded) -> None: ...
+    def record(self, event: Recordable) -> None: ...
 
     def close(self) -> None: ...

@@ -230,23 +230,35 @@ class Supervisor:
         attempt = self._attempts[slot.number] = Attempt(start, o, self._deadlines, self._now(), task.timeout)
         place = (slot.node, slot.gpus, attempt.evidence.where, tuple(gpu.index for gpu in slot.readings))
         self._trials.started(events.Started(task.trial, start.attempt, attempt.began, *place))
-        call = (
-            task.seed,
-            task.call,
-            task.state,
-            start.failures,
-            task.directory,
-            task.parameters,
-            task.watched,
+        run = messages.Run(
+            number=task.trial,
+            attempt=start.attempt,
+            seed=task.seed,
+            call=task.call,
+            state=task.state,
+            failures=start.failures,
+            directory=task.directory,
+            parameters=task.parameters,
+            watched=task.watched,
         )
-        run = messages.Run(task.trial, start.attempt, *call)
         if not start.new:
             return self._node.send(slot.number, 0, run)
         booking, cap = slot.share
-        solo, cap = cap is None or o.devices == "free", None if o.backend is None else cap
-        share = (slot.number, slot.node, slot.gpus, booking, cap, solo)
-        hints = (start.measure, slot.measuring)
-        self._node.start(node.Placement(*share, slot.request.ranks, slot.threads, *hints, task.imports, run))
+        placement = node.Placement(
+            slot=slot.number,
+            node=slot.node,
+            gpus=slot.gpus,
+            booking=booking,
+            cap=None if o.backend is None else cap,
+            solo=cap is None or o.devices == "free",
+            ranks=slot.request.ranks,
+            threads=slot.threads,
+            measure=start.measure,
+            measuring=slot.measuring,
+            imports=task.imports,
+            run=run,
+        )
+        self._node.start(placement)
 
     # Events
 

@@ -22,7 +22,7 @@ from .events import (
     Outcome,
     Printed,
     Progress,
-    Recorded,
+    Recordable,
     Recorder,
     Reported,
     Retrying,
@@ -105,12 +105,21 @@ class OpenTrials:
         begun.history = (*begun.history, record)
         if failure and failure.at_start:
             self.failed_to_start = trial
-        given = attempt.number, attempt.failures, attempt.slot.share[1]
-        replay = completed(task.replay, *given, failure.rank if failure else 0, evidence.ranks, trial)
-        facts = begun.history, outcome.peak, evidence.metrics, evidence.where, replay
-        so_far = Outcome(trial, values, failure, *facts, pack(begun.reports.lines.values()), task.directory)
-        if 0 in evidence.returned:
-            so_far = so_far._replace(changes=evidence.returned[0].changes)
+        _, cap = attempt.slot.share
+        rank = failure.rank if failure else 0
+        so_far = Outcome(
+            trial=trial,
+            values=values,
+            failure=failure,
+            history=begun.history,
+            peak=outcome.peak,
+            metrics=evidence.metrics,
+            where=evidence.where,
+            replay=completed(task.replay, attempt.number, attempt.failures, cap, rank, evidence.ranks, trial),
+            reports=pack(begun.reports.lines.values()),
+            directory=task.directory,
+            changes=evidence.returned[0].changes if 0 in evidence.returned else (),
+        )
         if failure and again:
             begun.setback = so_far
             self._publish(Retrying(trial, failure, so_far))
@@ -147,6 +156,6 @@ class OpenTrials:
         self.record(event)
         self._mailbox.events.append(event)
 
-    def record(self, event: Recorded) -> None:
+    def record(self, event: Recordable) -> None:
         if self._recorder:
             self._recorder.record(event)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isolate._context import PARAMETERS, write_parameters
-from isolate._engine.events import Observed, Outcome, Progress, Recorded, Retrying, Started
+from isolate._engine.events import Observed, Outcome, Progress, Recordable, Retrying, Started
 from isolate._errors import TrialCancelled
 from isolate._results.reports import numbered
 from isolate._results.results import AttemptRecord
@@ -106,7 +106,7 @@ class Ledger:
     def forget(self, index: int) -> None:
         self.trials.pop(index, None)
 
-    def record(self, event: Recorded) -> str | None:
+    def record(self, event: Recordable) -> str | None:
         if isinstance(event, Started):
             self._started(event)
         elif isinstance(event, Progress):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-from isolate._engine.events import Outcome, Printed, Recorded, Retrying, Started
+from isolate._engine.events import Outcome, Printed, Recordable, Retrying, Started
 from isolate._results.live.error_text import details
 from isolate._results.results import AttemptRecord
 from isolate._system import files
@@ -33,7 +33,7 @@ class Logs:
         self._folder, self._marks = folder, marks
         self._files: dict[int, BinaryIO] = {}
 
-    def record(self, event: Recorded) -> str | None:
+    def record(self, event: Recordable) -> str | None:
         if isinstance(event, Printed):
             return self._write(event.trial, event.data)
         if isinstance(event, Started) and self._marks:

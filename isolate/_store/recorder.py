@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from isolate._engine.events import Printed, Recorded
+from isolate._engine.events import Printed, Recordable
 from isolate._text import MIB, Once, count
 from isolate._workers.protocol import Notice
 
@@ -49,7 +49,7 @@ class Recorder:
 
     # For the supervisor
 
-    def record(self, event: Recorded) -> None:
+    def record(self, event: Recordable) -> None:
         if isinstance(event, Printed):
             if self._posted - self._written > _MOST_OUTPUT:
                 return self._warn("Trials print faster than the disk takes it, so their logs have gaps.")
@@ -114,7 +114,7 @@ class Recorder:
         self._is_over = True
         self._running.release()
 
-    def _hear(self, event: Recorded) -> None:
+    def _hear(self, event: Recordable) -> None:
         if isinstance(event, Printed):
             self._written += len(event.data)
         for ledger in self._ledgers:

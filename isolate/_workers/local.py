@@ -133,9 +133,18 @@ class LocalNode:
                 "world_size": placement.ranks or 1,
             }
             own = shared | variables.for_rank(rank, placement.ranks) if placement.ranks else shared
-            rest = (placement.imports, placement.measure, self._job.reuse or placement.ranks > 0)
-            scratch = os.path.join(self._scratch, f"{token}.{rank}")
-            setups.append(Setup(self._job, own, pinned, settings, port, *rest, scratch))
+            setup = Setup(
+                job=self._job,
+                variables=own,
+                pinned=pinned,
+                settings=settings,
+                rendezvous=port,
+                imports=placement.imports,
+                measure=placement.measure,
+                linger=self._job.reuse or placement.ranks > 0,
+                scratch=os.path.join(self._scratch, f"{token}.{rank}"),
+            )
+            setups.append(setup)
             port = None
         return setups
 

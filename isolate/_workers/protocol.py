@@ -19,8 +19,8 @@ class Placement(NamedTuple):
     solo: bool  # refuse if another sweep has booked one of the GPUs
     ranks: int  # 0: one process that is in no process group
     threads: int
-    measure: bool  # the context's overhead
-    measuring: bool  # what the trial needs
+    measure: bool  # whether the worker is to measure its context's overhead
+    measuring: bool  # whether per_device="auto" has yet to learn what trials need
     imports: StaticImports
     run: Run
 

@@ -146,10 +146,9 @@ def test_the_core_imports_no_backend():
 
 
 def test_a_bare_checkout_has_the_plugins_that_are_declared():
-    declared = re.findall(
-        r'entry-points."(isolate\.\w+)"\]\n(\S+) = "(.*)"', (ROOT / "pyproject.toml").read_text()
-    )
-    assert {group: (name, value) for group, name, value in declared} == _OWN_PLUGINS
+    tomllib = pytest.importorskip("tomllib")
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert {group: each for group, each in declared.items() if group.startswith("isolate.")} == _OWN_PLUGINS
 
 
 def test_only_one_folder_names_what_is_nvidias():

@@ -124,7 +124,7 @@ def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) 
     if o.initargs and o.initializer is None:
         raise ValueError("initargs= was given without initializer=")
     if o.cluster and isinstance(o.devices, tuple):
-        raise ValueError("on a cluster Ray hands out the GPUs: devices must be 'auto', 'free' or 'cpu'")
+        raise ValueError("a cluster hands out the GPUs itself: devices must be 'auto', 'free' or 'cpu'")
     return o
 
 

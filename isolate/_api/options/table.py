@@ -58,6 +58,8 @@ class SizeOptions(_Sizes, total=False):
 
 
 class LaunchOptions(_Sizes, total=False):
+    """Those of `launch`, which takes the fewest. Every other entry point takes them too."""
+
     devices: Annotated[
         str | Iterable[object] | _Card,
         Option(

@@ -267,11 +267,24 @@ class Sweep:
     ) -> Task:
         directory, past, parameters = self._records.place(index, params, origin)
         replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
-        call = packed.call, seed, packed.imports, packed.state
+        request, timeout = sizes
         watched, targets = packed.watching
         if watched and targets:
             self._watched[index] = watched
-        return Task(index, *call, *sizes, directory, replay, past, parameters, targets)
+        return Task(
+            trial=index,
+            call=packed.call,
+            seed=seed,
+            imports=packed.imports,
+            state=packed.state,
+            request=request,
+            timeout=timeout,
+            directory=directory,
+            replay=replay,
+            past=past,
+            parameters=parameters,
+            watched=targets,
+        )
 
     def withdraw(self, call: Call) -> None:
         """The prepared call will never be started."""
