@@ -194,6 +194,25 @@ def test_folder_path_and_environment_are_the_callers_current_ones(script, tmp_pa
     """).finish() == [[["inner", 5, "yes", ""]]]
 
 
+def test_an_edited_constant_is_the_callers_whatever_was_cached(script, tmp_path):
+    assert (
+        script(
+            """
+        def edit(value):  # Python's cache sees no change in this
+            Path("config.py").write_text(f"import os\\nVALUE, RANK = {value}, os.getenv('RANK')")
+            os.utime("config.py", ns=(value,) * 2)
+        edit(1)
+        import config
+        for value in 1, 2:
+            edit(value)
+            tell(isolate.launch(lambda: [config.VALUE, config.RANK], ranks=2, devices="cpu"))
+        """,
+            env={"PYTHONDONTWRITEBYTECODE": ""},
+        ).finish()
+        == [[[1, "0"], [1, "1"]]] * 2
+    )
+
+
 def test_edits_of_what_the_caller_has_not_imported_reach_the_next_sweep_but_not_this_one(script, tmp_path):
     (tmp_path / "package").mkdir()
     for name in ("loaded.py", "lazy.py", "package/inner.py", "deleted.py"):

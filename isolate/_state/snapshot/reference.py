@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from isolate._backend import Backend, imported, known_backends, known_libraries
 from isolate._state.pickles import pickling
 from isolate._state.values import SCALARS
+from isolate._system import origins
 from isolate._workers.wire import orders
 from isolate._workers.wire.messages import Path
 
@@ -33,7 +34,7 @@ _FRESH = 5.0  # seconds for which an import also answers for values that were no
 
 
 class _Import(NamedTuple):
-    spec: Any
+    version: Any  # of the module, and of the files that it may import
     made: float
     signatures: dict[Path, int]
     asked: set[Path]
@@ -61,17 +62,24 @@ def answer(path: Path) -> int | None:
     A value that is first asked about late gets a new import, since it may be the time of day.
     """
     name = path[0]
-    spec, known = getattr(sys.modules.get(name), "__spec__", None), _own_modules.get(name)
-    is_usable = (
-        known and known.spec is spec and (path in known.asked or time.monotonic() < known.made + _FRESH)
-    )
-    if known is None or not is_usable:
+    version, known = _version(name), _own_modules.get(name)
+    is_fresh = known and (path in known.asked or time.monotonic() < known.made + _FRESH)
+    if known is None or known.version != version or not is_fresh:
         signatures = _in_new_interpreter("signatures", name) or {}
         known = _own_modules[name] = _Import(
-            spec, time.monotonic(), signatures, known.asked if known else set()
+            version, time.monotonic(), signatures, known.asked if known else set()
         )
     known.asked.add(path)
     return known.signatures.get(path)
+
+
+def _version(module: str) -> list[Any]:
+    """An answer from before an edit would pass the edited value off as one that belongs to the process."""
+    found: list[Any] = [getattr(sys.modules.get(module), "__spec__", None)]
+    for name in origins.users_modules():
+        with contextlib.suppress(OSError):
+            found.append(os.stat(origins.location(sys.modules.get(name)) or "").st_mtime_ns)
+    return found
 
 
 def changed_in_packages(candidates: Collection[ModuleVariable]) -> list[ModuleVariable]:
