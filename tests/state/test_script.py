@@ -200,7 +200,8 @@ def test_an_edited_constant_is_the_callers_whatever_was_cached(script, tmp_path)
             """
         def edit(value):  # Python's cache sees no change in this
             Path("config.py").write_text(f"import os\\nVALUE, RANK = {value}, os.getenv('RANK')")
-            os.utime("config.py", ns=(value,) * 2)
+            os.utime("config.py", ns=(second + value,) * 2)
+        second = (int(time.time()) + 60) * 10**9
         edit(1)
         import config
         for value in 1, 2:
