@@ -10,7 +10,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
+import math
 import os
 import threading
 import time
@@ -51,6 +53,7 @@ class Lease:
             "token": os.urandom(8).hex(),
         }
         self._released = threading.Event()
+        self._confirmed = time.monotonic()  # when it was last seen to be ours
         try:
             self._write("x")
         except FileExistsError:
@@ -105,8 +108,16 @@ class Lease:
                     os.utime(self._path)
 
     def is_held(self) -> bool:
-        holder = _holder(self._path)
-        return holder is not None and holder.process == self._process
+        try:
+            holder = _holder(self._path)
+        except OSError as error:
+            # Workers may have every descriptor for a moment, and nobody takes a lease over that soon.
+            if error.errno == errno.EMFILE and time.monotonic() < self._confirmed + SILENCE / 2:
+                return True
+            raise
+        is_held = holder is not None and holder.process == self._process
+        self._confirmed = time.monotonic() if is_held else -math.inf
+        return is_held
 
     def release(self) -> None:
         self._released.set()

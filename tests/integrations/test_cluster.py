@@ -73,9 +73,15 @@ def test_the_callers_state_reaches_another_node(confined, tmp_path):
             f = lambda _: [config.EPOCHS, config.NODE, numpy.geterr()["over"], os.getenv("TOKEN"), random.random()]
             for cluster in ("ray", None):
                 random.seed(0)
-                tell(isolate.map(f, [0], cluster=cluster)[0])
+                tell(isolate.map(f, [0], cluster=cluster, may_differ="TOKEN")[0])
+            isolate.map(abs, [0], cluster="ray")
+            try:
+                isolate.map(f, [0], cluster="ray")
+            except isolate.StateError as error:
+                tell(str(error))
     """)
-    there, here = run.finish()
+    there, here, refusal = run.finish()
+    assert "TOKEN is set on this machine only" in refusal
     assert there == [50, "a", "raise", None, here[-1]]
     assert run.stderr.count("IsolateWarning") == 1 and "TOKEN is set on this machine only" in run.stderr
 
@@ -91,6 +97,7 @@ def test_every_front_door_uses_both_nodes(confined):
         with ray_sandbox.cluster(node("a", num_cpus=1), node("b", num_cpus=1)):
             os.environ.update(KERAS_BACKEND="jax", SECRET="the caller's")
             data = np.arange(5_000_000.0)
+            options = dict(env=dict(EXTRA="1"), may_differ="SECRET", cluster="ray")
 
             def trial(i, data):
                 print("hello from", i)
@@ -103,7 +110,7 @@ def test_every_front_door_uses_both_nodes(confined):
                     os.kill(os.getpid(), signal.SIGSEGV)
                 threading.Event().wait()
 
-            results = isolate.map(trial, {{"i": range(5)}}, fixed={{"data": data}}, env={{"EXTRA": "1"}}, cluster="ray")
+            results = isolate.map(trial, {{"i": range(5)}}, fixed={{"data": data}}, **options)
             failed = sorted(isolate.imap(fault, [0, 1], trial_timeout=2, cluster="ray"), key=lambda t: t.index)
             tell([results, len({{t.node for t in results.trials}}), [[repr(t.error), str(t.error)] for t in failed]])
 

@@ -469,3 +469,17 @@ def test_a_record_of_format_1_opens_and_resumes(script, tmp_path):
     assert described.items() <= recorded.items()
     run = script('tell(isolate.map(lambda **_: 0, {"lr": [0.2, 0.3], "shape": [(2, 3)]}, directory="runs"))')
     assert run.finish() == [[{"score": 0.4}, 0]]
+
+
+def test_a_lease_holds_through_a_moment_without_descriptors(script):
+    assert script("""
+        import resource
+        from isolate._store.lease import Lease
+        lease = Lease(Path("sweep.db"), print)
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        held = lease.is_held()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        Path("sweep.db.lock").write_text("{}")
+        tell([held, lease.is_held()])
+    """).finish() == [[True, False]]

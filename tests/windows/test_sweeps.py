@@ -82,7 +82,7 @@ def test_a_large_array_is_mapped_and_writes_stay_private(script):
             meet(2)
             return base is not None, data[0], data * x
 
-        results = isolate.map(trial, [1, 2], n_jobs=2)
+        results = isolate.map(trial, [1, 2], n_jobs=2, may_differ="data")
         tell([[[mapped, first, back.sum() - back[0]] for mapped, first, back in results], data[0]])
     """).finish()
     assert seen == [[True, 2, (8 << 20) - 1], [True, 3, (16 << 20) - 2]] and untouched == 1

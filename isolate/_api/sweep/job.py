@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,11 +13,12 @@ from isolate._api.options import Options
 from isolate._backend import Backend
 from isolate._external import External, Plan
 from isolate._state.pickles import parcel
-from isolate._state.remarks import Remarks
+from isolate._state.remarks import Remark, Remarks
 from isolate._state.snapshot.capture import Capture
 from isolate._state.snapshot.reach import Reach, met_by
 from isolate._state.text import code
 from isolate._state.writes.later_changes import LaterChanges
+from isolate._workers.variables import PORTABLE
 from isolate._workers.wire.messages import SCRIPT_VARIABLE, Job, Script, State, StaticImports
 from isolate._workers.wire.pieces import LARGE, Parcel
 
@@ -79,13 +80,16 @@ class JobBuilder:
         environment = dict(self._snapshots.environment)
         if isinstance(script.main.get("__file__"), str) and script.folder:
             environment[SCRIPT_VARIABLE] = os.path.realpath(script.main["__file__"])
+        variables = {name: value for backend in self.backends for name, value in backend.variables.items()}
+        if o.cluster:
+            self.remarks.make(self._left_behind(first.capture, {*variables, *PORTABLE, *o.env}))
         runs_no_code = isinstance(fn, External) and o.initializer is None
         return Job(
             script,
             self._snapshots.sources,
             backends=parcel.pack({"backends": self.backends, "backend": self._backends.chosen}, ()),
             frameworks=tuple(backend.module for backend in self._backends.frameworks),
-            import_variables=self._variables_for_other_machines(first.capture),
+            import_variables=variables,
             state=first.state._replace(imports=()) if runs_no_code else first.state,
             code=self._with_state(shared, pickled, first).packed(LARGE),
             environment=environment,
@@ -97,14 +101,15 @@ class JobBuilder:
             may_differ=o.may_differ,
         )
 
-    def _variables_for_other_machines(self, capture: Capture) -> dict[str, str | None]:
-        """Each has a default, or None. The rest stay behind, since they may be secrets or describe this machine."""
-        variables = {name: value for backend in self.backends for name, value in backend.variables.items()}
-        if self._options.cluster:
-            for name in capture.set_up.variables:
-                if not name.startswith(_LOCAL):
-                    variables.setdefault(name, None)
-        return variables
+    def _left_behind(self, capture: Capture, following: Collection[str]) -> Iterator[Remark]:
+        """A variable that the script sets may be a secret, so other machines get it only if `env=` says so."""
+        bodies = [body for fn in capture.called for body in code.nested(fn.__code__)]
+        for name, place in capture.set_up.variables.items():
+            if name in os.environ and name not in following and not name.startswith(_LOCAL):
+                text = (
+                    f"{place}: {name} is set on this machine only. Fix: if trials need it, pass it in env=."
+                )
+                yield Remark((name,), text, is_error=any(name in body.co_consts for body in bodies))
 
     def point(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PackedCall:
         """Pack a call of the job's own function."""
