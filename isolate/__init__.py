@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
     from ._api.launch import launch
     from ._api.map import imap, last_results, map
     from ._api.pool import Pool
+    from ._api.sampling import sample
     from ._commands.command import Command, command
     from ._gpu.visibility import Device, devices
     from ._integrations.joblib import register_joblib
@@ -77,6 +78,7 @@ __all__ = [
     "register_backend",
     "register_joblib",
     "report",
+    "sample",
 ]
 
 # Loaded on first use: every worker imports this package and needs none of these.
@@ -98,6 +100,7 @@ _HOMES = {
     "map": "._api.map",
     "optimize": "._integrations.optuna",
     "register_joblib": "._integrations.joblib",
+    "sample": "._api.sampling",
     # Not for users: stored values name them.
     "_cached": "._state.pickles.pickling",
     "_dispatching": "._state.pickles.pickling",

@@ -213,6 +213,7 @@ _OWN_PLUGINS = {
     "isolate.backends": {"built-in": "isolate_backends:BUILT_IN"},
     "isolate.libraries": {"built-in": "isolate_backends:LIBRARIES"},
     "isolate.clusters": {"ray": "isolate._integrations.ray.cluster:RayCluster"},
+    "isolate.pruners": {"optuna": "isolate._integrations.optuna.pruning:Pruner"},
 }
 
 

@@ -48,6 +48,13 @@ class StateError(IsolateError):
         """Of the variable, package or file, as `may_differ=` takes it."""
 
 
+class GoalError(IsolateError, ValueError):
+    """Trials do not give the sweep's goal as a number."""
+
+    results: Any = ()
+    """Whatever had finished."""
+
+
 @public
 class TrialError(IsolateError):
     """A trial did not succeed. `summary` is the cause in one line; the text has the rest."""

@@ -35,6 +35,10 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def listing(names: Iterable[Any]) -> str:
+    return shorten(one_line(", ".join(map(repr, names))), 300)
+
+
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 

@@ -43,7 +43,7 @@ def expand(grid: Any) -> Grid:
         ) from None
     if not isinstance(grid, (list, tuple, range)):
         points = map(_as_it_is_now, points)
-    return Grid(points, _length(grid) if isinstance(grid, Sized) else None, {})
+    return Grid(points, length(grid) if isinstance(grid, Sized) else None, {})
 
 
 def read_whole(grid: Grid) -> list[Any]:
@@ -60,7 +60,7 @@ def read_whole(grid: Grid) -> list[Any]:
     )
 
 
-def _length(values: Sized) -> int:
+def length(values: Sized) -> int:
     if isinstance(values, range) and values:  # len() overflows
         return (values[-1] - values[0]) // values.step + 1
     return len(values)
@@ -84,6 +84,13 @@ def _as_it_is_now(value: Any, depth: int = 5) -> Any:
 
 
 def _product(grid: Mapping[Any, Any]) -> Grid:
+    axes, constants = axes_of(grid)
+    points = (dict(zip(axes, values, strict=True)) for values in _combinations(list(axes.values())))
+    return Grid(points, math.prod(map(length, axes.values())), constants)
+
+
+def axes_of(grid: Mapping[Any, Any]) -> tuple[dict[Any, Sequence[Any]], dict[Any, Any]]:
+    """Return the values that each name can have, and apart from those the constants."""
     axes: dict[Any, Sequence[Any]] = {}
     constants = {}
     matrices = {len(value): name for name, value in grid.items() if (_dimensions(value) or 0) > 1}
@@ -112,13 +119,12 @@ def _product(grid: Mapping[Any, Any]) -> Grid:
             )
         else:
             axes[name] = value if isinstance(value, range) else tuple(value)
-    points = (dict(zip(axes, values, strict=True)) for values in _combinations(list(axes.values())))
-    return Grid(points, math.prod(map(_length, axes.values())), constants)
+    return axes, constants
 
 
 def _combinations(axes: list[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
     """Do as `itertools.product`, which would first make a tuple of a huge range."""
-    huge = next((at for at, axis in enumerate(axes) if _length(axis) > MOST_POINTS), None)
+    huge = next((at for at, axis in enumerate(axes) if length(axis) > MOST_POINTS), None)
     if huge is None:
         yield from itertools.product(*axes)
         return

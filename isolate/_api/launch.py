@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from isolate._api.sweep.roles import LAUNCH
 from isolate._api.sweep.sweep import Sweep
 from isolate._results.live.interrupt import PlainInterrupt
 from isolate._results.results import Trial
 
-from .options import LaunchOptions, parse, takes, whole
+from .options import ONLY_FOR_GRIDS, LaunchOptions, parse, takes, whole
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,11 +28,11 @@ def launch(fn: Callable[..., _T], *args: Any, ranks: int, **options: Unpack[Laun
     whole("ranks", ranks)
     # With one slot, the ranks share all the cores, and only one node of a cluster is held.
     given = {**options, "ranks": ranks, "n_jobs": 1}
-    settings = parse("launch", given, without=("unpack", "on_error", "resume"))
+    settings = parse("launch", given, without=ONLY_FOR_GRIDS)
     if not callable(fn):
         raise TypeError(f"the first argument must be the function to run; got {type(fn).__name__}")
     with PlainInterrupt(), contextlib.ExitStack() as owner:
-        sweep = Sweep(owner, settings, fn, total=1, every_rank=True, show_failures=False)  # it is raised
+        sweep = Sweep(owner, settings, fn, total=1, role=LAUNCH)
         sweep.submit(0, args or {}, args, name="launch")
         ended: list[Trial] = []
         while not ended:

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from isolate._api.sweep.interrupts import interrupt_deferred
+from isolate._api.sweep.roles import POOL
 from isolate._api.sweep.sweep import Call, Sweep, Vacancy
 from isolate._errors import SerializationError, StateError, TrialCancelled, TrialError
 from isolate._results.live.interrupt import PlainInterrupt
@@ -23,7 +24,7 @@ from isolate._results.results import Trial
 from isolate._store.inputs.points import point_of
 from isolate._system import waits
 
-from .options import Options, PoolOptions, Request, SizeOptions, parse, takes
+from .options import ONLY_FOR_GRIDS, Options, PoolOptions, Request, SizeOptions, parse, takes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,10 +46,9 @@ class Pool(Executor):
         if "max_workers" in options:
             raise TypeError("Pool() has no option 'max_workers'. Did you mean 'n_jobs'?")
         self._origin: Pool | None = None
-        settings = self._settings = parse("Pool", options, without=("unpack", "on_error", "resume"))
+        settings = self._settings = parse("Pool", options, without=ONLY_FOR_GRIDS)
         with contextlib.ExitStack() as owner:
-            # Failures are the futures' to raise.
-            sweep = Sweep(owner, settings, None, on_demand=True, show_failures=False, live=False)
+            sweep = Sweep(owner, settings, None, role=POOL)
             with interrupt_deferred():
                 self._dispatcher = _Dispatcher(sweep)
                 owner.pop_all()

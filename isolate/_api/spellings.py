@@ -45,8 +45,8 @@ def _review_distributions(fn: Callable[..., Any], grid: Mapping[Any, Any]) -> No
     for name, value in grid.items():
         if _is_distribution(value) and (_takes(fn, name) == "one" or not used & _DISTRIBUTION_METHODS):
             return warn(
-                f"{name!r} is a distribution, and isolate does not sample it: the trial gets the distribution "
-                "itself. To sample, pass sklearn.model_selection.ParameterSampler(grid, n_iter=20). If it is "
+                f"{name!r} is a distribution, and a grid does not sample it: the trial gets the distribution "
+                "itself. To sample, pass isolate.sample(grid, 20). If it is "
                 f"meant as it is, pass it as fixed={{{name!r}: ...}}."
             )
 

@@ -13,7 +13,7 @@ from isolate._api.options import OPTIONS, checks
 _T = TypeVar("_T")
 # These hold Python objects, or say how a function is called.
 AS_TEXT = [name for name in OPTIONS if name not in ("initializer", "initargs", "unpack")]
-_SWITCHES = ("reuse", "preload", "progress")
+_SWITCHES = ("reuse", "preload", "progress", "prune")
 _MAPPINGS = ("env", "fixed")
 _HELP = {name: option.help for name, option in OPTIONS.items()} | {  # where that speaks of Python's values
     "devices": 'Where trials run: "auto", "free" (GPUs that nobody else uses), "cpu", or GPUs such as 0,1.',
@@ -23,6 +23,9 @@ _HELP = {name: option.help for name, option in OPTIONS.items()} | {  # where tha
     "env": "A variable for every trial; may be repeated.",
     "fixed": "A placeholder's value for every trial; may be repeated.",
     "may_differ": "Files that trials may overwrite at the same time, separated by commas. * stands for any text.",
+    "minimize": "The goal of the sweep: a --metric, or one that the script reports. Lower is better.",
+    "maximize": "As --minimize, where higher is better.",
+    "prune": "Stop trials that are behind, by the goal's value in each epoch. Needs Optuna.",
     "on_error": '"stop" ends the sweep at the first failure.',
 }
 
@@ -37,6 +40,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
             how = {"type": explained(pair), "action": "append", "metavar": "NAME=VALUE"}
         elif OPTIONS[name].check is checks.path:
             how = {"metavar": "PATH"}
+        elif OPTIONS[name].check is checks.metric:
+            how = {"metavar": "NAME"}
         group.add_argument(f"--{name.replace('_', '-')}", help=_HELP[name].replace("%", "%%"), **how)
 
 
@@ -55,6 +60,12 @@ def explained(read: Callable[[str], _T]) -> Callable[[str], _T]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return call
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"it must be a whole number, 1 or more; got {text!r}")
+    return int(text)
 
 
 def pair(text: str) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from isolate import __version__
 from isolate._gpu.variables import VISIBLE
 from isolate._text import count, printable, size
 
-from . import doctor, run, status
+from . import doctor, results, run, status
 
 _EXIT_CODES = {"ok": 0, "failed": 1, "incomplete": 3}
 
@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     run.add_parser(subparsers)
     status.add_parser(subparsers)
+    results.add_parser(subparsers)
     _add_doctor(subparsers)
     args, code = parser.parse_args(argv), 1
     try:

@@ -5,36 +5,43 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import os
 import shlex
 import shutil
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isolate._api.grid import MOST_POINTS, expand
 from isolate._api.map import last_results
 from isolate._api.map import map as run_sweep
 from isolate._api.options import Options, parse, spelt
+from isolate._api.sampling import sample
+from isolate._api.search import search
 from isolate._commands import locating, placeholders, shell_lines
 from isolate._commands.command import Command
 from isolate._commands.metrics import checked
 from isolate._commands.plan import environment_of
-from isolate._errors import IsolateError, StateError
+from isolate._errors import GoalError, IsolateError, StateError, require
+from isolate._results.abridging import abridged, best_first
 from isolate._results.results import Results, SweepError
-from isolate._results.table_row import TableRow, count_states, row_of
-from isolate._store.status import status_of_results
-from isolate._text import brief, count, one_line, printable, shorten
+from isolate._results.table_row import TableRow, row_of, totals
+from isolate._results.wording import left_out
+from isolate._store.database import Location
+from isolate._store.status import read_status, status_of_results
+from isolate._text import count, printable, suggestion
 
-from . import flags, written_points
-from .text_table import Column, table_lines
+from . import flags, report, space, written_points
+from .text_table import room_on_screen, show, table_lines
 from .written_points import Points
 
 _EXAMPLES = """examples:
   isolate run --grid lr=1e-3,1e-2 --per-device 4 -- python train.py --lr {lr} --out {directory}
   isolate run --points points.csv --metric 'acc=accuracy: (\\S+)' -- python train.py --lr {lr}
+  isolate run --search 'lr=loguniform(1e-4,1e-1)' --trials 50 --metric 'loss=loss: (\\S+)' --minimize loss --prune \\
+      -- python train.py --lr {lr}
   isolate run --commands jobs.txt --memory 6GB
 
 Exit code: 0 if every trial succeeded, 1 if one failed, 2 for wrong usage, 130 after Ctrl-C."""
@@ -54,6 +61,16 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument
     axis, pair = flags.explained(written_points.axis), flags.explained(flags.pair)
     add("--grid", type=axis, action="append", default=[], metavar="NAME=A,B", help="an axis; may be repeated")
+    add(
+        "--search",
+        type=flags.explained(space.dimension),
+        action="append",
+        default=[],
+        metavar="NAME=...",
+        help="sample from uniform(a,b), loguniform(a,b), randint(a,b) or a list; may be repeated",
+    )
+    add("--trials", type=flags.whole_number, metavar="N", help="how many points to sample, over all calls")
+    add("--sampler", choices=("random", "tpe"), help="tpe learns from the results so far (default: random)")
     add("--points", metavar="FILE", help="a CSV or JSON file with a point in each row; - for standard input")
     add("--commands", metavar="FILE", help="a file with a shell command on each line; - for standard input")
     add(
@@ -71,27 +88,35 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=_run)
 
 
+@spelt("--{flag} {value}")
 def _run(args: argparse.Namespace) -> int:
     given = flags.options_of(args)
+    given["on_error"] = "stop" if given.get("on_error") == "stop" else "keep"
     try:
         options = parse("isolate run", given)
-        command, points = _sweep_of(args)
+        _check_search(args, options)
+        command, points = _sweep_of(args, options)
         _check(command, points, options)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ImportError) as error:
         return _refuse(error)
     if args.dry_run:
+        if args.sampler == "tpe":
+            print("isolate: TPE chooses its points as it goes. These are random ones.", file=sys.stderr)
         for index, (_, point) in enumerate(points):
             print(_as_typed(command, {**options.fixed, **point}, index))
         return 0
-    given["on_error"] = "stop" if options.on_error == "stop" else "keep"
-    interrupted = False
+    interrupted, problem = False, None
     try:
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout), warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            with spelt("--{flag} {value}"):
+            if args.sampler == "tpe":
+                results = _search(command, dict(args.search), args.trials, options)
+            else:
                 results = run_sweep(command, [point for _, point in points], **given)
     except SweepError as error:
         results = error.results
+    except GoalError as error:
+        results, problem = error.results, error
     except StateError as error:
         _refuse(error)
         return 1
@@ -101,12 +126,50 @@ def _run(args: argparse.Namespace) -> int:
         return _refuse(error)
     with contextlib.suppress(BrokenPipeError):
         if args.json:
-            print(json.dumps(status_of_results(results, options.directory, interrupted), indent=2))
+            print(
+                json.dumps(
+                    status_of_results(results, options.directory, interrupted or bool(problem)), indent=2
+                )
+            )
         else:
-            _show([row_of(trial) for trial in results.trials])
+            _show([row_of(trial) for trial in results.trials], options)
+    if problem:
+        return _refuse(problem)
     if interrupted:
         return 130
     return 0 if all(trial.ok for trial in results.trials) else 1
+
+
+def _check_search(args: argparse.Namespace, options: Options) -> None:
+    if not args.search and (args.trials or args.sampler):
+        raise ValueError(
+            "--trials and --sampler belong to --search, such as --search 'lr=loguniform(1e-4,1e-1)'"
+        )
+    if args.search and not args.trials:
+        raise ValueError("--search needs --trials, the number of points to sample")
+    if args.sampler == "tpe":
+        if not options.goal:
+            raise ValueError("--sampler tpe needs a goal: give --minimize NAME or --maximize NAME")
+        if args.grid or args.points:
+            raise ValueError(
+                "--sampler tpe takes no --grid or --points: give those values to --search or --fixed"
+            )
+        require("optuna", "--sampler tpe")
+
+
+def _search(command: Command, dimensions: dict[str, Any], trials: int, options: Options) -> Results:
+    from isolate._integrations.optuna.tpe import TpeSampler
+
+    assert options.goal
+    record = options.directory or options.resume
+    recorded = read_status(record).rows if record and Location.of(record).file.exists() else []
+    earlier = [
+        row.params
+        for row in recorded
+        if isinstance(row.params, dict) and row.params.keys() == dimensions.keys()
+    ]
+    sampler = TpeSampler(dimensions, options.goal, options.seed or 0, options.directory)
+    return search(command, sampler, earlier, trials, options)
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
@@ -119,7 +182,7 @@ def _refuse(error: Exception) -> int:
     return 2
 
 
-def _sweep_of(args: argparse.Namespace) -> tuple[Command, Points]:
+def _sweep_of(args: argparse.Namespace, options: Options) -> tuple[Command, Points]:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if words is args.words and "--" in words:
         raise ValueError(
@@ -127,10 +190,11 @@ def _sweep_of(args: argparse.Namespace) -> tuple[Command, Points]:
             "commas: --grid lr=1,2"
         )
     metrics, axes = _distinct("--metric", args.metric), _distinct("--grid", args.grid)
+    dimensions = _distinct("--search", args.search)
     if args.commands:
-        if words or axes or args.points or "fixed" in args:
+        if words or axes or dimensions or args.points or "fixed" in args:
             raise ValueError(
-                "--commands has whole commands: give no other, and no --grid, --points or --fixed"
+                "--commands has whole commands: give no other, and no --grid, --search, --points or --fixed"
             )
         return shell_lines.ShellLines((), checked(metrics)), written_points.commands_in(args.commands)
     if not words:
@@ -142,13 +206,20 @@ def _sweep_of(args: argparse.Namespace) -> tuple[Command, Points]:
     rows: Points = [("", {})]
     if args.points:
         rows = written_points.points_in(args.points, placeholders.in_braces(command.words))
-    if both := next((name for _, row in rows for name in row if name in axes), None):
-        raise ValueError(f"{both!r} is both in --grid and in {args.points}")
+    sources = {
+        "--search": set(dimensions),
+        "--grid": set(axes),
+        args.points: {name for _, row in rows for name in row},
+    }
+    for (one, names), (other, others) in itertools.combinations(sources.items(), 2):
+        if both := names & others:
+            raise ValueError(f"{min(both)!r} is both in {one} and in {other}")
     grid = expand(axes)
-    if (total := (grid.total or 1) * len(rows)) > MOST_POINTS:
+    if (total := (grid.total or 1) * len(rows) * (args.trials or 1)) > MOST_POINTS:
         raise ValueError(f"a sweep takes up to {MOST_POINTS:,} points, and this one has {total:,}")
-    combinations = list(grid.points)
-    return command, [(where, row | combination) for where, row in rows for combination in combinations]
+    # The samples come first, so that more --trials only add to the end.
+    parts = itertools.product(sample(dimensions, args.trials or 1, options.seed or 0), rows, grid.points)
+    return command, [(where, drawn | row | combination) for drawn, (where, row), combination in parts]
 
 
 def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -161,6 +232,7 @@ def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _check(command: Command, points: Points, options: Options) -> None:
     """Do as `map` will, but say where the point is written."""
     find = functools.cache(functools.partial(locating.locate, environment=environment_of(options)))
+    may_report = bool(options.cluster)
     for where, point in points:
         try:
             if both := point.keys() & options.fixed.keys():
@@ -169,10 +241,16 @@ def _check(command: Command, points: Points, options: Options) -> None:
                 shell_lines.check(point["command"])
             command.check(params := {**options.fixed, **point})
             if (head := command.first_program(params)) and not options.cluster:
-                find(head)
+                may_report |= find(head) is not None
+            else:
+                may_report = True
         except (ValueError, OSError) as error:
             is_the_commands = isinstance(error, OSError) and command.words and command.head({})
             raise ValueError(f"{where}: {error}" if where and not is_the_commands else error) from None
+    # Only a script in our own Python can call `isolate.report`. Whether it does, its trials will show.
+    if (goal := options.goal) and goal.name not in command.metrics and not may_report:
+        hint = suggestion(goal.name, command.metrics) or f" Give --metric '{goal.name}=REGEX'."
+        raise ValueError(f"--{goal.option} {goal.name} names no metric.{hint}")
 
 
 def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:
@@ -185,40 +263,22 @@ def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:
     return " ".join([*(f"{name}={shlex.quote(text)}" for name, text in variables.items()), shlex.join(words)])
 
 
-def _show(rows: Sequence[TableRow]) -> None:
-    if first_error := next((row.error for row in rows if row.state == "failed"), None):
+def _show(every_row: list[TableRow], options: Options) -> None:
+    if first_error := next((row.error for row in every_row if row.state == "failed"), None):
         print(f"\n{first_error.text}", file=sys.stderr, flush=True)
-    columns = [
-        Column("trial", [str(row.index) for row in rows]),
-        *_column_for_each_name([row.params for row in rows]),
-        *_column_for_each_name([row.value if row.ok else row.metrics for row in rows]),
-        Column("time", [row.time_cell for row in rows]),
-        Column("GPU", [row.gpu_cell for row in rows]),
-        Column("attempts", [row.attempts_cell for row in rows]),
-        Column("folder", [os.path.relpath(row.directory) if row.directory else "" for row in rows]),
-        Column("result", [_result(row) for row in rows]),
-    ]
-    print()
-    for line in table_lines(columns):
-        print(line)
-    states = count_states(rows)
-    counts = {
-        "succeeded": states["ok"],
-        "failed": states["failed"],
-        "cancelled": states["cancelled"],
-        "outdated": sum(row.outdated for row in rows),
-    }
-    print(", ".join([count(len(rows), "trial"), *(f"{n} {what}" for what, n in counts.items() if n)]))
-
-
-def _column_for_each_name(records: Sequence[Mapping[str, Any]]) -> list[Column]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return [Column(name, [_cell(record.get(name, "")) for record in records]) for name in names]
-
-
-def _result(row: TableRow) -> str:
-    return _cell(row.error.summary) if row.error else ", ".join(["ok", *row.marks])
-
-
-def _cell(value: Any) -> str:
-    return shorten(one_line(value), 100) if isinstance(value, str) else brief(value)
+    goal, record = options.goal, options.directory or options.resume
+    rows = abridged(every_row, goal)
+    if len(rows) < len(every_row) and not (record and goal):  # it may be their only list
+        rows = [row for row in best_first(every_row, goal) if row.state != "cancelled"]
+        rows = rows if goal else sorted(rows, key=lambda row: row.index)
+    lines = ["", *table_lines(report.columns_of(rows, every_row, goal), room_on_screen())]
+    if len(rows) < len(every_row):
+        where = (
+            f"; `isolate results {shlex.quote(os.path.relpath(record))}` lists all" if record and goal else ""
+        )
+        lines.append(f"Not shown: {left_out(every_row, rows)}{where}")
+    parts = (
+        f"{number} {'succeeded' if name == 'ok' else name}" for name, number in totals(every_row).items()
+    )
+    lines.append(", ".join([count(len(every_row), "trial"), *parts]))
+    show([*lines, *report.settings_lines(every_row), *report.best_lines(every_row, goal)])

@@ -5,28 +5,29 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from isolate._errors import IsolateError
+from isolate._goal import VALUE
+from isolate._results.abridging import told_apart
+from isolate._results.ranking import shown_ranking, shown_score
 from isolate._results.table_row import TableRow, count_states
 from isolate._results.varying import Varying
 from isolate._store import known
-from isolate._store.logs import LOG
-from isolate._store.snapshot import listed
 from isolate._store.status import SweepStatus, read_status
 from isolate._system import conventions
 from isolate._system.collector import collector_paused
-from isolate._text import count, duration, keywords, one_line
+from isolate._text import brief, count, duration, keywords, one_line
 
-from .text_table import Column, table_lines
+from . import report
+from .text_table import Column, room_on_screen, show, table_lines
 
 _MOST_RUNNING = 64
 _MOST_ENDED = 12
-_MOST_CAUSES = 8
+_MOST_BEST = 5  # among those
 _PAUSE = 1.0
 _NONE = "No sweep has used directory= on this machine lately. Only those leave a record."
 
@@ -93,11 +94,8 @@ def _print_json(data: dict[str, Any]) -> None:
 
 
 def _print(lines: Iterable[str], watching: bool) -> None:
-    text = "\n".join(one_line(line).rstrip() for line in lines)
-    if watching:
-        text = f"\x1b[H\x1b[2J{text}" if conventions.can_draw_on(sys.stdout) else f"{text}\n"
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    is_drawn = watching and conventions.can_draw_on(sys.stdout)
+    show(lines, before="\x1b[H\x1b[2J" * is_drawn, after="\n" * (watching and not is_drawn))
 
 
 def _listing(sweeps: list[SweepStatus]) -> Iterator[str]:
@@ -107,20 +105,26 @@ def _listing(sweeps: list[SweepStatus]) -> Iterator[str]:
         if position:
             yield ""
         yield from _heading(sweep)
-        yield from _table(_in_state(sweep, "running")[:_MOST_RUNNING], sweep.host)
+        yield from _table(_in_state(sweep, "running")[:_MOST_RUNNING], sweep)
 
 
 def _in_detail(sweep: SweepStatus) -> Iterator[str]:
     yield from _heading(sweep)
     running = _in_state(sweep, "running")
     ended = [row for row in sweep.rows if row.attempts and row.has_ended]
-    latest = sorted(ended, key=lambda row: row.began + row.seconds)[-_MOST_ENDED:]
-    if shown := running[:_MOST_RUNNING] + sorted(latest, key=lambda row: row.index):
+    best = shown_ranking(ended, sweep.goal)[:_MOST_BEST]
+    # Those that were cancelled all ended last, and tell the least.
+    others = sorted(
+        (row for row in ended if row not in best),
+        key=lambda row: (row.state != "cancelled", row.began + row.seconds),
+    )
+    latest = others[len(best) - _MOST_ENDED :]
+    if shown := running[:_MOST_RUNNING] + best + sorted(latest, key=lambda row: row.index):
         yield ""
-        yield from _table(shown, sweep.host)
+        yield from _table(shown, sweep)
     if hidden := len(running) + len(ended) - len(shown):
-        yield f"and {hidden} more; --json lists all"
-    yield from _failures(sweep)
+        yield f"and {hidden} more; `isolate results` lists all that have finished"
+    yield from report.failure_lines(sweep.rows)
 
 
 def _in_state(sweep: SweepStatus, state: str) -> list[TableRow]:
@@ -158,23 +162,41 @@ def _heading(sweep: SweepStatus) -> Iterator[str]:
         yield f"That includes {earlier} from earlier calls."
     if outdated:
         yield f"{count(outdated, 'result')} came wholly or partly from other code or inputs than the latest call's."
+    yield from report.best_lines(rows, sweep.goal)
 
 
-def _table(rows: Sequence[TableRow], host: str) -> Iterable[str]:
+def _table(rows: Sequence[TableRow], sweep: SweepStatus) -> Iterable[str]:
     if not rows:
         return ()
+    scores = [shown_score(row, sweep.goal.name) if sweep.goal else None for row in rows]
+    others = 0 if sweep.goal else 2
     columns = [
-        Column("trial", [str(row.index) for row in rows]),
-        Column("state", ["pruned" if row.pruned else row.state for row in rows]),
+        Column("trial", [str(row.index) for row in rows], need=3),
+        Column("state", ["pruned" if row.pruned else row.state for row in rows], need=3),
         Column("note", [_notes(row) for row in rows]),
-        Column("where", [_where(row, host) for row in rows]),
-        Column("time", [row.time_cell for row in rows]),
+        Column("where", [_where(row, sweep.host) for row in rows], need=1),
+        Column("time", [row.time_cell for row in rows], need=1),
         Column("parameters", _parameters([row.params for row in rows])),
-        Column("value", [keywords(row.value, 60) if row.value is not None else "" for row in rows]),
-        Column("metrics", [keywords(row.metrics) for row in rows]),
+        Column(
+            sweep.goal.name if sweep.goal else "", ["" if score is None else brief(score) for score in scores]
+        ),
+        Column("value", [_value(row, sweep) for row in rows], others),
+        Column("metrics", [_others(row.metrics, sweep) for row in rows], others),
     ]
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    return table_lines(columns, room)
+    return table_lines(columns, room_on_screen())
+
+
+def _value(row: TableRow, sweep: SweepStatus) -> str:
+    if row.value is None or row.value == row.metrics or (sweep.goal and sweep.goal.name == VALUE):
+        return ""
+    return _others(row.value, sweep, 60)
+
+
+def _others(values: Any, sweep: SweepStatus, width: int = 200) -> str:
+    """The goal has a column of its own."""
+    if sweep.goal and isinstance(values, dict):
+        values = {name: value for name, value in values.items() if name != sweep.goal.name}
+    return keywords(values, width)
 
 
 def _notes(row: TableRow) -> str:
@@ -190,22 +212,4 @@ def _where(row: TableRow, host: str) -> str:
 def _parameters(points: list[Any]) -> list[str]:
     varying = Varying()
     varying.note(points)
-    return [keywords(varying.first(point), 80) for point in points]
-
-
-def _failures(sweep: SweepStatus) -> Iterator[str]:
-    causes: dict[tuple[str, str], list[TableRow]] = {}
-    for row in _in_state(sweep, "failed"):
-        if row.error:
-            causes.setdefault((row.error.summary, row.error.place), []).append(row)
-    for (summary, place), rows in list(causes.items())[:_MOST_CAUSES]:
-        subject = "Trials" if len(rows) > 1 else "Trial"
-        yield ""
-        yield f"{subject} {listed([row.index for row in rows])} {summary}"
-        if place:
-            yield f"    at {place}"
-        if directory := rows[0].directory:
-            yield f"    see {os.path.join(directory, LOG)}"
-    if len(causes) > _MOST_CAUSES:
-        yield ""
-        yield f"and {count(len(causes) - _MOST_CAUSES, 'other cause')}; --json lists all"
+    return told_apart([keywords(varying.first(point), 1000) for point in points], 80)

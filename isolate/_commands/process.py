@@ -103,12 +103,12 @@ class Process:
 
     def _begin(self, started: _Started) -> None:
         self._started = started
-        self._owner.callback(self._end)
+        self._owner.callback(self.end)
         for descriptor in self._theirs:
             descriptor.close()
 
-    def _end(self) -> None:
-        if self._started.poll() is None:  # we were interrupted
+    def end(self) -> None:
+        if self._started.poll() is None:
             family = tree.family([self._started.pid])
             tree.end(lambda: family, grace=1.0, limit=3.0)
             self._started.poll()

@@ -23,7 +23,7 @@ def reread(outcome: Outcome, log: str, old: str, new: str) -> Outcome | None:
     except OSError:
         return None
     last, old_patterns, new_patterns = len(outcome.history), _patterns(old), _patterns(new)
-    value = pickle.loads(outcome.values[0])
+    value = (outcome.metrics or {}) if outcome.pruned else pickle.loads(outcome.values[0])
     if last not in outputs:
         return None
     # The log must give the recorded value once more. It would not if other ranks had printed such lines.
@@ -45,7 +45,9 @@ def reread(outcome: Outcome, log: str, old: str, new: str) -> Outcome | None:
         latest = _merged(matches)
     value = {name: item for name, item in value.items() if name not in matched} | latest
     return outcome._replace(
-        values=[pickle.dumps(value, 5)], metrics=value, reports=pack(reports.lines.values())
+        values=[pickle.dumps(None if outcome.pruned else value, 5)],
+        metrics=value,
+        reports=pack(reports.lines.values()),
     )
 
 

@@ -45,6 +45,7 @@ class Run:
         self._last = LastOutput()
         self._ended = ScriptEnded("", None, None, None)
         self._script: PythonScript | None = None
+        self._pruned: messages.Pruned | None = None
         host = self._host = command_host.current()
         known = [*known_backends().values(), *known_libraries()] if host is None else []
         self._packed = host.setup.job.backends if host else pack({"backends": known, "backend": []}, ())
@@ -70,11 +71,13 @@ class Run:
         """Run it to its end."""
         children = _started_here()
         with contextlib.ExitStack() as owner:
-            process = Process(owner)
+            process = self._process = Process(owner)
             self._start(process, owner)
             if self._host:
                 owner.enter_context(process.standing_in(self._host.stacks_fd))
             code = process.follow(self._on_output, self._on_message)
+        if self._pruned:
+            raise self._pruned
         if code:
             raise self._failure(code)
         if (
@@ -177,7 +180,7 @@ class Run:
         match message:
             case messages.Report(metrics):
                 self._value |= metrics
-                _context.report(**metrics)
+                self._report(metrics)
             case messages.Warn(text):
                 self._warn(text)
             case messages.Paused() | messages.StartAgain():
@@ -193,6 +196,15 @@ class Run:
                 self._ended = message
                 if host and peak is not None:
                     host.peak, host.overhead = max(peak, host.peak or 0), overhead
+
+    def _report(self, metrics: dict[str, Any]) -> None:
+        try:
+            _context.report(**metrics)
+        except (
+            messages.Pruned
+        ) as pruned:  # raised once the program has ended, and its last words are in the log
+            self._pruned = pruned
+            self._process.end()
 
     def _failure(self, code: int) -> TrialError:
         exception, fault = self._ended.error, self._ended.fault

@@ -27,7 +27,7 @@ from .evidence import Evidence, crashed, exit_warning
 
 class State(Enum):
     FORKING = auto()  # it has no process yet; the template may be importing
-    LOADING = auto()  # until every rank is past the initializer
+    LOADING = auto()  # until every rank is past the initializer, and while it loads the trial's own values
     RUNNING = auto()
     INSPECTING = auto()  # out of time; it is killed once its stacks are in
     KILLING = auto()
@@ -181,11 +181,16 @@ class Attempt:
         match message:
             case messages.Ready():
                 evidence.unready.discard(rank)
-                if evidence.ready and self.state is State.LOADING:
+                self._signs.importing.discard(rank)
+                if evidence.ready and not self._signs.importing and self.state is State.LOADING:
                     self._deadlines.started(now.watched - self._signs.since)
                     self.state, self._signs.since, self.began = State.RUNNING, now.watched, now.wall
                     self._signs.credit = 0.0
                     yield Do.COUNT_READY
+            case messages.Loading():
+                self._signs.importing.add(rank)
+                if self.state is State.RUNNING:
+                    self.state = State.LOADING
             case messages.Report(dict(metrics)):
                 if rank == 0:
                     evidence.metrics = evidence.metrics | metrics  # a copy: the display reads the old one
@@ -194,10 +199,10 @@ class Attempt:
                 yield Shown(self.trial, rank, bundle)
             case messages.Watch():
                 self._is_watched = True
-            case messages.Question(data, is_for_reference):
+            case messages.Question(data, topic):
                 if rank == 0:
                     self._signs.asked = now.watched
-                yield Asked(self.trial, self.number, self.slot.number, rank, data, is_for_reference)
+                yield Asked(self.trial, self.number, self.slot.number, rank, data, topic)
             case messages.Warn(str(text)):
                 yield node.Notice(text, warning=True)
             case messages.Paused(is_waiting, notice):
@@ -229,10 +234,10 @@ class Attempt:
                 warning=True,
             )
         if len(self.evidence.returned) < self.evidence.ranks:
-            yield from self._kill() if returned.error or returned.concluded else ()
+            yield from self._kill() if returned.error or returned.pruned else ()
         elif self.state in _WORKING:
             self._returned_at = now.wall
-            if self._options.reuse and not returned.error:
+            if self._options.reuse and not (returned.error or returned.is_last):
                 self.state = State.IDLE
                 yield self._ended(now)
                 self.evidence.returned[rank] = returned._replace(value=None)  # it may idle for long

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from isolate._api.options import Options
@@ -31,6 +31,9 @@ class LifeSigns:
     credit: float = 0.0
     busy: float = 0.0  # last seen using the CPU
     cpu: tuple[float, float] | None = None  # the last sample, and when it was taken
+    importing: set[int] = field(
+        default_factory=set
+    )  # ranks that load values, for which no earlier start is a measure
 
     def answered(self, now: float) -> None:
         if self.asked is not None and now - self.asked > _PATIENT_WAIT:
@@ -63,6 +66,8 @@ class Deadlines:
         if loading:
             # Start-up is not the trial's time, but a timeout must still end a hung import or initializer.
             allowed = _FIRST_START if self.slowest_start is None else 5 + 5 * self.slowest_start
+            if signs.importing:
+                allowed = max(allowed, _FIRST_START)
             if signs.asked is None and now - signs.since - signs.credit > max(allowed, shortest):
                 return f"was still loading or in its initializer after {duration(now - signs.since)}"
         elif signs.asked is None or now - signs.asked <= _PATIENT_WAIT:

@@ -9,7 +9,7 @@ from isolate._errors import TrialError
 from isolate._results.results import AttemptRecord
 from isolate._workers.protocol import GpuReading
 from isolate._workers.wire.changes import Change, Target
-from isolate._workers.wire.messages import State, StaticImports
+from isolate._workers.wire.messages import State, StaticImports, Topic
 from isolate._workers.wire.pieces import Parcel
 from isolate._workers.wire.sightings import Sighting
 
@@ -134,7 +134,7 @@ class Asked(NamedTuple):
     slot: int
     rank: int
     data: bytes
-    is_for_reference: bool = False
+    topic: Topic = "study"
 
 
 class Hung(NamedTuple):

@@ -97,10 +97,14 @@ class Evidence:
         return cap is not None and self._held > booking + leeway
 
     def values(self) -> list[bytes]:
-        """Return each rank's value, or the one that concluded the trial; none if it has failed."""
-        good = [(r.value, r.concluded) for _, r in sorted(self.returned.items()) if r.value is not None]
-        concluding = [value for value, concluded in good if concluded]
-        return concluding[:1] or [value for value, _ in good if len(good) == self.ranks]
+        """Return each rank's value, or that of the one which was pruned; none if the trial has failed."""
+        good = [each for _, each in sorted(self.returned.items()) if each.value is not None]
+        counting = [each for each in good if each.pruned][:1] or (good if len(good) == self.ranks else [])
+        return [each.value for each in counting if each.value is not None]
+
+    @property
+    def is_pruned(self) -> bool:
+        return any(each.pruned for each in self.returned.values())
 
     def outcome(self, kind: Kind, seconds: float) -> AttemptOutcome:
         peaks = [returned.peak for returned in self.returned.values() if returned.peak is not None]

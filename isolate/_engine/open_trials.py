@@ -118,6 +118,7 @@ class OpenTrials:
             replay=completed(task.replay, attempt.number, attempt.failures, cap, rank, evidence.ranks, trial),
             reports=pack(begun.reports.lines.values()),
             directory=task.directory,
+            pruned=evidence.is_pruned and not failure,
             changes=evidence.returned[0].changes if 0 in evidence.returned else (),
         )
         if failure and again:

@@ -20,6 +20,7 @@ from omegaconf import OmegaConf, open_dict, read_write
 from isolate._api.options import OPTIONS, checks, parse, spelt
 from isolate._api.sweep.sweep import Extras, Sweep
 from isolate._errors import TrialCancelled
+from isolate._goal import Goal
 from isolate._results.live.interrupt import PlainInterrupt
 from isolate._results.results import Trial
 
@@ -47,11 +48,9 @@ class Multirun(Callback):  # type: ignore[misc]
         self._launched = 0
         self._owner = contextlib.ExitStack()
         weakref.finalize(self, self._owner.close)  # a sweeper that raises calls no callback
-        options, runner = (
-            parse("hydra.launcher", _options(settings)),
-            _Runner(task, context, Singleton.get_state()),
-        )
+        runner = _Runner(task, context, Singleton.get_state())
         with spelt("hydra.launcher.{name}={value}"):
+            options = parse("hydra.launcher", _options(settings))
             self._sweep = Sweep(self._owner, options, runner, entry=task)
         context.callbacks.callbacks.append(self)  # only now, or it would be sent to the trials
 
@@ -67,7 +66,7 @@ class Multirun(Callback):  # type: ignore[misc]
             trials = self._run(jobs)
             if len(trials) == len(jobs):
                 unfinished.pop_all()
-        return [_returned(job, trials.get(job.trial)) for job in jobs]
+        return [_returned(job, trials.get(job.trial), self._sweep.options.goal) for job in jobs]
 
     def on_multirun_end(self, config: Any, **_: Any) -> None:
         with self._owner:
@@ -126,9 +125,11 @@ def _inputs(config: Any) -> dict[str, Any]:
     return inputs | {f"the variable {name}": os.environ.get(name) for name in _VARIABLE.findall(str(inputs))}
 
 
-def _returned(job: _Job, trial: Trial[Any] | None) -> Any:
+def _returned(job: _Job, trial: Trial[Any] | None, goal: Goal | None) -> Any:
     if trial is None:
         value: Any = TrialCancelled(f"Trial {job.trial} was stopped, since another had failed", job.trial)
+    elif trial.pruned and goal:  # a sweeper that samples by a model needs a number
+        value = trial.metrics.get(goal.name)
     elif trial.error is None:
         # Releases before 0.2.0 recorded the whole JobReturn.
         value = trial.value.return_value if isinstance(trial.value, JobReturn) else trial.value

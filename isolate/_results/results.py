@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-from isolate._errors import IsolateError, TrialCancelled, TrialError
+from isolate._api.options import whole
+from isolate._errors import IsolateError, TrialError
+from isolate._goal import Goal, Mode
 from isolate._public import public
-from isolate._text import brief, count, keywords, suggestion
+from isolate._text import brief, count, keywords
 
+from .ranking import Key, ranked
 from .replay import Replay, Stored, attach
 from .reports import as_dicts, unpack
+from .table_row import totals
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -58,7 +61,7 @@ class Trial(Generic[_T]):
     directory: Path | None = None
     """Its folder; None if it has none."""
     pruned: bool = False
-    """Whether an Optuna objective ended it with `TrialPruned`."""
+    """Whether it was stopped early for being behind. It is then `ok`, with the value None."""
     replay: Stored | None = None
     """What `debug` needs to run it again."""
     _reports: bytes = b""
@@ -104,6 +107,8 @@ class Trial(Generic[_T]):
 
     def __repr__(self) -> str:
         outcome = f"value={brief(self.value)}" if self.error is None else f"error={self.error!r}"
+        if self.pruned:
+            outcome = "pruned"
         if self.outdated:
             outcome += ", outdated"
         return f"<Trial {self.index} ({keywords(self.params)}) {outcome}>"
@@ -127,29 +132,70 @@ Trial.__getstate__, Trial.__setstate__ = _state, _restore  # type: ignore[method
 class Results(list[_T]):
     """The values in grid order. A trial that did not succeed has its `TrialError` in its place."""
 
-    def __init__(self, trials: Iterable[Trial[_T]] = ()) -> None:
+    _goal_fields: tuple[str, Mode] | None = None  # a plain tuple, so that a pickle names no private module
+
+    def __init__(self, trials: Iterable[Trial[_T]] = (), goal: tuple[str, Mode] | None = None) -> None:
         self.trials = list(trials)
+        self._goal_fields = goal and (*goal,)
         values: Any = (trial.value if trial.error is None else trial.error for trial in self.trials)
         super().__init__(values)
 
-    def best(
-        self, mode: Literal["min", "max"], key: str | int | Callable[[_T], Any] | None = None
-    ) -> Trial[_T]:
-        """Return the trial with the lowest or highest value, skipping failures and NaN.
+    @property
+    def _goal(self) -> Goal | None:
+        return Goal(*self._goal_fields) if self._goal_fields else None
 
-        `key` picks the score from a value: a key of dict values, or a function of the value.
+    def best(
+        self, mode: Literal["min", "max"] | None = None, key: str | int | Callable[[_T], Any] | None = None
+    ) -> Trial[_T]:
+        """Return the best trial by the sweep's goal, or else the one with the "min" or "max" score.
+
+        `key` picks the score: a key of dict values, a reported metric, a position, or a function of the value.
+        Pruned trials, failures and NaN are left out.
         """
+        return self.top(1, mode, key)[0]
+
+    def top(
+        self,
+        n: int,
+        mode: Literal["min", "max"] | None = None,
+        key: str | int | Callable[[_T], Any] | None = None,
+    ) -> list[Trial[_T]]:
+        """Return the best `n` trials, or as many as there are, best first. They are ranked as in `best`."""
+        whole("n", n)
+        key = self._key(key)
+        if (mode := mode or self._mode_of(key)) is None:
+            goal = (
+                f"the goal is {self._goal.name!r}, and this is another key"
+                if self._goal
+                else "it has no goal"
+            )
+            raise ValueError(f"give the mode, 'min' or 'max': the sweep cannot tell, since {goal}")
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max'; got {mode!r}")
-        scored = [(_score(trial, key), trial) for trial in self.trials if trial.ok]
-        scored = [(score, trial) for score, trial in scored if score is not None and score == score]
-        if not scored:
-            raise ValueError(f"there is no best trial: none of the {len(self.trials)} returned a number")
-        return (min if mode == "min" else max)(scored, key=lambda pair: pair[0])[1]
+        return ranked(self.trials, mode, key)[:n]
+
+    def _key(self, key: Key) -> Key:
+        return self._goal.name if key is None and self._goal else key
+
+    def _mode_of(self, key: Key) -> Mode | None:
+        """The goal says nothing of another key: an accuracy is not to be minimized because the loss is."""
+        return self._goal.mode if self._goal and key == self._goal.name else None
+
+    def mean_over(self, *names: str, key: str | int | Callable[[_T], Any] | None = None) -> Any:
+        """Return a DataFrame of `mean`, `std` and `count`, indexed by the other parameters that vary.
+
+        The score is the goal, or `key` as in `best`. For the goal, the best setting comes first.
+        """
+        from .frames import frame_of_means
+
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError(f'mean_over() takes the names of parameters, such as "seed"; got {brief(names)}')
+        key = self._key(key)
+        return frame_of_means(self.trials, names, key, self._mode_of(key))
 
     def to_pandas(self) -> Any:
         """Return a DataFrame with a row for each trial: parameters, value, metrics, and how it ran."""
-        from .table import frame
+        from .frames import frame
 
         return frame(self.trials)
 
@@ -161,25 +207,33 @@ class Results(list[_T]):
 
     def curves(self) -> Any:
         """Return a DataFrame with a row for each report: `trial`, the parameters, the metrics, `attempt`, `time`."""
-        from .curves import curves
+        from .frames import frame_of_reports
 
-        return curves(self.trials)
+        return frame_of_reports(self.trials)
 
-    def plot_curves(self, metric: str, x: str | None = None, ax: Any = None) -> Any:
+    def plot_curves(self, metric: str, x: str | None = None, ax: Any = None, top: int | None = None) -> Any:
         """Draw a line for each trial: `metric` against the metric `x`, or against the report's number.
 
+        The `top` best by the sweep's goal are in colour, and the rest in grey; a large sweep has 8 by default.
         Where a retry went over the same ground again, only the retry is drawn. Returns the matplotlib Axes.
         """
         from .curves import plot_curves
 
-        return plot_curves(self.trials, metric, x, ax)
+        return plot_curves(self.trials, metric, x, ax, top if top is None else whole("top", top), self._goal)
+
+    def plot_params(self, key: str | int | Callable[[_T], Any] | None = None) -> Any:
+        """Draw the goal, or `key` as in `best`, against each parameter that varies. Returns the matplotlib Figure."""
+        from .scatter import plot_params
+
+        key = self._key(key)
+        return plot_params(self.trials, key, self._mode_of(key))
 
     def __repr__(self) -> str:
         if len(self) <= _FULL_ITEMS:
             with contextlib.suppress(Exception):  # a value's own repr may raise
                 if len(text := super().__repr__()) <= _FULL_TEXT:
-                    is_outdated = any(trial.outdated for trial in self.trials)
-                    return f"{text} ({self._summary()})" if is_outdated else text
+                    is_marked = any(trial.outdated or trial.pruned for trial in self.trials)
+                    return f"{text} ({self._summary()})" if is_marked else text
         shown = [brief(value) for value in self[:10]]
         if len(self) > 10:
             shown[5:] = ["...", *map(brief, self[-3:])]
@@ -188,16 +242,11 @@ class Results(list[_T]):
     def _repr_html_(self) -> str:
         from .table import html
 
-        return html(self.trials, self._summary())
+        return html(self.trials, self._summary(), self._goal)
 
     def _summary(self) -> str:
-        errors = [trial.error for trial in self.trials if trial.error is not None]
-        cancelled = sum(isinstance(error, TrialCancelled) for error in errors)
-        outdated = sum(trial.outdated for trial in self.trials)
-        counts = {"failed": len(errors) - cancelled, "cancelled": cancelled, "outdated": outdated}
-        return ", ".join(
-            [count(len(self.trials), "trial"), *(f"{n} {name}" for name, n in counts.items() if n)]
-        )
+        others = (f"{number} {name}" for name, number in totals(self.trials).items() if name != "ok")
+        return ", ".join([count(len(self.trials), "trial"), *others])
 
 
 @public
@@ -205,28 +254,3 @@ class SweepError(IsolateError):
     """Some trials failed. `results` holds everything, the successes too."""
 
     results: Results
-
-
-def _score(trial: Trial, key: str | int | Callable[[Any], Any] | None) -> Any:
-    value = trial.value
-    if value is None:
-        return None
-    if key is None:
-        if isinstance(value, Mapping):
-            raise TypeError(f"the values are dicts, so best() needs key=, one of {brief(list(value))}")
-        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
-            raise TypeError(
-                f"trial {trial.index} returned {brief(value)}, not a number, so best() needs key=: "
-                "a position in the value, or a function of it"
-            )
-        return value
-    if callable(key):
-        return key(value)
-    if isinstance(value, Mapping) and key not in value:
-        raise KeyError(f"trial {trial.index} returned no {key!r}.{suggestion(str(key), map(str, value))}")
-    try:
-        return value[key]
-    except (TypeError, IndexError):
-        raise TypeError(
-            f"key={key!r} does not apply to trial {trial.index}'s value, {brief(value)}"
-        ) from None

@@ -118,6 +118,20 @@ def _state_after(error: TrialError | None) -> str:
     return "cancelled" if isinstance(error, TrialCancelled) else "failed"
 
 
+def totals(rows: Iterable[TableRow | Trial]) -> dict[str, int]:
+    """Count the rows by how they look in a table. Only "outdated" counts a row for the second time."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts["pruned" if row.pruned else _state_of(row)] += 1
+        counts[OUTDATED] += row.outdated
+    names = ("ok", "pruned", "failed", "cancelled", "running", "waiting", OUTDATED)
+    return {name: counts[name] for name in names if counts[name]}
+
+
+def _state_of(row: TableRow | Trial) -> str:
+    return row.state if isinstance(row, TableRow) else _state_after(row.error)
+
+
 def count_states(rows: Iterable[TableRow]) -> dict[str, int]:
     counts = Counter(row.state for row in rows)
     return {state: counts[state] for state in STATES}

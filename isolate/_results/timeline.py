@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _STYLES = {
     "done": ("#9ecae1", ""),
     "done on a retry": ("#a1d99b", ""),
+    "pruned": ("#c6b8e0", ".."),
     "failed, retried": ("#fdd08a", "//"),
     "failed": ("#f4908a", "xx"),
     "cancelled": ("#d0d0d0", ""),
@@ -84,7 +85,7 @@ def _lanes(trials: Sequence[Trial]) -> dict[str, list[list[_Bar]]]:
     bars: dict[tuple[str, int], list[_Bar]] = {}
     for trial in trials:
         for number, span in enumerate(trial.history, 1):
-            bar = _Bar(span.began, span.seconds, trial.index, _kind(span.outcome, number, trial.attempts))
+            bar = _Bar(span.began, span.seconds, trial.index, _kind(span.outcome, number, trial))
             for index in span.indices or (-1,):
                 bars.setdefault((span.node, index), []).append(bar)
     several = len({node for node, _ in bars}) > 1
@@ -102,9 +103,11 @@ def _lanes(trials: Sequence[Trial]) -> dict[str, list[list[_Bar]]]:
     return devices
 
 
-def _kind(outcome: str, attempt: int, attempts: int) -> str:
+def _kind(outcome: str, attempt: int, trial: Trial) -> str:
+    if trial.pruned and attempt == trial.attempts:
+        return "pruned"
     if outcome == "ok":
         return "done" if attempt == 1 else "done on a retry"
     if outcome == "TrialCancelled":
         return "cancelled"
-    return "failed" if attempt == attempts else "failed, retried"
+    return "failed" if attempt == trial.attempts else "failed, retried"

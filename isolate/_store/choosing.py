@@ -5,7 +5,8 @@
 3. The latest unfinished one whose inputs are unchanged, or with "keep" any. The trial goes on in its folder.
 4. A new one, with a new folder.
 
-A sweep that runs every call again, as a Pool does, leaves out the first two.
+A sweep that runs every call again, as a Pool does, leaves out the first two. A pruned trial has a result only
+for a sweep that prunes by the same goal; for any other it is unfinished.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from isolate._api.options import Options
 from isolate._engine.events import Outcome
 from isolate._external import External
 from isolate._results.reports import numbered
@@ -26,12 +28,12 @@ from isolate._store.migrations.resume_file import PREFIX, OldRows
 from . import rows
 from .ledger import Ledger
 from .plain import Parameters, plain
-from .rows import Entry, Inputs, TrialRow
+from .rows import Inputs, Occurrence, TrialRow
 
 
 class Wanted(NamedTuple):
     position: int
-    entry: Entry
+    occurrence: Occurrence
     given: Inputs
     describe: Callable[[], tuple[str, Parameters]]  # its folder's name and its parameters, if it is new
     under_old_key: Callable[[OldRows], TrialRow | None]
@@ -46,11 +48,12 @@ class Choice(NamedTuple):
 
 class Chooser:
     def __init__(
-        self, ledger: Ledger, files: Files, resumes: bool, keeps: bool, external: External | None
+        self, ledger: Ledger, files: Files, resumes: bool, options: Options, external: External | None
     ) -> None:
         self._external = external
         self.ledger, self._store = ledger, ledger.store
-        self._files, self._resumes, self._keeps = files, resumes, keeps
+        self._files, self._resumes = files, resumes
+        self._keeps, self._prunes = options.on_change == "keep", bool(options.prune)
         self._old_rows = OldRows(self._store.rows("point > ? AND point < ?", PREFIX, f"{PREFIX}~"))
         self._adopted: set[int] = set()
         self.adopted_results = self.reread_results = 0
@@ -85,7 +88,7 @@ class Chooser:
         return row._replace(given=self._store.put_inputs(given), seen=self._store.put_inputs(seen_so_far()))
 
     def choose(self, wanted: Wanted, comparison: Comparison) -> Choice:
-        versions = [self._completed(row, wanted) for row in self._store.versions(wanted.entry)]
+        versions = [self._completed(row, wanted) for row in self._store.versions(wanted.occurrence)]
         if not versions and self._old_rows and (old := wanted.under_old_key(self._old_rows)):
             versions = [self._completed(self._with_new_key(self._store.row(old.id), wanted), wanted)]
         compared = [self._compared(row, wanted, comparison) for row in versions]
@@ -109,6 +112,8 @@ class Chooser:
         return Choice(row.id, self._is_result(row), changes, is_kept=bool(changes))
 
     def _is_result(self, row: TrialRow) -> bool:
+        if row.pruned and not (self._prunes and rows.pruned_for(row) == self._store.sweep.goal):
+            return False
         return self._resumes and row.state == "ok"
 
     def _completed(self, row: TrialRow, wanted: Wanted) -> TrialRow:
@@ -123,7 +128,10 @@ class Chooser:
     def _with_new_key(self, row: TrialRow, wanted: Wanted) -> TrialRow:
         _, params = wanted.describe()
         row = row._replace(
-            point=wanted.entry[0], repeat=wanted.entry[1], params=params.shown, exact=params.exact
+            point=wanted.occurrence.point,
+            repeat=wanted.occurrence.repeat,
+            params=params.shown,
+            exact=params.exact,
         )
         self._store.put(row, params.pickles)
         return row
@@ -153,7 +161,7 @@ class Chooser:
         if folder and folder != name and not self._store.has_folder(name):
             self.passed_over = name
         place = self._store.sweep.number, wanted.position
-        row = TrialRow(number, *wanted.entry, version, folder, params.shown, params.exact, *place)
+        row = TrialRow(number, *wanted.occurrence, version, folder, params.shown, params.exact, *place)
         self._store.put(row := row._replace(given=self._store.put_inputs(wanted.given)), params.pickles)
         return row
 
@@ -168,7 +176,7 @@ class Chooser:
         )
 
     def _put_result(self, row: TrialRow, outcome: Outcome, value: Any, given: Inputs) -> TrialRow:
-        row = rows.ended(row, outcome, "value")
+        row = rows.ended(row, outcome, "value", self._store.sweep)
         row = row._replace(value=json.dumps(plain(value)), given=self._store.put_inputs(given))
         self._store.put(row, pickles=rows.pickles_of(outcome), reports=numbered(outcome.reports))
         return row

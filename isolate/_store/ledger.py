@@ -94,9 +94,13 @@ class Ledger:
         if not outcome.history and outcome.failure and outcome.failure.kind is TrialCancelled:
             self._put(index, rows.abandoned(row, time.time(), outcome.failure.cause))
         elif not outcome.history:  # it could not start, so what earlier sweeps saw of it stays
-            self._put(index, rows.ended(row, outcome, form)._replace(attempts=row.attempts), pickles={})
+            self._put(
+                index,
+                rows.ended(row, outcome, form, self.store.sweep)._replace(attempts=row.attempts),
+                pickles={},
+            )
         else:
-            row = rows.ended(row, outcome, form)
+            row = rows.ended(row, outcome, form, self.store.sweep)
             self._put(index, row, pickles=rows.pickles_of(outcome), reports=numbered(outcome.reports))
 
     def show_value(self, index: int, shown: str) -> None:

@@ -51,7 +51,7 @@ def load(directory: str | os.PathLike[str], *, replaced: bool = False) -> Result
         return known[digest]
 
     stored.reverse()  # so that each pickle is let go once it is loaded
-    results = Results(_trial(stored.pop(), rebuilder, parameter) for _ in range(len(stored)))
+    results = Results((_trial(stored.pop(), rebuilder, parameter) for _ in range(len(stored))), snapshot.goal)
     if rebuilder.problem:
         warn(
             f"What cannot be rebuilt in this process is given as its text. The first cause: {rebuilder.problem}"

@@ -48,7 +48,7 @@ class Logs:
             data = "\n".join(["", *lines, ""]).encode(errors="backslashreplace")
         if self._marks:
             last = outcome.history[-1]
-            how = "it returned" if last.outcome == "ok" else last.outcome
+            how = {"ok": "it was pruned" if outcome.pruned else "it returned"}.get(last.outcome, last.outcome)
             data += _mark(
                 len(outcome.history), f"ended after {duration(last.seconds)} in the function: {how}"
             )

@@ -26,7 +26,7 @@ from .choosing import Choice, Chooser, Wanted
 from .names import folder_name
 from .plain import ParameterPacker, Parameters
 from .records import Extras
-from .rows import Entry, Inputs
+from .rows import Inputs, Occurrence
 
 
 class Plan(NamedTuple):
@@ -77,12 +77,14 @@ class Planner:
     def plan_point(self, index: int, params: Any, extras: Extras, batch: Batch) -> Plan:
         given = self._inputs.of_point(params, extras.given)
         if origin := extras.origin:
-            wanted = self._wanted(index, (_digest(origin.identity), 0), {}, given, str(origin.number))
+            wanted = self._wanted(
+                index, Occurrence(_digest(origin.identity), 0), {}, given, str(origin.number)
+            )
         else:
             key = self._key(index, params, "whole", batch.digests)
             if not self._resumes:
                 key = _digest(f"{self._function} {key}")
-            wanted = self._wanted(index, self._next_entry(key), params, given)
+            wanted = self._wanted(index, self._next_occurrence(key), params, given)
         return self._plan(wanted, batch)
 
     def plan_lone_point(self, index: int, params: Any, extras: Extras) -> Plan:
@@ -99,7 +101,7 @@ class Planner:
         return _digest(self._key(index, fn, "names", None) + self._key(index, params, "whole", {}))
 
     def plan_call(self, index: int, key: str, params: Any, given: Inputs) -> Plan:
-        return self._plan(self._wanted(index, self._next_entry(key), params, given), self.new_batch())
+        return self._plan(self._wanted(index, self._next_occurrence(key), params, given), self.new_batch())
 
     def _plan(self, wanted: Wanted, batch: Batch) -> Plan:
         pairs = zip(self.choosers, batch.comparisons, strict=True)
@@ -109,14 +111,16 @@ class Planner:
         sweep = self.choosers[0].ledger.store.sweep
         return self._points.fingerprint(value, reading, digests) or _digest(f"{sweep.began} {index}")
 
-    def _next_entry(self, key: str) -> Entry:
+    def _next_occurrence(self, key: str) -> Occurrence:
         repeat = self._repeats[key]
         self._repeats[key] += 1
-        return key, repeat
+        return Occurrence(key, repeat)
 
-    def _wanted(self, index: int, entry: Entry, params: Any, given: Inputs, number: str = "") -> Wanted:
+    def _wanted(
+        self, index: int, occurrence: Occurrence, params: Any, given: Inputs, number: str = ""
+    ) -> Wanted:
         """`number` is Optuna's, for the folder's name."""
-        key, repeat = entry
+        key, repeat = occurrence
 
         def describe() -> tuple[str, Parameters]:
             ending = f"{number}-{key[:8]}" if number else key[:8]
@@ -125,7 +129,7 @@ class Planner:
             return folder_name(params, ending, self._constants), self._packer.pack(params)
 
         under_old_key = functools.partial(self._points.under_old_key, index, params, repeat)
-        return Wanted(index, entry, given, describe, under_old_key)
+        return Wanted(index, occurrence, given, describe, under_old_key)
 
 
 def _digest(text: str) -> str:

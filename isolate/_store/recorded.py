@@ -13,7 +13,7 @@ import contextlib
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,11 +77,12 @@ class Recorded(Records):
             locations.append(Location(Path(options.resume), folder=None))
         unstarted = undo.enter_context(contextlib.ExitStack())
         for where in locations:
-            store = Store(where, kind.name, kind.total, self._notice)
+            store = Store(where, kind.name, kind.total, options.goal, self._notice)
             unstarted.callback(store.close, "interrupted")
             ledger = Ledger(store, files, kind.concludes, is_remote=bool(options.cluster))
-            keeps = options.on_change == "keep"
-            self._planner.choosers.append(Chooser(ledger, files, kind.resumes, keeps, self._inputs.external))
+            self._planner.choosers.append(
+                Chooser(ledger, files, kind.resumes, options, self._inputs.external)
+            )
         self._start_recorder(undo, self._ledgers)
         unstarted.pop_all()  # the recorder closes them
 
@@ -110,6 +111,12 @@ class Recorded(Records):
         self.flush()
         self._notices.found(self._planner.choosers)
         self._notices.planned_grid(plans)
+
+    def expected_reports(self) -> Iterator[tuple[int, bytes]]:
+        for index, plan in self._plans.items():
+            if plan.source is not None:
+                store = self._ledgers[plan.source].store
+                yield index, store.past(store.row(plan.decisive.row)).reports
 
     def expect_unknown(self) -> None:
         self._notices.reviewed(self._reviewed)

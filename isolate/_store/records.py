@@ -82,6 +82,10 @@ class Records:
     def expect(self, points: Iterable[tuple[int, Any, Extras]], total: int | None) -> None:
         """Hear of a whole grid before any of it runs."""
 
+    def expected_reports(self) -> Iterable[tuple[int, bytes]]:
+        """Return the index and the reports of each point in that grid that has a result."""
+        return ()
+
     def expect_unknown(self) -> None:
         """The grid cannot be read ahead."""
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from isolate import _errors
 from isolate._engine.events import Failure, Outcome
 from isolate._errors import TrialCancelled
+from isolate._goal import Goal
 from isolate._results.live import error_text
 from isolate._results.live.failure_sites import place_of
 from isolate._results.replay import Replay, Stored
@@ -18,11 +19,15 @@ from isolate._results.results import AttemptRecord
 
 EXCEPTION = -1  # the part of a trial's pickles that holds it; the others are the ranks' values
 UNKNOWN_VALUE = json.dumps("<a value that cannot be rebuilt here>")
-Entry = tuple[str, int]  # a point's key, and which repeat of it
 Inputs = dict[str, str]  # digests, by name
 Form = Literal["value", "ranks", "batch"]  # rank 0's value; a list of every rank's; the one in joblib's list
 UNFINISHED = ("waiting", "running")
 _FAILURE = ("cause", "advice", "traceback", "stacks", "output", "code", "raised_by_function", "rank")
+
+
+class Occurrence(NamedTuple):
+    point: str  # its key
+    repeat: int  # among the points with that key in one sweep
 
 
 class SweepRow(NamedTuple):
@@ -34,6 +39,7 @@ class SweepRow(NamedTuple):
     began: float
     written: float
     state: str  # "running" until it has ended, and for good if it was killed
+    goal: str | None = None  # JSON, like `goal_text`
 
 
 class Output(NamedTuple):
@@ -116,9 +122,21 @@ def error_of(failure: Failure | None) -> str:
     return json.dumps(named | {name: getattr(failure, name) for name in _FAILURE})
 
 
-def ended(row: TrialRow, outcome: Outcome, form: Form) -> TrialRow:
+def goal_text(goal: Goal | None) -> str | None:
+    return goal and json.dumps(goal)
+
+
+def pruned_for(row: TrialRow) -> str | None:
+    """Return the goal by which a pruned trial was behind."""
+    goal: str | None = json.loads(row.facts).get("goal")
+    return goal
+
+
+def ended(row: TrialRow, outcome: Outcome, form: Form, sweep: SweepRow) -> TrialRow:
     failure = outcome.failure
     facts = {"peak_memory": outcome.peak, "where": outcome.where, "replay": outcome.replay, "form": form}
+    if outcome.pruned:
+        facts["goal"] = sweep.goal
     if row.folder is None:
         facts["directory"] = outcome.directory
     return row._replace(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sqlite3
 
-FORMAT = 3
+FORMAT = 4
 # Each kind keeps its own number, so that an older isolate says "newer" and not "another program's".
 RECORD_ID = 0x69736F72  # "isor"
 RESUME_FILE_ID = 0x69736F6C  # "isol"
 TABLES = {
     "sweeps": """(
         number INTEGER PRIMARY KEY, name TEXT NOT NULL, host TEXT NOT NULL, pid INTEGER NOT NULL,
-        total INTEGER, began REAL NOT NULL, written REAL NOT NULL, state TEXT NOT NULL
+        total INTEGER, began REAL NOT NULL, written REAL NOT NULL, state TEXT NOT NULL, goal TEXT
     )""",
     "trials": """(
         id INTEGER PRIMARY KEY, point TEXT NOT NULL, repeat INTEGER NOT NULL, version INTEGER NOT NULL,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sqlite3
 import time
@@ -9,9 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from isolate._goal import Goal
+
 from . import database
 from .database import Location
-from .rows import UNFINISHED, Entry, SweepRow, TrialRow, abandoned, age
+from .rows import UNFINISHED, Occurrence, SweepRow, TrialRow, abandoned, age
 
 _T = TypeVar("_T")
 
@@ -20,6 +23,7 @@ class Snapshot(NamedTuple):
     where: Location
     sweep: SweepRow  # the latest, with its true state
     trials: list[TrialRow]  # in order of `position`, which no two share
+    goal: Goal | None  # of the latest call that had one
 
 
 def listed(indices: Sequence[int]) -> str:
@@ -52,7 +56,8 @@ def look(
         if replaced:
             begun = [row for row in rows if row.id in others and row.attempts != "[]"]
             trials += _after(trials, begun, sweep)
-        return query(Snapshot(where, sweep, trials), db)
+        goal = db.execute("SELECT goal FROM sweeps WHERE goal NOT NULL ORDER BY number DESC").fetchone()
+        return query(Snapshot(where, sweep, trials, goal and Goal(*json.loads(goal[0]))), db)
 
     return database.read(where, read)
 
@@ -63,10 +68,10 @@ def _no_sweep_yet(now: float) -> SweepRow:
 
 def _replaced(db: sqlite3.Connection, sweep: SweepRow) -> set[int]:
     """Return the ids of the rows that are not their trial's latest. A rerun that never began replaces nothing."""
-    versions: dict[Entry, list[TrialRow]] = {}
+    versions: dict[Occurrence, list[TrialRow]] = {}
     several = "(point, repeat) IN (SELECT point, repeat FROM trials WHERE version > 0)"
     for row in map(TrialRow._make, db.execute(f"SELECT * FROM trials WHERE {several}")):
-        versions.setdefault((row.point, row.repeat), []).append(row)
+        versions.setdefault(Occurrence(row.point, row.repeat), []).append(row)
 
     def rank(row: TrialRow) -> tuple[bool, tuple[int, int]]:
         is_due = row.state == "waiting" and sweep.state == "running"

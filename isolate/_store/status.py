@@ -12,7 +12,9 @@ import time
 from typing import Any, NamedTuple
 
 from isolate._engine.events import Running
+from isolate._goal import Goal
 from isolate._results.live.tally import Tally
+from isolate._results.ranking import shown_ranking
 from isolate._results.results import Results
 from isolate._results.table_row import RowError, TableRow, count_states, row_of
 
@@ -34,12 +36,18 @@ class SweepStatus(NamedTuple):
     ended: float | None
     seconds_left: float | None
     total: int | None
+    goal: Goal | None
     rows: list[TableRow]
 
     def as_json(self) -> dict[str, Any]:
         fields = self._asdict()
         del fields["rows"]
-        return fields | {"counts": count_states(self.rows), "trials": [_as_json(row) for row in self.rows]}
+        trials = [_as_json(row) for row in self.rows]
+        return (
+            fields
+            | _goal_as_json(self.goal, self.rows)
+            | {"counts": count_states(self.rows), "trials": trials}
+        )
 
 
 def read_status(directory: str | os.PathLike[str]) -> SweepStatus:
@@ -64,9 +72,15 @@ def status_of_results(
         "state": "interrupted" if interrupted else "finished",
         "directory": directory,
         "total": len(rows),
+        **_goal_as_json(results._goal, rows),
         "counts": count_states(rows),
         "trials": trials,
     }
+
+
+def _goal_as_json(goal: Goal | None, rows: list[TableRow]) -> dict[str, Any]:
+    best = next((row.index for row in shown_ranking(rows, goal)), None)
+    return {"goal": goal and goal._asdict(), "best": best}
 
 
 def _as_json(row: TableRow) -> dict[str, Any]:
@@ -106,6 +120,7 @@ def _status(snapshot: Snapshot) -> SweepStatus:
         ended=None if is_running else sweep.written,
         seconds_left=_seconds_left(sweep, rows, now) if is_running else None,
         total=sweep.total,
+        goal=snapshot.goal,
         rows=rows,
     )
 

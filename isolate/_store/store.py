@@ -24,12 +24,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isolate._engine.events import Outcome, Past
+from isolate._goal import Goal
 from isolate._results.reports import pack
 from isolate._text import MIB
 
 from . import database, rows
 from .database import Location
-from .rows import INSERT_TRIAL, Entry, Inputs, Output, SweepRow, TrialRow
+from .rows import INSERT_TRIAL, Inputs, Occurrence, Output, SweepRow, TrialRow
 
 _HEARTBEAT = 10.0  # how well the time of a kill is known
 _PIECE = 256 * MIB  # SQLite refuses a blob of 1 GB
@@ -50,7 +51,9 @@ class _Change:
 class Store:
     """Holds the lease until it is closed."""
 
-    def __init__(self, where: Location, name: str, total: int | None, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, where: Location, name: str, total: int | None, goal: Goal | None, notice: Callable[[str], None]
+    ) -> None:
         self.where = where
         self._lock = threading.RLock()
         self._changes: dict[int, _Change] = {}  # by the row's id
@@ -68,12 +71,12 @@ class Store:
         with contextlib.ExitStack() as held:
             self._db, self._lease = held.enter_context(database.writing(where, notice))
             with self._reading(), self._transaction():
-                self._begin(name, total)
+                self._begin(name, total, goal)
             self._db.execute("PRAGMA busy_timeout = 20")
             self._file = where.file.stat()
             self._held = held.pop_all()
 
-    def _begin(self, name: str, total: int | None) -> None:
+    def _begin(self, name: str, total: int | None, goal: Goal | None) -> None:
         """Close what the last sweep left open, and forget the points that it never started."""
         db = self._db
         latest = db.execute("SELECT number, written FROM sweeps ORDER BY number DESC LIMIT 1").fetchone()
@@ -103,8 +106,9 @@ class Store:
             began=now,
             written=now,
             state="running",
+            goal=rows.goal_text(goal),
         )
-        db.execute("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.sweep)
+        db.execute("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.sweep)
 
     def _drop_unused_inputs(self) -> None:
         """A running trial's grow, and each step leaves a row behind."""
@@ -143,9 +147,9 @@ class Store:
         with self._lock:
             return self._changes[number].row if number in self._changes else self.rows("id=?", number)[0]
 
-    def versions(self, entry: Entry) -> list[TrialRow]:
+    def versions(self, occurrence: Occurrence) -> list[TrialRow]:
         """Return what earlier calls have left of a trial, the latest first."""
-        return sorted(self.rows("point=? AND repeat=?", *entry), key=rows.age, reverse=True)
+        return sorted(self.rows("point=? AND repeat=?", *occurrence), key=rows.age, reverse=True)
 
     def _read_inputs(self, digest: str | None) -> Inputs:
         with self._lock, self._reading() as db:

@@ -23,8 +23,8 @@ NODE_LOST = Interrupt("blameless", Failure(TrialCrashed, "lost its node"), last=
 EXIT, KILLED = Exited(0, 0, 0), Exited(0, 0, -signal.SIGTERM, killed=True)
 
 
-def value(rank=0, concluded=False):
-    return Said(0, rank, Returned(b"%d" % rank, None, None, None, concluded))
+def value(rank=0, pruned=False):
+    return Said(0, rank, Returned(b"%d" % rank, None, None, None, pruned))
 
 
 def error(rank=0, stage="running", at=0.0, fault=None):

@@ -19,6 +19,7 @@ LAYERS = [
     "_system",
     "_text",
     "_errors",
+    "_goal",
     "_context",
     "_backend",
     "_external",

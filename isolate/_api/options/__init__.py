@@ -3,9 +3,10 @@
 from .checked import Options, Request, as_typed, parse, spelt
 from .checks import whole
 from .signatures import takes
-from .table import OPTIONS, LaunchOptions, MapOptions, PoolOptions, SizeOptions
+from .table import ONLY_FOR_GRIDS, OPTIONS, LaunchOptions, MapOptions, PoolOptions, SizeOptions, StudyOptions
 
 __all__ = [
+    "ONLY_FOR_GRIDS",
     "OPTIONS",
     "LaunchOptions",
     "MapOptions",
@@ -13,6 +14,7 @@ __all__ = [
     "PoolOptions",
     "Request",
     "SizeOptions",
+    "StudyOptions",
     "as_typed",
     "parse",
     "spelt",

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from isolate._backend import Backend
+from isolate._goal import Goal
 from isolate._system import conventions
 from isolate._text import suggestion
 
@@ -66,6 +67,9 @@ class Options:
     progress: bool | Literal["auto"]
     output: Literal["stream", "quiet"]
     log_dir: str | None
+    minimize: str | None
+    maximize: str | None
+    prune: Any  # True, an Optuna pruner, or None
     unpack: bool | None
     on_error: Literal["raise", "stop", "keep"]
     resume: str | None
@@ -75,6 +79,12 @@ class Options:
         defaults = {name: option.default for name, option in OPTIONS.items()}
         vars(self).update(defaults | {"fixed": {}, "env": {}} | checked)
         self.request = Request(self.memory, self.gpus_per_trial, self.ranks)
+
+    @property
+    def goal(self) -> Goal | None:
+        if self.minimize:
+            return Goal(self.minimize, "min")
+        return Goal(self.maximize, "max") if self.maximize else None
 
     def with_sizes(self, caller: str, given: Mapping[str, Any]) -> Options:
         """Return these options with other sizes. None leaves one as it is."""
@@ -123,6 +133,12 @@ def parse(caller: str, given: Mapping[str, Any], without: Collection[str] = ()) 
         raise ValueError("per_device='auto' chooses the caps itself; memory= alone packs as many as fit")
     if o.initargs and o.initializer is None:
         raise ValueError("initargs= was given without initializer=")
+    if o.minimize and o.maximize:
+        raise ValueError("a sweep has one goal: give minimize or maximize, not both")
+    if o.prune and not o.goal:
+        raise ValueError(
+            f"pruning needs a goal to judge trials by, such as {as_typed('minimize', 'val_loss')}"
+        )
     if o.cluster and isinstance(o.devices, tuple):
         raise ValueError("a cluster hands out the GPUs itself: devices must be 'auto', 'free' or 'cpu'")
     return o

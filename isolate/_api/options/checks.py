@@ -165,6 +165,25 @@ def function(name: str, value: Any) -> Any:
     return value
 
 
+def metric(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError(
+            f'{name} takes one name, such as "val_loss", or "value" for a number; got {brief(value)}'
+        )
+    return value
+
+
+def pruner(name: str, value: Any) -> Any:
+    if value is False:
+        return None
+    if value is not True and (isinstance(value, type) or not callable(getattr(value, "prune", None))):
+        example = "optuna.pruners.MedianPruner()"
+        raise TypeError(f"{name} must be True, or an Optuna pruner such as {example}; got {brief(value)}")
+    if not find_spec("optuna"):
+        raise missing("optuna", "pruning")
+    return value
+
+
 def arguments(name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, (tuple, list)):
         raise TypeError(f"{name} must be a tuple, such as (value,); got {type(value).__name__}")

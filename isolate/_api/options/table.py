@@ -18,6 +18,10 @@ class _Card(Protocol):
     def index(self) -> int | None: ...
 
 
+class _Pruner(Protocol):
+    def prune(self, study: Any, trial: Any) -> bool: ...
+
+
 class Option(NamedTuple):
     default: Any
     check: Callable[[str, Any], Any]
@@ -183,10 +187,33 @@ class LaunchOptions(_Sizes, total=False):
 
 
 class PoolOptions(LaunchOptions, SizeOptions):
-    """Those of `optimize` too."""
+    """Those of `Pool`."""
 
 
-class MapOptions(PoolOptions, total=False):
+class StudyOptions(PoolOptions, total=False):
+    """Those of `optimize`."""
+
+    minimize: Annotated[
+        str | None,
+        Option(
+            None,
+            checks.metric,
+            'The goal of the sweep: a key of the value, else a reported metric, or "value". Lower is better.',
+        ),
+    ]
+    maximize: Annotated[str | None, Option(None, checks.metric, "As minimize, where higher is better.")]
+
+
+class MapOptions(StudyOptions, total=False):
+    prune: Annotated[
+        bool | _Pruner | None,
+        Option(
+            None,
+            checks.pruner,
+            "Stop trials that are behind, by their reports of the goal: True for successive halving, or an "
+            "Optuna pruner.",
+        ),
+    ]
     unpack: Annotated[
         bool | None,
         Option(
@@ -211,3 +238,4 @@ class MapOptions(PoolOptions, total=False):
 
 
 OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in MapOptions.__annotations__.items()}
+ONLY_FOR_GRIDS = frozenset(OPTIONS.keys() - PoolOptions.__annotations__.keys())

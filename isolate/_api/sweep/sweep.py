@@ -16,7 +16,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from isolate import _context
 from isolate._api.options import Options
@@ -50,12 +50,14 @@ from isolate._store.records import NO_EXTRAS, Extras, Origin, Records
 from isolate._store.trials import trial_of
 from isolate._workers.local import LocalNode
 from isolate._workers.protocol import Node, Notice
-from isolate._workers.wire.messages import Job
+from isolate._workers.wire.messages import Job, Pruning
 
 from . import values
 from .backends import SweepBackends
+from .goals import Goalkeeper, Judge, pruner_for
 from .interrupts import interrupt_deferred
 from .job import JobBuilder, PackedCall
+from .roles import GRID, Role
 from .sizes import Sizer, Sizes
 from .values import Conclusion
 
@@ -77,6 +79,12 @@ class Call(NamedTuple):
         return self.task.trial
 
 
+class Study(Judge, Protocol):
+    """What an objective's trials belong to."""
+
+    def conclude(self, index: int, value: Any) -> Conclusion: ...
+
+
 class Sweep:
     """The one object that entry points talk to. It runs until `stop`, which leaves nothing behind."""
 
@@ -89,16 +97,12 @@ class Sweep:
         entry: Any = None,
         constants: Mapping[str, Any] | None = None,
         total: int | None = None,
-        on_demand: bool = False,
-        every_rank: bool = False,
-        conclude: Callable[[int, Any], Conclusion] | None = None,
-        show_failures: bool = True,
-        live: bool = True,
+        role: Role = GRID,
+        study: Study | None = None,
     ) -> None:
         """`owner` stops it. A `with` block of its own would begin too late for Ctrl-C as this returns.
 
-        `entry` is the user's function if `fn` wraps it. `on_demand` asks for `Vacancy` events. A sweep that can
-        `conclude` is a study's, and gets `Asked` events. `live` is whether progress="auto" shows progress.
+        `entry` is the user's function if `fn` wraps it. A sweep with a `study` yields its trials' calls on that.
         """
         self.options = options
         self.aborted: Aborted | None = None
@@ -110,9 +114,13 @@ class Sweep:
         self._params: dict[int, Any] = {}
         self._display = Display(options, total)
         self._display.params = self._params
-        self._display.show_failures, self._display.live_by_default = show_failures, live
-        self._every_rank = every_rank
-        self._conclude = conclude
+        self._display.show_failures, self._display.live_by_default = role.shows_failures, role.is_live
+        self._display.lists_all = role.lists_all
+        self._role, self._study = role, study
+        self._goal: Goalkeeper | None = None
+        if goal := options.goal:
+            judge = study or (options.prune and pruner_for(goal, options.prune))
+            self._goal = Goalkeeper(goal, judge, self.notice)
         self._to_run = total  # trials that have neither succeeded nor failed
         self._numbers = itertools.count()
         self._contexts: dict[int, contextvars.Context] = {}
@@ -128,13 +136,15 @@ class Sweep:
         with contextlib.ExitStack() as undo:
             undo.push(self._builder.open_files)
             job = self._builder.job(fn, entry or fn, dict(constants or {}))
+            if goal and (study or options.prune):
+                job = job._replace(pruning=Pruning(goal.name, options.exit_timeout))
             if (
                 options.devices == "auto"
                 and not options.cluster
                 and (chosen := backends.gpus_chosen_by_program())
             ):
                 options.devices = chosen
-            self._open(owner, job, entry or fn, constants or {}, total, on_demand)
+            self._open(owner, job, entry or fn, constants or {}, total)
             undo.pop_all()
 
     def _open(
@@ -144,17 +154,16 @@ class Sweep:
         fn: Any,
         constants: Mapping[str, Any],
         total: int | None,
-        on_demand: bool,
     ) -> None:
-        options, every_rank, conclude = self.options, self._every_rank, self._conclude
-        self._replays = Replays(options, job.state.random, objective=conclude is not None)
+        options, role, is_study = self.options, self._role, self._study is not None
+        self._replays = Replays(options, job.state.random, objective=is_study)
         if job.is_recorded:
             from isolate._store.inputs.sweep_inputs import SweepInputs
             from isolate._store.recorded import Kind, Recorded
 
             inputs = SweepInputs(options, self._builder, job, fn, constants)
             name = name_of(fn) if fn is not None else ""
-            kind = Kind(name, total, not on_demand and not every_rank, every_rank, conclude is not None)
+            kind = Kind(name, total, role.resumes, role.every_rank, is_study)
             self._records: Records = Recorded(options, self._points, inputs, constants, kind, self.notice)
         else:
             self._records = Records(options, self._builder.backends, constants, self.notice)
@@ -164,7 +173,7 @@ class Sweep:
         with guard, contextlib.ExitStack() as undo:
             self._records.open(undo)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
-            self._supervisor = Supervisor(options, node, self._records.recorder, on_demand)
+            self._supervisor = Supervisor(options, node, self._records.recorder, role.on_demand)
             self._sizer = Sizer(options, self._supervisor.expect)
             undo.callback(self.interrupt)
             self._supervisor.open()
@@ -217,6 +226,9 @@ class Sweep:
             self._records.expect_unknown()
         else:
             self._records.expect(points, total)
+        if self._goal and self.options.prune:  # the first new trial is judged against all of them
+            for index, reports in self._records.expected_reports():
+                self._goal.replay(index, reports)
 
     def submit(
         self,
@@ -237,6 +249,8 @@ class Sweep:
         if stored := self._records.enter(index, params, extras):
             if (trial := self._trial(stored, params)[0]).error is None:
                 self._records.skipped(trial, stored)
+                if self._goal:
+                    self._goal.replay(index, stored.reports)
                 self._count(trial)
                 return trial
             warn(f"A recorded result cannot be loaded, so its trial runs again: {trial.error.__cause__!r}")
@@ -267,6 +281,8 @@ class Sweep:
     ) -> Task:
         directory, past, parameters = self._records.place(index, params, origin)
         replay = self._replays.of(params, args, seed, packed.state.random if packed.state else None)
+        if self._goal and self.options.prune:
+            self._goal.replay(index, past.reports)
         request, timeout = sizes
         watched, targets = packed.watching
         if watched and targets:
@@ -306,7 +322,14 @@ class Sweep:
     def _count(self, trial: Trial, quietly: bool = False) -> None:
         if self._to_run and not isinstance(trial.error, TrialCancelled):
             self._to_run -= 1
+        if self._goal:
+            self._goal.ended(trial)
         self._display.finished(trial, quietly)
+
+    def check_goal(self, trial: Trial) -> None:
+        """Call it once the trial is kept, since it may raise GoalError. `poll` does so for those that it yields."""
+        if self._goal and not self._stopping:
+            self._goal.check(trial)
 
     def notice(self, text: str) -> None:
         self._display.notice(text)
@@ -345,12 +368,12 @@ class Sweep:
             event = mailbox.events[0]
             if type(event) is Outcome:
                 if event.trial in self._params:
-                    yield self._offer(event)
+                    yield (trial := self._offer(event))
                     self._forget(event.trial)
-            elif type(event) is Asked and event.is_for_reference:
-                self.answer(event, None if self._stopping else reference.answer(pickle.loads(event.data)))
-            elif type(event) is Asked and not self._conclude:
-                self._pass_on(event)
+                    self.check_goal(trial)
+                    del trial  # its value may be large
+            elif type(event) is Asked and not (self._study and event.topic == "study"):
+                self._serve(event)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
                 yield event
             else:
@@ -363,6 +386,8 @@ class Sweep:
         if mailbox.dropped > self._dropped:
             self._display.dropped(mailbox.dropped)
             self._dropped = mailbox.dropped
+        if self._goal:
+            self._goal.running(run.metrics for run in self._supervisor.status.running)
         self._display.refresh(self._supervisor.status)
 
     def _offer(self, event: Outcome) -> Trial:
@@ -410,6 +435,16 @@ class Sweep:
         while notice := self._records.take_notice():
             self._show(notice)
 
+    def _serve(self, asked: Asked) -> None:
+        if asked.topic == "study":
+            self._pass_on(asked)
+        elif self._stopping or asked.trial not in self._params:
+            self.answer(asked, None)
+        elif asked.topic == "reference":
+            self.answer(asked, reference.answer(pickle.loads(asked.data)))
+        elif self._goal:
+            self.answer(asked, self._goal.is_behind(asked.trial, pickle.loads(asked.data)))
+
     def _pass_on(self, asked: Asked) -> None:
         """Serve a trial that uses the Optuna trial within which this sweep runs."""
         if _context.worker:
@@ -449,7 +484,8 @@ class Sweep:
 
     def _trial(self, outcome: Outcome, params: Any) -> tuple[Trial, Outcome]:
         """Also returns the outcome, which is another if its value has turned out to mean something else."""
-        value, outcome, problem = values.load(outcome, self._every_rank, self._conclude)
+        conclude = self._study.conclude if self._study else None
+        value, outcome, problem = values.load(outcome, self._role.every_rank, conclude)
         log = shown = None
         if outcome.failure:
             log, shown = self._records.log(outcome.trial), self._display.varying_first(params)
@@ -492,7 +528,8 @@ class Sweep:
             finally:
                 self._builder.open_files.close()
                 for error in self.differences.values():
-                    error.results = Results(trial for trial in self._left_over.values() if trial.history)
+                    ran = [trial for trial in self._left_over.values() if trial.history]
+                    error.results = Results(ran, self.options.goal)
                 self._display.close(self._supervisor.status)
         return list(self._left_over.values())
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from isolate._api.options import PoolOptions, takes
+from isolate._api.options import StudyOptions, takes
 from isolate._errors import require
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@takes(PoolOptions, by_point=False)
+@takes(StudyOptions, by_point=False)
 def optimize(
     study: Study,
     objective: Callable[..., Any],
@@ -30,13 +30,14 @@ def optimize(
     callbacks: Iterable[Callable[[Study, FrozenTrial], object]] | None = None,
     gc_after_trial: bool = False,
     show_progress_bar: bool = False,
-    **options: Unpack[PoolOptions],
+    **options: Unpack[StudyOptions],
 ) -> None:
     """Do what `study.optimize` does, with each trial in its own process on its own device.
 
     An exception that is not in `catch` ends the study and is raised as itself. A crash, a timeout
     or running out of GPU memory marks that trial FAIL and the study goes on, until ten in a row
-    have ended so. See docs/optuna.md.
+    have ended so. With `minimize=` or `maximize=`, reports of that metric go to the study's pruner.
+    See docs/optuna.md.
     """
     __tracebackhide__ = True
     require("optuna", "optimize()")

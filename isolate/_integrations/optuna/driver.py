@@ -16,8 +16,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from isolate._api.sweep.interrupts import interrupt_deferred
+from isolate._api.sweep.roles import STUDY
 from isolate._api.sweep.sweep import Asked, Conclusion, Extras, Origin, Sweep
-from isolate._errors import StateError, TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from isolate._errors import GoalError, StateError, TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from isolate._goal import Goal, GoalReport
 from isolate._results import latest
 from isolate._results.live.sweep_error import debug_advice, other_failures
 from isolate._results.results import Results, SweepError, Trial
@@ -26,6 +28,7 @@ from . import internals, proxy
 from .objective import ObjectiveValue, Runner
 from .plan import Plan
 from .server import Server
+from .steps import Steps
 from .study_writer import StudyWriter, log
 
 _IN_A_ROW = 10
@@ -48,11 +51,14 @@ class Driver:
         self._writer = StudyWriter(study)
         self._running: dict[int, _Running] = {}  # by the sweep's index, which is the trial's first number
         self._ended: dict[int, Trial] = {}
+        self._results = functools.partial(_results, self._ended, plan.options.goal)  # keeps no study alive
+        self._steps = Steps()
         self._streak = 0
         self._began = time.monotonic()
 
     def run(self) -> None:
         plan = self._plan
+        latest.results = self._results
         with internals.optimizing(self._study), contextlib.ExitStack() as owner:
             self._writer.fail_orphans()
             runner = Runner(plan.objective, plan.catch, plan.collect and plan.options.reuse)
@@ -63,11 +69,9 @@ class Driver:
                     runner,
                     entry=plan.objective,
                     total=plan.n_trials,
-                    on_demand=True,
-                    conclude=self._conclude,
-                    show_failures=False,
+                    role=STUDY,
+                    study=self,
                 )
-            latest.results = functools.partial(_results, self._ended)
             reason = "the study ended"
             owner.callback(lambda: self._wind_up(reason))
             self._bar = internals.progress_bar(plan.bar, plan.n_trials, plan.timeout)
@@ -76,9 +80,9 @@ class Driver:
                 self._loop()
             except BaseException as error:
                 reason = f"the study ended with {type(error).__name__}"
-                if isinstance(error, StateError):
+                if isinstance(error, (StateError, GoalError)):
                     owner.close()
-                    error.results = _results(self._ended)
+                    error.results = self._results()
                 raise
 
     def _loop(self) -> None:
@@ -125,8 +129,21 @@ class Driver:
         origin = Origin(first.number, f"{self._study.study_name} {first.number} {first.datetime_start}")
         self._sweep.submit(trial.number, {}, name=str(trial.number), extras=Extras(origin))
 
-    def _conclude(self, index: int, returned: ObjectiveValue) -> Conclusion:
-        self._running[index].returned = returned
+    def is_behind(self, index: int, report: GoalReport) -> bool:
+        trial = self._running[index].trial
+        if (step := self._steps.of(trial.number, report)) is None:
+            return False
+        if (
+            step not in internals.stored(self._study, trial).intermediate_values
+        ):  # the objective may report too
+            trial.report(report.value, step)
+        return bool(trial.should_prune())
+
+    def ended(self, trial: Trial) -> None:
+        """The study hears of it in `_finish`, where callbacks may raise."""
+
+    def conclude(self, index: int, value: ObjectiveValue | None) -> Conclusion:
+        returned = self._running[index].returned = value or ObjectiveValue(pruned="")
         if returned.pruned is not None:
             return Conclusion(pruned=True)
         if problem := self._writer.problem_with(returned):
@@ -202,7 +219,7 @@ class Driver:
         shown = [failure for failure in failures if failure.index == example] or failures[-1:]
         lines = [f"The study was given up, because {why}.", *(f"\n{failure}" for failure in shown)]
         lines += other_failures([failure for failure in failures if failure not in shown])
-        results = _results(self._ended)
+        results = self._results()
         error = SweepError(
             "\n".join(lines + debug_advice(results, self._plan.objective, "isolate.last_results()"))
         )
@@ -227,8 +244,8 @@ class Driver:
                 self._writer.fail_all(repr(TrialCancelled(f"was stopped, because {reason}")))
 
 
-def _results(ended: dict[int, Trial]) -> Results:
-    return Results(ended[index] for index in sorted(ended))
+def _results(ended: dict[int, Trial], goal: Goal | None) -> Results:
+    return Results((ended[index] for index in sorted(ended)), goal)
 
 
 @contextlib.contextmanager

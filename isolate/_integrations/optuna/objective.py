@@ -12,7 +12,7 @@ import optuna
 
 from isolate import _context
 from isolate._text import brief
-from isolate._workers.wire.messages import Conclude
+from isolate._workers.wire.messages import Pruned
 
 from .proxy import Request, Trial, detached, send
 
@@ -39,7 +39,7 @@ class Runner:
         try:
             value = self.objective(trial, **fixed)
         except optuna.TrialPruned as pruned:
-            raise Conclude(ObjectiveValue(pruned=str(pruned))) from None
+            raise Pruned(ObjectiveValue(pruned=str(pruned))) from None
         except self.catch:
             send(Request("caught"))  # the caller may be unable to rebuild the exception and see its class
             raise

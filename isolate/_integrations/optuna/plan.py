@@ -16,6 +16,7 @@ from . import internals
 _INSTEAD = {
     "on_error": "catch= names the exceptions that do not end the study",
     "resume": "give the study a storage, and create it with load_if_exists=True",
+    "prune": "give the study a pruner, and name the metric that it judges with minimize= or maximize=",
     "unpack": "the objective always gets the trial, and fixed= as keywords",
 }
 
@@ -68,5 +69,10 @@ def make_plan(
     for name in settings.by_point:
         raise TypeError(
             f"optimize() cannot take a function for {name}=: parameters are chosen inside the trial"
+        )
+    if (goal := settings.goal) and (ways := [way.name.lower() for way in study.directions]) != [goal.option]:
+        raise ValueError(
+            f"{goal.option}={goal.name!r} needs a study with direction={goal.option!r}, or its pruner would stop "
+            f"the best trials. This one has {', '.join(map(repr, ways))}."
         )
     return Plan(objective, n_trials, timeout, kinds, hooks, bool(collect), bool(bar), settings)

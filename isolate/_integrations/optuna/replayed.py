@@ -9,6 +9,8 @@ import optuna
 
 from isolate._errors import IsolateError, warn
 
+from .quiet import new_study
+
 
 def _drawing(method: str) -> Callable[..., Any]:
     """Once its bug is mended, an objective goes on to parameters that the trial never reached."""
@@ -27,12 +29,7 @@ def _drawing(method: str) -> Callable[..., Any]:
 
 
 def _scratch_trial(seed: int) -> Any:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it would announce a new study
-    try:
-        return optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)).ask()
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    return new_study(sampler=optuna.samplers.RandomSampler(seed)).ask()
 
 
 class ReplayedTrial(optuna.trial.FixedTrial):  # type: ignore[misc]

@@ -30,6 +30,8 @@ class Display:
 
     def __init__(self, options: Options, total: int | None) -> None:
         self.total = total
+        self.lists_all = False
+        """Whether all `total` points end up in a table, even those that were never submitted."""
         self.show_failures = True
         self.live_by_default = True
         """Whether progress="auto" shows progress. Set it before the first `refresh`."""
@@ -40,7 +42,7 @@ class Display:
         self._streams = Streams()
         self._cells: dict[int, contextvars.Context] = {}  # tell a notebook where held lines belong
         self._varying = Varying()
-        self._tally = Tally()
+        self._tally = Tally(options.goal)
         self._failures, self._retries, self._left_out = FailureLimit(), FailureLimit(), FailureLimit()
         self._output = OutputLimit(self._screen.trial_limit, self._screen.sweep_limit)
         self._unshown = 0
@@ -130,7 +132,9 @@ class Display:
         if self._unshown:
             self.notice(f"{count(self._unshown, 'more failure')} not shown.")
         wanted = self._drawn or self._options.progress is True
-        self._show(lambda screen: screen.close(summary(self._tally, self.total) if wanted else None))
+        self._show(
+            lambda screen: screen.close(summary(self._tally, self.total, self.lists_all) if wanted else None)
+        )
 
     def _open(self) -> None:
         if not self._drawn and not self._screen.delay:

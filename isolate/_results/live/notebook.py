@@ -52,6 +52,7 @@ class Notebook(Screen):
     def draw(self, view: View) -> None:
         headline = f"<b>{escape(view.headline)}</b>"
         rows = [_bar(view.fill, 19, "#d9822b" if view.failures else "#3a9a5c") + headline]
+        rows += [escape(view.best)] if view.best else []
         names = max((len(device.name) for device in view.devices if device.note), default=0)
         numbers = max((len(trial.name) for device in view.devices for trial in device.trials), default=0)
         for device in view.devices:

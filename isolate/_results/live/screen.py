@@ -39,7 +39,7 @@ class Screen:
         self.write(1, f"{label}{printable(str(bundle['data'].get('text/plain', '')))}\n")
 
     def draw(self, view: View) -> None:
-        self.write(2, f"isolate: {view.headline}\n")
+        self.write(2, f"isolate: {'; '.join(filter(None, (view.headline, view.best)))}\n")
         self.pause = min(self.pause * 1.5, _LONGEST_PAUSE)
 
     def close(self, summary: str | None) -> None:

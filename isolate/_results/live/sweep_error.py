@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from isolate._engine.events import Aborted
-from isolate._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed
+from isolate._errors import TrialCancelled, TrialCrashed, TrialError, TrialFailed, TrialTimeout
 from isolate._external import External
 from isolate._results.replay import Replay
 from isolate._results.results import Results, SweepError
@@ -74,4 +74,6 @@ def debug_advice(results: Results[Any], fn: Any, holder: str) -> list[str]:
     fixed = ", fixed=..." if trial.replay and Replay(*trial.replay).fixed else ""
     call = f"isolate.debug({name if name.isidentifier() else 'fn'}, {holder}.trials[{position}]{fixed})"
     why = "which its crash may end" if crashed else "where pdb and %debug work"
+    if isinstance(trial.error, TrialTimeout):
+        why += ", but with no timeout (Ctrl-C ends it)"
     return [f"\nTo run trial {trial.index} again in this process, {why}:\n    {call}"]

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 
 from isolate._engine.events import Running, Status
+from isolate._goal import Goal
+from isolate._results.ranking import shown_score
 from isolate._results.table_row import TableRow
+from isolate._results.wording import best_of
 
 _ENOUGH = 10  # successes, after which failures are expected to go on at their rate so far
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, goal: Goal | None = None) -> None:
+        self.best = ""  # the best trial so far, in words
+        self._goal = goal
+        self._best_place: tuple[float, int] | None = None
         self.done = self.pruned = self.failed = self.stopped = self.outdated = 0
         self.opened = time.time()
         self._latest: deque[int] = deque(maxlen=1024)
@@ -32,6 +39,7 @@ class Tally:
             self.pruned += 1
         elif row.ok:
             self.done += 1
+            self._rank(row)
         elif row.state == "cancelled":
             self.stopped += 1
             return
@@ -46,6 +54,16 @@ class Tally:
                 self._timed_failures += 1
                 self._failures_seconds += row.seconds
             self._first_began = min(self._first_began, row.began)
+
+    def _rank(self, row: TableRow) -> None:
+        if (
+            (goal := self._goal)
+            and (score := shown_score(row, goal.name)) is not None
+            and not math.isnan(score)
+        ):
+            place = (score if goal.mode == "min" else -score, row.index)
+            if self._best_place is None or place < self._best_place:
+                self._best_place, self.best = place, best_of(row.index, goal, score)
 
     def running(self, status: Status) -> list[Running]:
         """Return the running trials. The status is a moment old, and may list some that have ended."""

@@ -67,6 +67,7 @@ def _lines(view: View, width: int, plain: bool) -> list[Text]:
     lines = [Text.assemble(bar(view.fill, spare, "green"), (view.headline, "bold"))]
     if view.failures:
         lines[0].highlight_words([view.failures], "red")
+    lines += [Text(view.best)] if view.best else []
     for device in view.devices:
         lines.append(Text.assemble(f"{device.name:{names}}  ", bar(device.fill, 12, "cyan"), device.note))
         for trial in device.trials:

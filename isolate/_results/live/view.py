@@ -37,11 +37,15 @@ class View(NamedTuple):
     failures: str  # the part of the headline that counts them, if any
     devices: list[DeviceLine]
     drawn: str  # when; a view stays as it is while its program is busy, suspended or dead
+    best: str = ""
 
 
-def summary(tally: Tally, total: int | None) -> str:
-    stopped = [f"{tally.stopped} cancelled"] if tally.stopped else []
-    return f"{', '.join(_counts(tally, total) + stopped)} in {duration(time.time() - tally.opened)}"
+def summary(tally: Tally, total: int | None, lists_all: bool) -> str:
+    """With `lists_all`, the points that were never submitted are cancelled trials too, as in the table."""
+    cancelled = tally.stopped + (max(total - tally.ended, 0) if lists_all and total else 0)
+    counts = _counts(tally, total) + [f"{cancelled} cancelled"] * bool(cancelled)
+    best = f". Best: {tally.best}" if tally.best else ""
+    return f"{', '.join(counts)} in {duration(time.time() - tally.opened)}{best}"
 
 
 def view_of(
@@ -62,7 +66,7 @@ def view_of(
         parts.append(f"about {roughly} left")
     else:
         parts.append(f"{duration(now - tally.opened)} so far")
-    groups = _groups(status, running)
+    groups, rows = _groups(status, running), max(rows - bool(tally.best), 0)
     hidden = groups[max(rows - 1, 0) :] if len(groups) > rows else []
     groups = groups[: len(groups) - len(hidden)]
     room = rows - len(groups) - bool(hidden)
@@ -81,7 +85,8 @@ def view_of(
         devices.append(DeviceLine(f"and {len(hidden)} more", None, "", []))
     fill = min(tally.ended / total, 1) if total else None
     failures = f"{tally.failed} failed" if tally.failed else ""
-    return View(", ".join(parts), fill, failures, devices, time.strftime("as of %Y-%m-%d %H:%M:%S %Z"))
+    drawn, best = time.strftime("as of %Y-%m-%d %H:%M:%S %Z"), tally.best and f"best so far: {tally.best}"
+    return View(", ".join(parts), fill, failures, devices, drawn, best)
 
 
 def _trial_line(run: Running, now: float, params: Any, bars: list[str], roomy: bool) -> TrialLine:

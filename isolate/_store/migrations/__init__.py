@@ -18,6 +18,9 @@ def migrate(db: sqlite3.Connection) -> None:
     source = record if is_record else resume_file
     with db:
         db.execute("BEGIN IMMEDIATE")
+        if db.execute("PRAGMA user_version").fetchone()[0] == 3:
+            db.execute("ALTER TABLE sweeps ADD COLUMN goal TEXT")
+            return schema.create_missing(db)
         for table in source.REPLACED:
             db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
         schema.create_missing(db)

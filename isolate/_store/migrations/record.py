@@ -14,7 +14,7 @@ REPLACED = ("sweeps", "trials")
 
 def copy_rows(db: sqlite3.Connection) -> None:
     db.execute(
-        "INSERT INTO sweeps SELECT number, name, host, pid, total, began, written, state FROM old_sweeps"
+        "INSERT INTO sweeps SELECT number, name, host, pid, total, began, written, state, NULL FROM old_sweeps"
     )
     latest = db.execute("SELECT function FROM old_sweeps ORDER BY number DESC").fetchone() or ("",)
     old = db.cursor()

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from isolate import _context
 from isolate._errors import PACKAGE_FOLDER, IsolateError
+from isolate._goal import GoalReport
 from isolate._state.pickles import bindings, functions, pickling
 from isolate._state.pickles.parcel import unpack
 from isolate._state.remarks import Remark
@@ -34,6 +35,7 @@ from .carried import Carried
 from .early_context import EarlyContext
 from .frameworks import Seeds, derived_seed
 from .imports import ImportHook
+from .pruning import Referee
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
 from .title import set_title
@@ -101,6 +103,7 @@ class Worker(TrialProcess):
         self._fixed: dict[str, Any] = {}
         self._initialized: set[bindings.Key] = set()  # variables that no later call may set back
         self._cells: dict[tuple[int, str], Any] = {}  # the job's
+        self._referee: Referee | None = None
         self._is_repeating = False
         self._seeds_itself = False  # the initializer does
         self.context = _context.Context()
@@ -251,14 +254,18 @@ class Worker(TrialProcess):
             functions.cells = dict(self._cells)  # those of earlier calls would pile up
             if run.state:
                 self._carried.advance(run.state)
+        if may_import := type(run.call) is not bytes:
+            self.send(messages.Loading())
         # The caller's filters are in force, and it made these imports before it set them.
         with bindings.keeping(self._initialized), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             *own, args, kwargs = unpack(run.call, self._carried.find)
+        if may_import:
+            self.send(messages.Ready())
         return args, kwargs, own[0] if own else self._function
 
     def _attempt(self, run: messages.Run, first: bool) -> messages.Returned:
-        frameworks, stage, data, raised, concluded = self._frameworks, "loading", None, None, False
+        frameworks, stage, data, raised, pruned = self._frameworks, "loading", None, None, False
         changes: tuple[Change, ...] = ()
         try:
             args, kwargs, function = self._load(run, first)
@@ -269,13 +276,7 @@ class Worker(TrialProcess):
             given = {"function": function, "args": args, "kwargs": {**self._fixed, **kwargs}}
             watch = Watch(run.watched, given, frameworks.active, self._carried.own_generators)
             stage = "running"
-            try:
-                value = function(*args, **{**self._fixed, **kwargs})
-            except messages.Conclude as conclusion:
-                value, concluded = conclusion.args[0], True
-            finally:
-                if os.getpid() != self._pid:
-                    _end_forked_child()
+            value, pruned = self._call(function, args, {**self._fixed, **kwargs})
             frameworks.finish()
             changes = watch.changes()
             stage = "returning"
@@ -289,7 +290,34 @@ class Worker(TrialProcess):
             self._measure, overhead = False, self._overhead(usage)
         peak, refused = (usage.peak, usage.refused) if usage else (None, False)
         suits = self._early.ended(failed=raised is not None) and not refused
-        return messages.Returned(data, raised, peak, overhead, concluded, suits, refused, changes)
+        return messages.Returned(data, raised, peak, overhead, pruned, suits, refused, changes)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """Return its value, and whether it was pruned."""
+        referee = None
+        if (pruning := self.setup.job.pruning) and self._settings.rank == 0:
+            referee = self._referee = Referee(pruning, self._ask_verdict, self._leave_pruned)
+        try:
+            value = function(*args, **kwargs)
+        except messages.Pruned as pruned:
+            return next(iter(pruned.args), None), True
+        finally:
+            if os.getpid() != self._pid:
+                _end_forked_child()
+            if referee:
+                self._referee = None
+                referee.close()
+        return (None, True) if referee and referee.is_pruned else (value, False)
+
+    def _ask_verdict(self, report: GoalReport) -> bool:
+        # A signal handler may have cut in, and would wait for the call that it has interrupted.
+        is_busy = self._receiving.locked() or self._sending._is_owned()  # type: ignore[attr-defined]
+        return not is_busy and bool(self.ask(report, "goal"))
+
+    def _leave_pruned(self) -> None:
+        script.flush_output()
+        self.send(messages.Returned(pickling.dumps(None), None, None, None, pruned=True, is_last=True))
+        os._exit(0)
 
     def _describe(self, error: BaseException, stage: str) -> messages.Raised:
         at, frames = time.monotonic(), error.__traceback__
@@ -325,7 +353,7 @@ class Worker(TrialProcess):
 
     def _ask_reference(self, path: messages.Path) -> Any:
         with contextlib.suppress(IsolateError):  # in a child, which has no channel
-            return self.ask(path, is_for_reference=True)
+            return self.ask(path, "reference")
         return None
 
     def _restart(self, package: str | None) -> None:
@@ -336,16 +364,16 @@ class Worker(TrialProcess):
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
             super().report(metrics)
+            if (referee := self._referee) and os.getpid() == self._pid:
+                referee.hear(metrics)
 
-    def ask(self, question: Any, is_for_reference: bool = False) -> Any:
+    def ask(self, question: Any, topic: messages.Topic = "study") -> Any:
         if os.getpid() != self._pid:
             raise IsolateError("only the trial's own process can use its Optuna trial, not a child of it")
         with self._receiving:
             if not self._running:
                 raise IsolateError("this trial has ended")
-            self.send(
-                messages.Question(pickling.dumps(question, self._frameworks.backends), is_for_reference)
-            )
+            self.send(messages.Question(pickling.dumps(question, self._frameworks.backends), topic))
             answer = self._channel.receive()
         if type(answer) is not messages.Answer:
             os._exit(1)  # the caller is gone

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from isolate._backend import Fault
 
@@ -53,6 +53,11 @@ class State(NamedTuple):
     pid: int  # the caller's
 
 
+class Pruning(NamedTuple):
+    goal: str  # the metric whose reports the caller judges
+    grace: float  # seconds that a pruned trial has to end by itself
+
+
 class Job(NamedTuple):
     """What all trials of a sweep share."""
 
@@ -70,6 +75,7 @@ class Job(NamedTuple):
     reuse: bool
     is_recorded: bool = False  # the sweep has a store, so it needs to know what trials read
     may_differ: tuple[str, ...] = ()
+    pruning: Pruning | None = None
 
 
 class WorkerStart(NamedTuple):
@@ -150,6 +156,10 @@ class Ready(NamedTuple):
     pass
 
 
+class Loading(NamedTuple):
+    """The trial's own values are being loaded, which may import a framework. `Ready` comes again after that."""
+
+
 class Report(NamedTuple):
     metrics: dict[str, Any]
 
@@ -164,9 +174,13 @@ class Watch(NamedTuple):
     """No backend holds this trial's cap: end it if it is seen above its booking."""
 
 
+# A call on an Optuna trial; a variable of a reference import; whether a report of the goal ends the trial
+Topic = Literal["study", "reference", "goal"]
+
+
 class Question(NamedTuple):
     data: bytes
-    is_for_reference: bool = False  # or else for an Optuna trial
+    topic: Topic = "study"
 
 
 class Warn(NamedTuple):
@@ -211,11 +225,12 @@ class Returned(NamedTuple):
     error: Raised | None
     peak: int | None
     overhead: int | None
-    concluded: bool = False
+    pruned: bool = False
     suits_early_context: bool = False
     was_refused_memory: bool = False  # even if it caught the error
     changes: tuple[Change, ...] = ()  # to the values that it was to watch
+    is_last: bool = False  # the process exits now, even with `reuse`
 
 
-class Conclude(BaseException):
-    """Raised in any rank, it ends the whole trial at once, with `args[0]` as its value."""
+class Pruned(BaseException):
+    """Raised in any rank, it ends the whole trial as pruned, with its argument or None as the value."""
