@@ -67,10 +67,11 @@ class KerasBackend(Backend):
     def restore(self, state: Any) -> None:
         import keras
 
-        for (read, write), wanted in zip(_settings(keras.config), state.pop(""), strict=True):
+        custom = dict(state)
+        for (read, write), wanted in zip(_settings(keras.config), custom.pop(""), strict=True):
             if wanted != read():
                 write(wanted)
-        for name, value in state.items():
+        for name, value in custom.items():
             package, mark, short = name.partition(">")
             if mark:
                 keras.saving.register_keras_serializable(package, short)(value)

@@ -276,9 +276,9 @@ class Matplotlib(Row):
         return changed | {"letters": {letter: colours[letter] for letter in "bgrcmyk"}}
 
     def restore(self, state: Any) -> None:
-        for letter, colour in state.pop("letters").items():
+        for letter, colour in state["letters"].items():
             self.lib.colors.get_named_colors_mapping()[letter] = colour
-        self.lib.rcParams.update(state)
+        self.lib.rcParams.update({key: value for key, value in state.items() if key != "letters"})
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         return (
@@ -377,12 +377,12 @@ class Transformers(Row):
         return state | {"bars": logs.is_progress_bar_enabled() if logs else True}
 
     def restore(self, state: Any) -> None:
-        if not state.pop("bars"):
+        mappings = dict(state)
+        if not mappings.pop("bars"):
             self.lib.utils.logging.disable_progress_bar()
-        for (name, key), extra in state.items():
-            getattr(importlib.import_module(f"transformers.models.auto.{name}"), key)._extra_content.update(
-                extra
-            )
+        for (name, key), extra in mappings.items():
+            module = importlib.import_module(f"transformers.models.auto.{name}")
+            getattr(module, key)._extra_content.update(extra)
 
     def reduce(self, obj: Any, returning: bool) -> Any:
         arguments = sys.modules.get("transformers.training_args")

@@ -82,29 +82,29 @@ class TensorFlowBackend(Backend):
     def save_random(self) -> Callable[[], object]:
         import tensorflow as tf
 
-        seed, stream = getattr(_eager_context(), "_seed", None), getattr(_eager_context(), "_rng", None)
+        seed, stream = _global_seed(), _seed_stream()
         state = stream and stream.getstate()
         generators = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
         generator, getter = getattr(generators, "global_generator", None), tf.random.get_global_generator
 
         def restore() -> None:
-            if getattr(_eager_context(), "_rng", None) is not stream:  # it has been seeded
+            if _seed_stream() is not stream:  # it has been seeded
                 tf.random.set_seed(seed)
                 tf.random.set_global_generator(generator)
                 tf.random.get_global_generator = getter
             if state:
-                _eager_context()._rng.setstate(state)
+                _seed_stream().setstate(state)
 
         return restore
 
     def random_state(self) -> Any:
-        seed, stream = (getattr(_eager_context(), name, None) for name in ("_seed", "_rng"))
+        seed, stream = _global_seed(), _seed_stream()
         if seed is None or stream is None or stream.getstate() == random.Random(seed).getstate():
             return seed
         return seed, stream.getstate()
 
     def advance_random(self) -> None:
-        if stream := getattr(_eager_context(), "_rng", None):  # from which each operation gets its seed
+        if stream := _seed_stream():
             stream.random()
 
     def chosen_gpus(self) -> Sequence[int]:
@@ -219,6 +219,15 @@ class TensorFlowBackend(Backend):
 def _eager_context() -> Any:
     module = sys.modules.get("tensorflow.python.eager.context")
     return module.context() if module else None
+
+
+def _global_seed() -> int | None:
+    return getattr(_eager_context(), "_seed", None)
+
+
+def _seed_stream() -> Any:
+    """Return the generator from which each operation gets its seed, or None."""
+    return getattr(_eager_context(), "_rng", None)
 
 
 def _visible_gpus() -> list[Any] | None:

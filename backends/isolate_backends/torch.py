@@ -132,8 +132,7 @@ class TorchBackend(Backend):
     def chosen_gpus(self) -> Sequence[int]:
         import torch
 
-        modes = torch.overrides._get_current_function_mode_stack()
-        default = next((mode.device for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None)
+        default = torch_settings.default_device()
         if default is not None and default.type == "cuda" and default.index:
             return [default.index]
         # The first GPU is current by default, so it shows no choice.

@@ -26,6 +26,14 @@ def write(state: dict[str, Any]) -> None:
             settings[name][1](value)
 
 
+def default_device() -> Any:
+    """Return the device that the program has set, or None. `get_default_device` would start CUDA."""
+    import torch
+
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None)
+
+
 def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     """Return how to read and how to write each global setting."""
     import torch
@@ -33,14 +41,10 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     def attribute(holder: Any, name: str) -> Any:
         return functools.partial(getattr, holder, name), functools.partial(setattr, holder, name)
 
-    def default_device() -> str | None:
+    def device_type() -> str | None:
         if getattr(torch._C, "_get_default_device", str)() == "cuda":  # from set_default_tensor_type
             return "cuda"
-        # Not get_default_device(), which starts CUDA to learn the number.
-        modes = torch.overrides._get_current_function_mode_stack()
-        return next(
-            (mode.device.type for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None
-        )
+        return getattr(default_device(), "type", None)
 
     def enter(context: Any) -> None:
         _entered.append(context)
@@ -58,7 +62,7 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     cuda, printing, saving = torch.backends.cuda, torch._tensor_str.PRINT_OPTS, torch.serialization
     return {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "device": (default_device, torch.set_default_device),
+        "device": (device_type, torch.set_default_device),
         "inference": (torch.is_inference_mode_enabled, lambda on: enter(torch.inference_mode(on))),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
         "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
