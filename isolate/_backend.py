@@ -73,7 +73,7 @@ class Backend:
     """Teaches isolate one framework. Set `name`, and override only the methods you need.
 
     Instances are pickled and sent to workers, so import the framework inside the methods.
-    Those for variables, `preload` and those that diagnose may be called before `module` is imported.
+    Those for variables, `preload` and those that diagnose or read may be called before `module` is imported.
     """
 
     name: str = ""
@@ -168,6 +168,21 @@ class Backend:
         `returning` is true on the way to the caller, where unpickling must not touch a GPU.
         """
         return NotImplemented
+
+    def read_tensor(self, obj: Any) -> tuple[Any, tuple[Any, ...]] | None:
+        """In the caller, for keys and seeds: read a tensor that `numpy.asarray` cannot be trusted with.
+
+        Return its elements in a form that NumPy can read, and what else a trial could tell about it.
+        """
+        return None
+
+    def read_model(self, obj: Any) -> Mapping[str, Any] | None:
+        """In the caller, for keys and seeds: read a model, a layer or the like, in place of its pickle.
+
+        Return "config", what it was made from; "parts", the objects in it; "weights", an iterable of
+        arrays; and "pickle_varies", whether an equal object could have another pickle.
+        """
+        return None
 
     def allocate(self, nbytes: int, on_gpu: bool) -> None:
         """For `isolate doctor`: put that many bytes on the device, or raise why the framework cannot."""

@@ -18,9 +18,14 @@ _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 def is_users(definition: Any) -> bool:
     """Tell a class or a function of the user's from one that its own package will register again."""
     module = str(getattr(definition, "__module__", ""))
+    has_file = bool(getattr(sys.modules.get(module), "__file__", None))
+    return module == "__main__" or (has_file and not is_installed(module))
+
+
+def is_installed(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = f"-packages{os.sep}" in path or path.startswith(sysconfig.get_path("stdlib"))
-    return module == "__main__" or (bool(path) and not installed)
+    in_library = f"-packages{os.sep}" in path or path.startswith(sysconfig.get_path("stdlib"))
+    return in_library and module != "__main__"
 
 
 def requested(text: str) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 
 from isolate import Backend, IsolateWarning, current, devices
 
+from . import keras_models
 from .common import is_users
 from .jax import is_started as jax_is_started
 from .tensorflow import is_started as tensorflow_is_started
@@ -90,6 +91,9 @@ class KerasBackend(Backend):
         if returning and hasattr(keras, "Variable") and isinstance(obj, keras.Variable):
             return obj.numpy().__reduce__()
         return NotImplemented
+
+    def read_model(self, obj: Any) -> Mapping[str, Any] | None:
+        return keras_models.read(obj)
 
 
 def _settings(config: Any) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

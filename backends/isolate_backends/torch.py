@@ -29,6 +29,8 @@ _MOST_COMPILE_THREADS = 32  # Inductor's own limit
 # cuDNN says the same when no plan's workspace fits and when there is no plan at all.
 _PERHAPS_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
 _SHARE_FROM = 1 << 16
+# Only the usual width of each kind, since any other would be read as the same numbers and share a seed.
+_READ_AS = {"float32": "float64", "int64": "int64", "bool": "bool"}
 _kept_alive: list[Any] = []
 
 
@@ -231,6 +233,13 @@ class TorchBackend(Backend):
             return getattr, (torch, "default_generator")
         return NotImplemented
 
+    def read_tensor(self, obj: Any) -> tuple[Any, tuple[Any, ...]] | None:
+        # By their methods, which other frameworks have copied. Seeds and stored keys follow the answer.
+        if hasattr(obj, "__dlpack__") and hasattr(obj, "detach"):
+            traits = getattr(obj, "requires_grad", None), getattr(obj, "is_cuda", None)
+            return obj.detach().cpu(), traits
+        return _read_storage(obj) if hasattr(obj, "_untyped_storage") else None
+
     def allocate(self, nbytes: int, on_gpu: bool) -> None:
         import torch
 
@@ -341,6 +350,18 @@ def _is_small_view(tensor: Any, returning: bool) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
     return bool(returning and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + _SHARE_FROM)
+
+
+def _read_storage(storage: Any) -> tuple[Any, tuple[()]] | None:
+    """Return its numbers as NumPy would read them one by one, which takes 0.1 ms for each."""
+    import numpy
+
+    width, raw = str(storage.dtype).rpartition(".")[2], storage._untyped_storage
+    if width not in _READ_AS or not raw.data_ptr() or raw.nbytes() >= 1 << 31:
+        return None
+    on_host = raw.cpu()
+    numbers = numpy.frombuffer(ctypes.string_at(on_host.data_ptr(), on_host.nbytes()), width)
+    return numbers.astype(_READ_AS[width]), ()
 
 
 def _shared_file(storage: Any) -> tuple[str, str, int] | None:

@@ -52,6 +52,21 @@ UPWARD = {
     ),
 }
 FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}
+# What only a framework's objects have. Duck typing names no framework, and is its code all the same.
+TELL_TALES = {
+    *("requires_grad", "is_cuda", "data_ptr", "untyped_storage", "_untyped_storage", ".cpu()", "'detach'"),
+    *("state_dict", "load_state_dict", "get_weights", "set_weights", "load_weights", ".numpy()"),
+    *("get_config", "from_config", "get_compile_config", "shared_object_id", "block_until_ready"),
+}
+# What has no place in `Backend` yet.
+DUCK_TYPED = {
+    "_api/grid.py": {".numpy()"},
+    "_context.py": {".numpy()"},
+    "_integrations/optuna/proxy.py": {"requires_grad"},
+    "_state/pickles/arrays.py": {"is_cuda"},
+    "_state/writes/readers.py": {"load_state_dict", "set_weights", "load_weights"},
+    "_state/writes/watching.py": {"state_dict", "set_weights", "'detach'", ".cpu()"},
+}
 PURE = {"__future__", "collections", "dataclasses", "enum", "itertools", "math", "typing"}
 SOURCES = {
     str(path.relative_to(ROOT / "isolate")): path.read_text() for path in (ROOT / "isolate").rglob("*.py")
@@ -105,6 +120,19 @@ def frameworks_named(source):
     return FRAMEWORKS & {word.lower().rstrip(string.digits) for word in words}
 
 
+def tell_tales(source):
+    """A common word counts only in one form: called as a method, or as the text that `hasattr` takes."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            found.add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found |= {node.value, repr(node.value)}
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            found.add(f".{node.func.attr}()")
+    return TELL_TALES & found
+
+
 def impurities(file, source):
     """Return the ways in which the source could reach state that it was not given."""
     records = (
@@ -136,6 +164,17 @@ def test_imports_point_down():
 def test_the_core_names_no_framework():
     core = {file: text for file, text in SOURCES.items() if file != "callbacks.py"}
     assert {file: found for file, text in core.items() if (found := frameworks_named(text))} == {}
+
+
+def test_the_core_does_not_duck_type_a_framework():
+    found = {file: tell_tales(text) - DUCK_TYPED.get(file, set()) for file, text in SOURCES.items()}
+    assert {file: names for file, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize("source", ["x.requires_grad", "hasattr(x, 'detach')", "x.detach().cpu()"])
+def test_every_way_to_duck_type_a_framework_is_seen(source):
+    assert tell_tales(source)
+    assert not tell_tales(f'"""{source}"""\nsocket.detach(), "cpu"')
 
 
 def test_the_core_imports_no_backend():

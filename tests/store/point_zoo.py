@@ -212,7 +212,7 @@ def keras_values():
 
 if __name__ == "__main__":
     apart, twins = globals()[sys.argv[1]]()
-    backends = [backend for backend in known_backends().values() if backend.module in sys.modules]
+    backends = list(known_backends().values())
     keys = [fingerprint(point, backends) for point in (*apart, *twins)]
     seeds = [Points(Options(seed=0), backends).seed(point) for point in apart]
     print(json.dumps([keys, seeds]))

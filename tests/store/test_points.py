@@ -14,8 +14,12 @@ import pytest
 from test_resume import counting, query
 
 import isolate
+from isolate._api.options import Options
 from isolate._store.inputs.fingerprint import fingerprint
-from isolate._store.inputs.keys import digest, sound_digest
+from isolate._store.inputs.keys import Speller
+from isolate._store.inputs.points import Points
+from isolate._store.migrations.old_keys import key_of_format_1
+from isolate_backends import KerasBackend
 from support import DATA
 
 HERE = Path(__file__).parent
@@ -47,7 +51,7 @@ def test_equal_points_match_however_they_were_built():
     assert fingerprint(grown) == fingerprint(pd.DataFrame([[1, 2]], columns=["a", "b"]))
 
 
-def test_sound_digests_stay_what_they_were():
+def test_points_that_lose_nothing_have_a_spelling_and_an_old_key():
     for point in (
         np.tanh,
         np.mean,
@@ -57,18 +61,42 @@ def test_sound_digests_stay_what_they_were():
         types.UnionType,
     ):
         if point is not np.tanh or hasattr(point, "__qualname__"):  # NumPy 2.2 gave ufuncs names
-            assert sound_digest(point, "entry") == digest(point)
+            assert key_of_format_1(point, ()) == Speller(()).digest(point) is not None
 
 
 @pytest.mark.frameworks
 def test_a_float32_tensor_keeps_its_seed_but_no_entry_that_a_float64_one_may_have_left(script):
     [(single, double, entry)] = script("""
         import torch
-        from isolate._store.inputs.keys import sound_digest
-        ones = torch.ones(2)
-        tell([sound_digest(ones, "seed"), sound_digest(ones.double(), "seed"), sound_digest(ones, "entry")])
+        from isolate._store.inputs.keys import Speller
+        from isolate._store.migrations.old_keys import key_of_format_1
+        from isolate_backends import TorchBackend
+        ones, backends = torch.ones(2), [TorchBackend()]
+        spelt = Speller(backends).digest
+        tell([spelt(ones), spelt(ones.double()), key_of_format_1(ones, backends)])
     """).finish()
     assert (single, double, entry) == ("3ebc5c413967bd9b3c7193fdbe6b8623", None, None)
+
+
+def test_isolates_own_definitions_keep_their_keys_in_a_resume_file_of_format_1():
+    point = [isolate.Fault("hardware"), isolate.Usage(3), isolate.Context(3), isolate.report]
+    assert key_of_format_1(point, ()) == "619f31ace1b69e6cc1e955acdcdd5560"
+
+
+def test_a_layer_is_known_by_its_configuration_though_no_framework_is_imported():
+    class Dense:
+        __module__, from_config = "tf_keras.layers", None
+
+        def __init__(self, units, name):
+            self.config, self.variables = {"units": units, "name": name}, []
+
+        def get_config(self):
+            return self.config
+
+    def seed(layer):
+        return Points(Options(seed=0), [KerasBackend()]).seed(layer)
+
+    assert seed(Dense(1, "dense")) == seed(Dense(1, "dense_7")) != seed(Dense(2, "dense"))
 
 
 def test_twins_get_their_own_results_and_seeds_in_any_order(tmp_path):

@@ -78,8 +78,10 @@ def test_pickled_results_load_and_are_written_again_under_public_names():
 
 @written_here
 def test_seeded_trials_keep_their_values(script):
-    expected = json.loads((STORED / "seeds.json").read_text())
-    assert script(f"{DEFINITIONS}\ntell(seeded_values())").finish() == [expected]
+    mapped, pooled, launched = json.loads((STORED / "seeds.json").read_text())
+    # The last six points hold isolate's own classes and functions, which have other names now.
+    told = script(f"{DEFINITIONS}\ndel MIXED[-6:]\ntell(seeded_values())").finish()
+    assert told == [[mapped[:-6], pooled, launched]]
 
 
 SECOND = DATA / "441672c"

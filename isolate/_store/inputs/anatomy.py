@@ -9,10 +9,11 @@ import math
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from isolate._backend import Backend
 from isolate._state.text.code import global_names, nested
 from isolate._system import origins
 
@@ -22,6 +23,22 @@ _SMALL = 1000  # items in a container or an array that still counts as a setting
 _PIECE = 1 << 16  # elements that are gathered at a time, of an array with gaps
 _DEFINITIONS = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _SETTINGS = (*_DEFINITIONS, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
+
+
+class Tensor(NamedTuple):
+    """What `Backend.read_tensor` returns."""
+
+    elements: Any
+    traits: tuple[Any, ...] = (None, None)  # stored keys have two for every tensor
+
+
+class Model(NamedTuple):
+    """What `Backend.read_model` returns."""
+
+    config: Any
+    parts: Any
+    weights: Iterable[Any]
+    pickle_varies: bool
 
 
 def is_config(value: Any) -> bool:
@@ -50,12 +67,18 @@ def is_tensor(value: Any) -> bool:
     return hasattr(type(value), "__dlpack__") and hasattr(value, "dtype")
 
 
-def has_config(value: Any) -> bool:
-    """Tell whether a library rebuilds the object from its `get_config()`, as it does layers and optimizers."""
-    bases = type(value).__mro__
-    return hasattr(type(value), "from_config") and any(
-        "get_config" in vars(base) and origins.is_installed(base.__module__) for base in bases
-    )
+def read_tensor(value: Any, backends: Sequence[Backend]) -> Tensor | None:
+    for backend in backends:
+        if answer := backend.read_tensor(value):
+            return Tensor(*answer)
+    return None
+
+
+def read_model(value: Any, backends: Sequence[Backend]) -> Model | None:
+    for backend in backends:
+        if answer := backend.read_model(value):
+            return Model(**answer)
+    return None
 
 
 def shared_generator(value: Any) -> str | None:
@@ -135,7 +158,7 @@ def attributes(owner: Any, state: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-def data(value: Any, column: Callable[[Any], Any]) -> Any:
+def data(value: Any, backends: Sequence[Backend], column: Callable[[Any], Any]) -> Any:
     """Return the content of an array, tensor, table or sparse matrix, however it is laid out; else None.
 
     `column` gives that of a table's column or index.
@@ -147,10 +170,9 @@ def data(value: Any, column: Callable[[Any], Any]) -> Any:
         return _elements(numpy.asarray(value))
     if is_tensor(value) and not isinstance(value, numpy.ndarray):
         with contextlib.suppress(TypeError, RuntimeError, AttributeError):  # sparse, say: its pickle will do
-            host = value.detach().cpu() if hasattr(value, "detach") else value
-            traits = str(value.dtype), getattr(value, "requires_grad", None), getattr(value, "is_cuda", None)
+            tensor = read_tensor(value, backends) or Tensor(value)
             extra = vars(value) if is_own(kind.__module__) else None
-            return traits, extra, _elements(numpy.asarray(host))
+            return (str(value.dtype), *tensor.traits), extra, _elements(numpy.asarray(tensor.elements))
     if hasattr(kind, "nnz") and hasattr(kind, "tocoo"):
         entries = value.tocoo()
         places = getattr(entries, "coords", None) or (entries.row, entries.col)
@@ -192,10 +214,8 @@ class Elements:
             yield numpy.ascontiguousarray(piece).view("uint8")
 
 
-def configuration(value: Any) -> Any:
-    """Return what an object that `has_config` was made from, and its weights."""
-    config: list[Any] = [value.get_config(), getattr(value, "get_compile_config", list)()]
-    weights = value.weights if hasattr(value, "weights") else getattr(value, "variables", ())
+def configuration(value: Any, model: Model) -> Any:
+    """Return what a model was made from, and its weights."""
     # A configuration only names its functions, and a subclass's may leave settings out.
     own = is_own(type(value).__module__)
     held = {
@@ -203,32 +223,4 @@ def configuration(value: Any) -> Any:
         for name, item in getattr(value, "__dict__", {}).items()
         if (own or isinstance(item, FunctionType)) and not name.startswith("_") and name != "name"
     }
-    inner = [getattr(value, name, None) for name in ("layers", "optimizer", "loss")]
-    return _unnumbered(config, type(value)), held, inner, [weight.numpy() for weight in weights]
-
-
-def _unnumbered(config: Any, kind: type) -> Any:
-    """Rename `dense_3`, whose number counts the objects made before it, by its place in this configuration."""
-    texts = list(_texts(config))
-    classes = {kind.__name__.lower(), *(text.lower() for key, text in texts if key == "class_name")}
-    names: dict[str, str] = {}
-    for key, text in texts:
-        if key == "name" and re.sub(r"_\d+$|_", "", text).lower() in classes:
-            names.setdefault(text, f"#{len(names)}")
-
-    def renamed(item: Any, key: Any = None) -> Any:
-        if isinstance(item, dict):
-            return {name: renamed(inner, name) for name, inner in item.items() if name != "shared_object_id"}
-        if isinstance(item, (list, tuple)):
-            return [renamed(inner) for inner in item]
-        return names.get(item, item) if isinstance(item, str) and key in (None, "name") else item
-
-    return renamed(config)
-
-
-def _texts(item: Any, key: Any = None) -> Iterator[tuple[Any, str]]:
-    if isinstance(item, str):
-        yield key, item
-    elif isinstance(item, (dict, list, tuple)):
-        for name, inner in item.items() if isinstance(item, dict) else enumerate(item):
-            yield from _texts(inner, name)
+    return model.config, held, model.parts, list(model.weights)

@@ -56,7 +56,8 @@ class Walk:
     protocol = 4
 
     def __init__(self, backends: Sequence[Backend], reading: Reading, root: Any) -> None:
-        self._backends, self._reading, self._root = imported(backends), reading, root
+        self._backends, self._reading, self._root = backends, reading, root
+        self._imported = imported(backends)
 
     def run(self) -> str:
         seen: dict[int, tuple[Any, str | int]] = {}  # a digest, or the depth of a part still being read
@@ -162,10 +163,10 @@ class Walk:
             return kind, value.func, value.args, value.keywords
         if generator := anatomy.shared_generator(value):
             return "generator", generator
-        if (content := anatomy.data(value, self._column)) is not None:
+        if (content := anatomy.data(value, self._backends, self._column)) is not None:
             return kind, content
-        if anatomy.has_config(value):
-            return kind, anatomy.configuration(value)
+        if model := anatomy.read_model(value, self._backends):
+            return kind, anatomy.configuration(value, model)
         if isinstance(value, (set, frozenset)):
             return kind, set(value), getattr(value, "__dict__", None)
         if isinstance(value, Mapping) and not isinstance(value, dict):
@@ -173,7 +174,7 @@ class Walk:
         return self._pickled(value, kind)
 
     def _pickled(self, value: Any, kind: type) -> Sequence[Any]:
-        answers = (backend.reduce(value, False) for backend in self._backends)
+        answers = (backend.reduce(value, False) for backend in self._imported)
         reduced = next((answer for answer in answers if answer is not NotImplemented), None)
         if reduced is None:
             reducer = cloudpickle.Pickler.dispatch_table.get(kind)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from isolate._api.options import Options
 from isolate._backend import Backend
 from isolate._errors import warn
+from isolate._store.migrations.old_keys import key_of_format_1
 from isolate._text import Once, keywords
 
 from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value
-from .keys import digest, sound_digest, trial_seed
+from .keys import Speller, trial_seed
 
 if TYPE_CHECKING:
     from isolate._store.migrations.resume_file import OldRows
@@ -34,7 +34,7 @@ class Points:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
         if self._options.seed is None:
             return None
-        key = name or sound_digest(point, "seed") or self.fingerprint(point, "names") or "unknown"
+        key = name or Speller(self._backends).digest(point) or self.fingerprint(point, "names") or "unknown"
         with self._lock:
             repeat = self._seeded[key]
             self._seeded[key] += 1
@@ -45,9 +45,9 @@ class Points:
         if (key := self.fingerprint(point, "whole")) and (row := old.take_of_format_2(key, repeat)):
             return row
         shown = keywords(point, 2000)
-        if (key := sound_digest(point, "entry")) and (row := old.take_of_format_1(key, shown)):
+        if (key := key_of_format_1(point, self._backends)) and (row := old.take_of_format_1(key, shown)):
             return row
-        if old.is_in_doubt(_any_digest(point), shown):
+        if old.is_in_doubt(key, shown):
             self._say_once(
                 "old",
                 f"Some results in {self._options.resume} were recorded by isolate 0.1.0 under keys that "
@@ -85,9 +85,3 @@ def point_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     if args and not kwargs:
         return args[0] if len(args) == 1 else args
     return {**{f"#{position}": value for position, value in enumerate(args)}, **kwargs}
-
-
-def _any_digest(point: Any) -> str:
-    with contextlib.suppress(Exception):
-        return digest(point)
-    return ""

@@ -61,9 +61,11 @@ class OldRows:
         alike = (repeat for repeat, row in rows.items() if _look(json.loads(row.params)) == _look(shown))
         return rows.pop(next(alike, -1), None)
 
-    def is_in_doubt(self, key: str, shown: str) -> bool:
+    def is_in_doubt(self, key: str | None, shown: str) -> bool:
         """Tell whether a row of format 1 may have been meant for a point that could not take one."""
-        return bool(self._by_key[key]) if key in self._by_key else _look(shown) in self._looks_of_1
+        if key is not None and key in self._by_key:
+            return bool(self._by_key[key])
+        return _look(shown) in self._looks_of_1
 
 
 def _look(shown: str) -> str:
