@@ -16,8 +16,8 @@ from test_resume import counting, query
 import isolate
 from isolate._api.options import Options
 from isolate._store.inputs.fingerprint import fingerprint
-from isolate._store.inputs.keys import Speller
 from isolate._store.inputs.points import Points
+from isolate._store.inputs.seeds import Speller
 from isolate._store.migrations.old_keys import key_of_format_1
 from isolate_backends import KerasBackend
 from support import DATA
@@ -68,7 +68,7 @@ def test_points_that_lose_nothing_have_a_spelling_and_an_old_key():
 def test_a_float32_tensor_keeps_its_seed_but_no_entry_that_a_float64_one_may_have_left(script):
     [(single, double, entry)] = script("""
         import torch
-        from isolate._store.inputs.keys import Speller
+        from isolate._store.inputs.seeds import Speller
         from isolate._store.migrations.old_keys import key_of_format_1
         from isolate_backends import TorchBackend
         ones, backends = torch.ones(2), [TorchBackend()]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import isolate
-from isolate._store.inputs.keys import digest, trial_seed
+from isolate._store.inputs.seeds import digest, trial_seed
 from support import DATA, wait_for
 
 VERSION_1 = DATA / "resume-v1.sqlite"

@@ -11,7 +11,7 @@ from isolate._external import External, Plan
 from isolate._state.pickles.pickling import Pickler
 from isolate._state.snapshot.reach import Reach
 from isolate._state.text import code
-from isolate._store.inputs.keys import digest
+from isolate._store.inputs.fingerprint import fingerprint
 from isolate._system import origins
 from isolate._workers.wire.messages import StaticImports
 
@@ -43,7 +43,7 @@ class Preloads:
             if backend.module in packages:
                 modules += backend.preload(names)
         return StaticImports(
-            key=digest(entry.__code__ if entry else code.name_of(fn)),
+            key=fingerprint(entry.__code__ if entry else code.name_of(fn)),
             modules=tuple(dict.fromkeys(["isolate_backends", *modules])),
             commands=self.plan_for(externals).guests(externals) if externals else None,
         )
@@ -53,7 +53,7 @@ class Preloads:
         if not isinstance(fn, External):
             return imports
         program, guests = self.plan_for([fn]).guests_of_point(fn, params)
-        return imports._replace(key=digest((imports.key, program)), commands=guests)
+        return imports._replace(key=fingerprint((imports.key, program)), commands=guests)
 
 
 def externals_in(pickler: Pickler, reach: Reach) -> list[External]:

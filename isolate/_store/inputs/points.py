@@ -14,7 +14,7 @@ from isolate._store.migrations.old_keys import key_of_format_1
 from isolate._text import Once, keywords
 
 from .fingerprint import NoFingerprint, Reading, fingerprint, fingerprint_by_value
-from .keys import Speller, trial_seed
+from .seeds import Speller, trial_seed
 
 if TYPE_CHECKING:
     from isolate._store.migrations.resume_file import OldRows

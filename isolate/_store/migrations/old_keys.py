@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from isolate._backend import Backend, Fault, Settings, Usage
-from isolate._store.inputs.keys import Speller
+from isolate._store.inputs.seeds import Speller
 
 from .old_names import as_in_keys
 
