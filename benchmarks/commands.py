@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TARGET = 0.35
+TARGET = 0.25
 SCRIPT = """\
 import argparse, time
 import torch

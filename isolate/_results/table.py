@@ -79,7 +79,7 @@ def _html_table(
             lines.append(f"<tr>{'<td>...</td>' * len(head)}</tr>")
         cells = "".join(f'<td style="white-space:nowrap">{escape(column[at])}</td>' for _, column in columns)
         if has_errors:
-            cells += f'<td style="text-align:left;min-width:16em">{_error(row)}</td>'
+            cells += _error_cell(row)
         look = ' style="font-weight:bold"' * (row is best) + ' style="font-style:italic"' * row.pruned
         lines.append(f"<tr{look}><th>{row.index}</th>{cells}</tr>")
     body = "".join(lines)
@@ -92,16 +92,17 @@ def _fitted(columns: Columns, most: int) -> _TextColumns:
     return [(name, told_apart(list(map(cell_text, cells)), _WIDEST)) for name, cells in named[:most]] + rest
 
 
-def _error(row: TableRow) -> str:
+def _error_cell(row: TableRow) -> str:
     """One line and the place, which open to the whole text. Only the line is red: the rest follows the theme."""
+    style = "text-align:left;min-width:16em"
     if (error := row.error) is None:
-        return ""
+        return "<td></td>"
     line = escape(shown := shorten(one_line(error.summary), 120))
     if row.state == "cancelled":
-        return line
+        return f'<td style="{style}">{line}</td>'
     if error.text == shown:
-        return f'<div style="{_RED}">{line}</div>'
+        return f'<td style="{style};{_RED}">{line}</td>'
     place = f"<br>{escape(error.place)}" if error.place else ""
     summary = f'<summary style="cursor:pointer"><span style="{_RED}">{line}</span>{place}</summary>'
     whole = f'<pre style="white-space:pre-wrap;margin:0.5em 0">{escape(printable(error.text))}</pre>'
-    return f"<details>{summary}{whole}</details>"
+    return f'<td style="{style}"><details>{summary}{whole}</details></td>'

@@ -120,9 +120,9 @@ def test_the_table_shows_markup_as_text():
 def test_a_large_table_shows_its_ends_and_its_failures():
     wide = {f"key{n}": n for n in range(500)}
     rows = Table(results_of(*[wide] * 500, TrialFailed("boom"), *[wide] * 499)).rows
-    ends = [str(n) for n in (*range(10), *range(990, 1000))]
-    assert [row[0] for row in rows[1:]] == [*ends[:10], "...", "500", "...", *ends[10:]]
-    assert rows[12][-1] == "boom"
+    ends = [str(n) for n in (*range(15), *range(986, 1000))]
+    assert [row[0] for row in rows[1:]] == [*ends[:15], "...", "500", "...", *ends[15:]]
+    assert rows[17][-1] == "boom"
     assert {len(row) for row in rows} == {23}
 
 

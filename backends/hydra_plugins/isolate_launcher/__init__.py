@@ -14,8 +14,8 @@ from hydra.plugins.launcher import Launcher
 SETTINGS = (
     *("devices", "per_device", "memory", "context_overhead", "n_jobs", "gpus_per_trial", "ranks", "cluster"),
     *("backend", "reuse", "preload", "env", "threads", "seed", "may_differ"),
-    *("trial_timeout", "stall_timeout", "exit_timeout", "retries", "on_error", "resume", "directory"),
-    *("on_change", "progress", "output", "log_dir", "minimize", "maximize", "prune"),
+    *("trial_timeout", "stall_timeout", "exit_timeout", "stop_timeout", "retries", "on_error"),
+    *("resume", "directory", "on_change", "progress", "output", "log_dir", "minimize", "maximize", "prune"),
 )
 
 # Hydra runs this file again whenever it looks for plugins.

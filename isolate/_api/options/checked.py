@@ -61,6 +61,7 @@ class Options:
     may_differ: tuple[str, ...]
     stall_timeout: float | None
     exit_timeout: float
+    stop_timeout: float | None
     retries: int
     directory: str | None
     on_change: Literal["rerun", "keep"]

@@ -153,6 +153,14 @@ class LaunchOptions(_Sizes, total=False):
     exit_timeout: Annotated[
         float, Option(10.0, checks.seconds, "Seconds that a process may take to exit after its trial.")
     ]
+    stop_timeout: Annotated[
+        float | None,
+        Option(
+            None,
+            checks.seconds,
+            "Seconds between SIGTERM and SIGKILL. Not given: 1, or 30 if the SIGTERM came from outside.",
+        ),
+    ]
     retries: Annotated[int, Option(0, checks.count, "Further attempts after a failure.")]
     directory: Annotated[
         _Path | None,
