@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 import psutil
 
 from isolate import _context
-from isolate._backend import Settings, known_backends, known_libraries
+from isolate._backend import Settings, imported, known_backends, known_libraries
 from isolate._errors import IsolateError, TrialError, require, warn
 from isolate._external import External
 from isolate._gpu.visibility import devices
@@ -27,10 +26,14 @@ from isolate._state.text.calls import called_from
 from isolate._store import names
 from isolate._store.logs import LOG
 from isolate._text import brief
-from isolate._workers.child.frameworks import Frameworks, Seeds, derived_seed
+from isolate._workers.child.frameworks import (
+    Frameworks,
+    Seeds,
+    keeping_random,
+    seeds_of_trial,
+    unpredictable_seed,
+)
 from isolate._workers.child.imports import ImportHook
-from isolate._workers.wire.messages import Sources
-from isolate._workers.wire.pieces import Pieces
 
 from .grid import CallBinder
 
@@ -75,7 +78,8 @@ def debug(
     context = _context.Context(
         index, replay.attempt, gpus, replay.memory_limit, replay.seed, replay.rank, replay.world_size
     )
-    seeded = _seeded(_seeds(replay, index)) if stored else contextlib.nullcontext()
+    seeds = seeds_of_trial(replay.seed, replay.random, index, replay.rank, replay.failures)
+    seeded = _seeded(seeds) if stored else contextlib.nullcontext()
     directory = directory or os.path.join(names.new_root(), names.folder_name(trial.params, str(index)))
     with _as_current(context.within(str(directory))), seeded:
         return fn(*args, **{**fixed, **kwargs})
@@ -155,29 +159,17 @@ def _call(replay: Replay, params: Any, number: int, study: Any) -> tuple[tuple[A
     return (params,) if replay.call == "argument" else tuple(params), {}
 
 
-def _seeds(replay: Replay, number: int) -> Seeds:
-    if (seed := replay.seed) is not None:
-        return lambda name: seed
-    return lambda name: derived_seed(replay.random, name, number, replay.rank, replay.failures)
-
-
 @contextlib.contextmanager
 def _seeded(seeds: Seeds) -> Iterator[None]:
     """Seed the global generators as a worker does, also those of a library that the function imports."""
     backends = list({row.name: row for row in (*known_libraries(), *known_backends().values())}.values())
-    later = [backend for backend in backends if backend.module and backend.module not in sys.modules]
-    restorers = [backend.save_random() for backend in backends if backend not in later]
-    imports = ImportHook(Sources((), Pieces.of([], 0), {}, ()), set(), lambda _: None)
-    try:
-        Frameworks(backends, [], Settings(), seeds).install(imports)
-        yield
-    finally:
-        sys.meta_path.remove(imports)
-        for backend in later:
-            if backend.module in sys.modules:  # it had no state to go back to
-                backend.seed(random.SystemRandom().getrandbits(31))
-        for restore in restorers:
-            restore()
+    with keeping_random(lambda: imported(backends), unpredictable_seed):
+        imports = ImportHook()
+        try:
+            Frameworks(backends, [], Settings(), seeds).install(imports)
+            yield
+        finally:
+            sys.meta_path.remove(imports)
 
 
 @contextlib.contextmanager

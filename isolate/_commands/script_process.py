@@ -10,7 +10,6 @@ import contextlib
 import importlib.util
 import io
 import os
-import random
 import runpy
 import shlex
 import socket
@@ -24,6 +23,7 @@ from isolate._errors import PACKAGE_FOLDER, IsolateError
 from isolate._state.pickles.parcel import remember_source, unpack
 from isolate._system import files, origins, processes, stacks
 from isolate._workers.child import environment, script
+from isolate._workers.child.frameworks import unpredictable_seed
 from isolate._workers.child.imports import ImportHook
 from isolate._workers.child.title import set_title
 from isolate._workers.child.trial_process import TrialProcess
@@ -69,7 +69,7 @@ class ScriptProcess(TrialProcess):
         sys.path[:] = order.script.path
         paths, texts = zip(*order.script.sources, strict=True) if order.script.sources else ((), ())
         snapshot = Pieces.of([memoryview(text) for text in texts], sys.maxsize)
-        self._imports = ImportHook(messages.Sources(paths, snapshot, {}, ()), set(), lambda package: None)
+        self._imports = ImportHook(messages.Sources(paths, snapshot, {}, ()))
         self._take_device(
             self._imports,
             backends,
@@ -115,7 +115,7 @@ class ScriptProcess(TrialProcess):
         )
 
     def _seed(self, backend: str) -> int:
-        return random.SystemRandom().getrandbits(31) if self.context.seed is None else self.context.seed
+        return unpredictable_seed(backend) if self.context.seed is None else self.context.seed
 
     def ask(self, question: Any) -> Any:
         raise IsolateError("a command's script cannot use an Optuna trial of the sweep that runs it")

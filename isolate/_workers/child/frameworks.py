@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from isolate._backend import Backend, Fault, Settings, Usage
 from isolate._gpu import faults
@@ -20,6 +20,32 @@ def derived_seed(sweep: Mapping[str, int], name: str, number: int, rank: int, fa
     """Return a generator's seed where there is no `seed=`. Python's stands in for those that the caller lacks."""
     start = random.Random(f"{sweep.get(name, sweep.get('random'))} {name} {rank} {failures}").getrandbits(31)
     return (start + number * 0x9E3779B1) % (1 << 31)  # an odd step, so no two trials of a sweep share one
+
+
+def seeds_of_trial(
+    seed: int | None, sweep: Mapping[str, int], number: int, rank: int, failures: int
+) -> Seeds:
+    if seed is not None:
+        return lambda name: seed
+    return lambda name: derived_seed(sweep, name, number, rank, failures)
+
+
+def unpredictable_seed(name: str) -> int:
+    return random.SystemRandom().getrandbits(31)
+
+
+@contextlib.contextmanager
+def keeping_random(in_use: Callable[[], Sequence[Backend]], seeds: Seeds) -> Iterator[None]:
+    """Put the global generators back afterwards. One that came into use meanwhile is seeded instead."""
+    restorers = {id(backend): backend.save_random() for backend in in_use()}
+    try:
+        yield
+    finally:
+        for backend in in_use():
+            if id(backend) not in restorers:
+                backend.seed(seeds(backend.name))
+        for restore in restorers.values():
+            restore()
 
 
 def _others_may_draw() -> bool:
@@ -47,20 +73,11 @@ class Frameworks:
             imports.when_imported(backend.module, functools.partial(self._activate, backend))
         imports.around = self._sparing_random
 
-    @contextlib.contextmanager
-    def _sparing_random(self) -> Iterator[None]:
+    def _sparing_random(self) -> contextlib.AbstractContextManager[None]:
         """Undo what an import draws or seeds, so that it does not matter whether it was preloaded."""
         if _others_may_draw():  # it would undo their draws too
-            yield
-            return
-        restorers = [backend.save_random() for backend in self.active]
-        try:
-            yield
-        finally:
-            for backend in self.active[len(restorers) :]:
-                backend.seed(self._seeds(backend.name))
-            for restore in restorers:
-                restore()
+            return contextlib.nullcontext()
+        return keeping_random(lambda: self.active, self._seeds)
 
     def _activate(self, backend: Backend) -> None:
         if any(backend is chosen for chosen in self._chosen):

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -17,17 +17,24 @@ from isolate._errors import PACKAGE_FOLDER
 from isolate._state.pickles.parcel import remember_source
 from isolate._system import origins
 from isolate._workers.wire.messages import Sources
+from isolate._workers.wire.pieces import Pieces
 
 from . import patches
 from .environment import inside_installed_import
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
+_NO_SOURCES = Sources((), Pieces((), ()), {}, ())
 
 
 class ImportHook:
     """The first finder on `sys.meta_path`."""
 
-    def __init__(self, sources: Sources, speculative: set[str], on_stale: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        sources: Sources = _NO_SOURCES,
+        speculative: Collection[str] = (),
+        on_stale: Callable[[str], None] = lambda package: None,
+    ) -> None:
         self._sources = sources
         self._speculative = speculative
         self._on_stale = on_stale

@@ -74,7 +74,7 @@ def _inherit(
     def silent(text: object) -> None:
         """The trial has said it."""
 
-    imports = ImportHook(sources, set(), silent)
+    imports = ImportHook(sources)
     imports.around_repeated = sparing_files
     patches.serve_spawned_children(imports.when_imported)
     backends: Sequence[Backend] = parcel.unpack(packed)[0]

@@ -32,7 +32,7 @@ from isolate._workers.wire.sightings import Watched
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .early_context import EarlyContext
-from .frameworks import Seeds, derived_seed
+from .frameworks import Seeds, seeds_of_trial
 from .imports import ImportHook
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
@@ -240,10 +240,8 @@ class Worker(TrialProcess):
         self._seeds_itself = not states.items() <= self._frameworks.random_states().items()
 
     def _seeds(self, run: messages.Run) -> Seeds:
-        if (seed := run.seed) is not None:
-            return lambda name: seed
         sweep = (run.state or self.setup.job.state).random
-        return lambda name: derived_seed(sweep, name, run.number, self._settings.rank, run.failures)
+        return seeds_of_trial(run.seed, sweep, run.number, self._settings.rank, run.failures)
 
     def _load(self, run: messages.Run, first: bool) -> tuple[Any, ...]:
         """Return the call's arguments, keywords and function."""
