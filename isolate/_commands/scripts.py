@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from isolate._backend import Fault
 from isolate._context import Context
 from isolate._workers.wire.blob import Descriptor
+from isolate._workers.wire.orders import package_of
 from isolate._workers.wire.pieces import Parcel
 from isolate._workers.wire.sightings import Watched
 
@@ -40,7 +41,7 @@ class PythonScript(NamedTuple):
     @property
     def packages(self) -> set[str]:
         """Those of the `early` modules."""
-        return {name.partition(":")[0].partition(".")[0] for name in self.early}
+        return {package_of(name) for name in self.early}
 
 
 class RunScript(NamedTuple):

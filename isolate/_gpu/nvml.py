@@ -28,10 +28,6 @@ class Gpu:
     handle: Any
 
     @property
-    def is_slice(self) -> bool:
-        return self.uuid.startswith("MIG-")
-
-    @property
     def exclusive(self) -> bool:
         return bool(self.mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 

@@ -16,7 +16,7 @@ from isolate._system import tree
 from isolate._system.origins import is_ours
 from isolate._text import duration
 
-from .learned_imports import learned_for, package
+from .learned_imports import learned_for
 from .protocol import Notice
 from .template_handle import TemplateKey
 from .unfit_modules import UnfitModules, unfit_for
@@ -61,7 +61,7 @@ class PoolPolicy:
         frameworks = self._job.frameworks
         modules = list(learned_for(worker.setup.imports).modules) if self.preloads else []
         if worker.setup.settings["world_size"] > 1:  # libraries such as Lightning read RANK at import
-            modules = [name for name in modules if package(name) in frameworks or is_ours(name)]
+            modules = [name for name in modules if orders.package_of(name) in frameworks or is_ours(name)]
         modules = self.unfit(worker.template_key).without(modules)
         return orders.Preload(modules, frozenset(), frameworks, worker.visibility)
 

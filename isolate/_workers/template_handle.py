@@ -17,7 +17,7 @@ from isolate._gpu.variables import PINNING, VISIBLE
 from isolate._system import origins, processes, tree
 from isolate._workers.wire.channel import Channel
 
-from .learned_imports import LearnedImports, package
+from .learned_imports import LearnedImports
 from .wire import orders
 
 _MAX_IDLE = 3
@@ -91,9 +91,9 @@ class TemplateHandle:
             or not self._same_variables(template_key.env)
         ):
             return False
-        wanted = learned.packages & {package(name) for name in modules}
+        wanted = learned.packages & {orders.package_of(name) for name in modules}
         if learned.strict:
-            return all(package(name) in learned.certain for name in self.asked)
+            return all(orders.package_of(name) in learned.certain for name in self.asked)
         # What the caller has imported too would be there in a plain script; anything else is not forced on it.
         extra = self.packages - wanted
         return not extra or (bool(self.packages & wanted) and extra <= sys.modules.keys())
@@ -106,7 +106,7 @@ class TemplateHandle:
     def preload(self, learned: LearnedImports, order: orders.Preload) -> None:
         if new := [name for name in order.modules if name not in self.asked]:
             self.asked.update(new)
-            self.packages |= learned.packages & {package(name) for name in new}
+            self.packages |= learned.packages & {orders.package_of(name) for name in new}
             self.order(order._replace(modules=new))
 
     def order(self, message: object) -> None:

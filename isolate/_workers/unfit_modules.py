@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from isolate._text import Once, duration
-from isolate._workers.wire.orders import Unfit, is_within
+from isolate._workers.wire.orders import Unfit, is_within, package_of
 
-from .learned_imports import package
 from .template_handle import TemplateKey
 
 _SLOW = 0.2  # seconds
@@ -21,7 +20,7 @@ class UnfitModules:
 
     def without(self, modules: Iterable[str]) -> list[str]:
         """Return the other modules, each after its package: if that is unfit, all of it is."""
-        names = dict.fromkeys(name for module in modules for name in (package(module), module))
+        names = dict.fromkeys(name for module in modules for name in (package_of(module), module))
         return [name for name in names if not any(is_within(name, bad) for bad in self._unfit)]
 
     def add(self, module: str) -> None:

@@ -83,7 +83,7 @@ class Preloader:
         own = next(filter(origins.is_users, new), None)
         problem = f"imports your own {own}" if own else check.problem()
         if imported and not problem:
-            self.brought.setdefault(origins.top(name.partition(":")[0]), set()).update(packages - before)
+            self.brought.setdefault(orders.package_of(name), set()).update(packages - before)
             return True
         self._send(orders.Unfit(name, sorted(packages), problem if imported else "", seconds, is_rehearsal))
         return False

@@ -27,6 +27,7 @@ from isolate._workers.wire import messages
 from isolate._workers.wire.changes import Change
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import End
+from isolate._workers.wire.orders import package_of
 from isolate._workers.wire.sightings import Watched
 
 from . import environment, keyboard, patches, script
@@ -167,7 +168,7 @@ class Worker(TrialProcess):
         setup, job = self.setup, self.setup.job
         environment.assign({**setup.variables, **setup.pinned})
         script.enter(job.script)
-        certain = {origins.top(name.partition(":")[0]) for name in setup.imports.modules}
+        certain = {package_of(name) for name in setup.imports.modules}
         guessed = {name for root, brought in preloaded.items() if root not in certain for name in brought}
         speculative = set(filter(origins.is_third_party, guessed - certain))
         imports = ImportHook(job.sources, speculative, self._restart)

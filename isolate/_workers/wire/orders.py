@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from isolate._system.origins import top
+
 from .blob import Descriptor
 
 # A worker's way to say that it left no child, which spares a scan of the process table.
@@ -21,6 +23,11 @@ def command(flags: Iterable[str], role: str, numbers: Iterable[int], path: Itera
     arguments = ", ".join(map(str, numbers))
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main({arguments})"
     return [sys.executable, *flags, "-c", code, *path]
+
+
+def package_of(module: str) -> str:
+    """A module to preload is written "package.module", or "package:member"."""
+    return top(module.partition(":")[0])
 
 
 def is_within(module: str, package: str) -> bool:

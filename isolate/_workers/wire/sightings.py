@@ -13,7 +13,6 @@ How = Literal[
     "named",  # by an argument or a command's word, for code that we cannot see into
     "appended",
     "wrote",
-    "appended",
     "fresh",  # read, after something that we did not see wrote it during this trial
     "listed",  # a folder
     "many",  # a folder's files with one suffix, too many to note one by one
