@@ -37,7 +37,7 @@ class ForkLauncher:
         self._policy = policy
         self._selector = selector
         self._leased: list[TemplateHandle] = []
-        self._requests = itertools.count()
+        self._tickets = itertools.count()
         self._careful = False
         self._latest: dict[TemplateHandle, WorkerHandle] = {}
 
@@ -46,15 +46,15 @@ class ForkLauncher:
             order = self._policy.order_for(worker)
             template = self._choose(worker, order.modules)
             self._preload(template, worker, order)
-            request = next(self._requests)
+            ticket = next(self._tickets)
             ours, theirs = socket.socketpair()
             channel = Descriptor(theirs.detach())
             streams = worker.open(Channel(ours, blocking=False))
-            template.order(orders.Fork(request, [channel, *streams], clean=not self._policy.preloads))
+            template.order(orders.Fork(ticket, [channel, *streams], clean=not self._policy.preloads))
         except OSError as error:
             worker.not_started(error)
             return
-        template.pending[request] = self._latest[template] = worker
+        template.pending[ticket] = self._latest[template] = worker
         self._listen(template)
 
     def prepare(self, workers: Sequence[WorkerHandle]) -> None:
@@ -109,8 +109,8 @@ class ForkLauncher:
 
     def _handle(self, template: TemplateHandle, message: object) -> None:
         match message:
-            case orders.ForkReply(request, pid, error):
-                worker = template.pending.pop(request)
+            case orders.ForkReply(ticket, pid, error):
+                worker = template.pending.pop(ticket)
                 if error:
                     worker.not_started(error)
                 else:

@@ -80,8 +80,8 @@ class SpawnLauncher:
         spawner.channel.read()
         while spawner.channel.inbox:
             match spawner.channel.inbox.popleft():
-                case orders.ForkReply(request, pid, error):
-                    self._spawned(spawner.pending.pop(request), pid, error)
+                case orders.ForkReply(ticket, pid, error):
+                    self._spawned(spawner.pending.pop(ticket), pid, error)
                 case orders.Reaped(pid, code, stuck) if worker := spawner.workers.pop(pid, None):
                     worker.gone(code, stuck=stuck)
                 case orders.Reaped(pid):

@@ -36,10 +36,10 @@ class Spare:
 class SpawnerHandle:
     def __init__(self, template_key: TemplateKey) -> None:
         self.template_key = template_key
-        self.pending: dict[int, Spare] = {}  # by request, until it has a pid
+        self.pending: dict[int, Spare] = {}  # by ticket, until it has a pid
         self.workers: dict[int, WorkerHandle] = {}  # by pid
         self.mark = os.urandom(8).hex()
-        self._requests = itertools.count()
+        self._tickets = itertools.count()
         self._output = memory_file()
         self.process, self.channel = start(
             lambda handles: interpreter("spawner", [os.getpid(), *handles], template_key),
@@ -54,8 +54,8 @@ class SpawnerHandle:
         ours, theirs = connect()
         with contextlib.closing(theirs):
             connections = [Descriptor(pipes.file_of(connection)) for connection in theirs]
-        spare = self.pending[request := next(self._requests)] = Spare(self, order, ours)
-        self.channel.send(orders.Spawn(request, connections))
+        spare = self.pending[ticket := next(self._tickets)] = Spare(self, order, ours)
+        self.channel.send(orders.Spawn(ticket, connections))
         return spare
 
     def last_words(self) -> str:

@@ -68,7 +68,7 @@ class TemplateHandle:
         self.usable = True
         self.has_served = False  # if so, its exit says nothing about the next: it may only have been idle
         self.workers: dict[int, Any] = {}  # by pid
-        self.pending: dict[int, Any] = {}  # by request, until forked
+        self.pending: dict[int, Any] = {}  # by ticket, until forked
         self.heard_at: float | None = None  # in watched time; None until the next tick
         ours, theirs = socket.socketpair()
         with theirs:

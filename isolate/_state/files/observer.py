@@ -310,9 +310,9 @@ class Observer:
         if path.startswith(os.path.dirname(self.watched.scratch)) or f"{os.sep}.git{os.sep}" in inside:
             return True
         start = self.watched.start + os.sep
-        # A project may itself lie in such a place.
-        places = [*(() if how == "ran" else self._system), *(() if path.startswith(start) else _caches())]
-        return any(path.startswith(place) and not start.startswith(place) for place in places)
+        # A project may itself lie in such a folder.
+        folders = [*(() if how == "ran" else self._system), *(() if path.startswith(start) else _caches())]
+        return any(path.startswith(folder) and not start.startswith(folder) for folder in folders)
 
     def add(self, sightings: Iterable[Sighting]) -> None:
         """Take over what a command's script has seen."""

@@ -17,7 +17,7 @@ cells: dict[tuple[int, str], CellType] = {}  # by their ids and names in the cal
 replaced: dict[tuple[str, str], Any] = {}  # what the script's assignments have displaced
 
 
-class _Call:
+class _ResultOf:
     """Pickles as the result of a call, made once in each pickle."""
 
     def __init__(self, *reduced: Any) -> None:
@@ -40,14 +40,16 @@ class Sharing:
         module = fn.__globals__.get("__name__")
         if not self._returning and is_namespace_of(fn.__globals__, module):
             if module == "__main__" or module in self._whole:
-                namespace = _Call(_globals_of, (module,))
+                namespace = _ResultOf(_globals_of, (module,))
             else:
-                namespace = _Call(_stand_in_for, (namespace,))
+                namespace = _ResultOf(_stand_in_for, (namespace,))
             if module in self._whole:  # its state travels with the module
                 slots["__globals__"] = {}
         variables = zip(code.co_freevars, fn.__closure__ or (), empty or (), strict=True)
         closure = tuple(
-            self._cells.setdefault(id(cell), new if self._returning else _Call(_cell, (id(cell), variable)))
+            self._cells.setdefault(
+                id(cell), new if self._returning else _ResultOf(_cell, (id(cell), variable))
+            )
             for variable, cell, new in variables
         )
         return make, (code, namespace, name, defaults, closure or None), (attributes, slots), *rest

@@ -21,7 +21,7 @@ from isolate._state.text.calls import called_from
 from isolate._system import origins
 
 from . import by_name
-from .entries import Entry, ScriptGlobal
+from .entries import ScriptGlobal, SnapshotEntry
 from .entry_writer import EntryWriter
 from .own_modules import OwnModules
 from .packages import Packages
@@ -74,7 +74,7 @@ class Capture:
         """Return the top-level packages that trials use."""
         return self.reach.packages(self.called)
 
-    def _settings_of(self, backend: Backend) -> Entry | None:
+    def _settings_of(self, backend: Backend) -> SnapshotEntry | None:
         """Return what the backend has captured, less the keys that cannot be sent."""
         settings = self.settings.get(backend.name)
         if settings is None:
@@ -94,7 +94,7 @@ class Capture:
                 self.remarks.append(Remark((backend.name, str(key)), text))
         return None if entry.how == "unsendable" else entry
 
-    def _script_globals(self, roots: Sequence[Any]) -> dict[str, Entry]:
+    def _script_globals(self, roots: Sequence[Any]) -> dict[str, SnapshotEntry]:
         values, late = by_name.wanted(self.called, [root for root in roots if isinstance(root, type)])
         entries = {}
         for name, value in values.items():

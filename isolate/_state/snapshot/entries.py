@@ -52,7 +52,7 @@ class ScriptGlobal(NamedTuple):
     is_late: bool  # it is loaded only if `__main__` is asked for it
 
 
-class Entry(NamedTuple):
+class SnapshotEntry(NamedTuple):
     """`content` follows `how`.
 
     plain       the value
@@ -83,25 +83,27 @@ class Entries:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.assigned: dict[str, list[Entry]]  # on installed modules, by module
-        self.by_name: dict[str, Entry]
-        self.libraries: dict[str, Entry]
+        self.assigned: dict[str, list[SnapshotEntry]]  # on installed modules, by module
+        self.by_name: dict[str, SnapshotEntry]
+        self.libraries: dict[str, SnapshotEntry]
         self.assigned, self.by_name, self.libraries = pickle.loads(state.others)
 
     @functools.cached_property
     def _pieces(self) -> Sequence[Any]:
         return self.state.pieces.open()
 
-    def of_module(self, name: str) -> list[Entry]:
+    def of_module(self, name: str) -> list[SnapshotEntry]:
         if name not in self.state.modules:
             return []
-        return list(map(Entry._make, pickle.loads(self.state.modules[name])))
+        return list(map(SnapshotEntry._make, pickle.loads(self.state.modules[name])))
 
-    def pickle_of(self, entry: Entry) -> list[Any]:
+    def pickle_of(self, entry: SnapshotEntry) -> list[Any]:
         stream, *buffers = (self._pieces[position] for position in entry.content.pieces)
         return [stream[: entry.content.length], *buffers]
 
-    def load(self, entry: Entry, find: Callable[[Path], Any], parts: dict[int, Any] | None = None) -> Any:
+    def load(
+        self, entry: SnapshotEntry, find: Callable[[Path], Any], parts: dict[int, Any] | None = None
+    ) -> Any:
         if entry.how == "plain":
             return entry.content
         if entry.how == "same":
@@ -113,13 +115,13 @@ class Entries:
         with bindings.keeping():
             return parcel.load(stream, buffers, find, parts)[0]
 
-    def has_changed(self, entry: Entry, earlier: Entries, old: Entry | None) -> bool:
+    def has_changed(self, entry: SnapshotEntry, earlier: Entries, old: SnapshotEntry | None) -> bool:
         if old and entry.how == old.how == "pickled":
             return not same_pickle(self.pickle_of(entry), earlier.pickle_of(old))
         return not old or repr((old.how, old.content)) != repr((entry.how, entry.content))
 
 
-def dumps(entries: list[Entry]) -> bytes:
+def dumps(entries: list[SnapshotEntry]) -> bytes:
     """As plain tuples, which is several times quicker. A project may have thousands."""
     return pickle.dumps(list(map(tuple, entries)), 5)
 

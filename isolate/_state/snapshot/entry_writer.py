@@ -22,7 +22,7 @@ from isolate._text import one_line, shorten
 from isolate._workers.wire.messages import Path
 
 from . import places, reference
-from .entries import Entry, Pickle, Unsendable
+from .entries import Pickle, SnapshotEntry, Unsendable
 from .reach import Reach, met_by
 
 _NAMED = (type, FunctionType, BuiltinFunctionType, hidden.CACHED)
@@ -39,10 +39,10 @@ class EntryWriter:
         self._positions: dict[tuple[int, int], int] = {}  # in `pieces`, by the owner's id and the size
         self._alive: list[Any] = []  # an id means nothing once its object is gone
 
-    def entry(self, path: Path, value: Any) -> Entry:
+    def entry(self, path: Path, value: Any) -> SnapshotEntry:
         return self._write(path, value)[0]
 
-    def entry_as_home(self, path: Path, value: Any) -> Entry:
+    def entry_as_home(self, path: Path, value: Any) -> SnapshotEntry:
         """Like `entry`, and the value and its parts have their home here, unless they have one already."""
         entry, pickled = self._write(path, value)
         if entry.how in ("plain", "pickled"):
@@ -53,7 +53,7 @@ class EntryWriter:
                     self.homes.setdefault(id(part), (path, number))
         return entry
 
-    def _write(self, path: Path, value: Any) -> tuple[Entry, parcel.Pickled | None]:
+    def _write(self, path: Path, value: Any) -> tuple[SnapshotEntry, parcel.Pickled | None]:
         if entry := self._without_pickling(path, value):
             return entry, None
         try:
@@ -65,22 +65,23 @@ class EntryWriter:
         except Exception as error:
             reason = shorten(one_line(f"{type(error).__name__}: {error}"), 200)
             unsendable = Unsendable(type(value).__name__, reason, reference.outline(value))
-            return Entry(path, "unsendable", unsendable), None
+            return SnapshotEntry(path, "unsendable", unsendable), None
         self._reach.add(met_by(pickled.notes))
         positions = [self._hold(buffer) for buffer in (pickled.stream, *pickled.buffers)]
-        return Entry(path, "pickled", Pickle(positions, pickled.length, pickled.notes.sources)), pickled
+        content = Pickle(positions, pickled.length, pickled.notes.sources)
+        return SnapshotEntry(path, "pickled", content), pickled
 
-    def _without_pickling(self, path: Path, value: Any) -> Entry | None:
+    def _without_pickling(self, path: Path, value: Any) -> SnapshotEntry | None:
         if type(value) in SCALARS and places.is_flat(value):
-            return Entry(path, "plain", value)
+            return SnapshotEntry(path, "plain", value)
         if id(value) in self.homes:
-            return Entry(path, "same", self.homes[id(value)])
+            return SnapshotEntry(path, "same", self.homes[id(value)])
         if name := _importable_name(value):
             module, _ = name
             if not origins.is_users(module) or module in self._reach.modules:
-                return Entry(path, "named", name)
+                return SnapshotEntry(path, "named", name)
         if places.is_flat(value):
-            return Entry(path, "plain", value)
+            return SnapshotEntry(path, "plain", value)
         return None
 
     def _hold(self, buffer: memoryview) -> int:

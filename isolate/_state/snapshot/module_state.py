@@ -33,7 +33,7 @@ from isolate._state.values import FILLABLE, MISSING, SCALARS, attributes
 from isolate._workers.wire.messages import Path
 
 from . import places, reference
-from .entries import Entries, Entry, Unsendable, same_pickle
+from .entries import Entries, SnapshotEntry, Unsendable, same_pickle
 from .places import ROOT
 
 _DATASET = 1 << 20  # bytes of pickle, from which a value's parts are listed only if something refers to one
@@ -43,7 +43,7 @@ class _Unsettled(NamedTuple):
     """A module that was imported from within another, which may yet change it."""
 
     name: str
-    entries: list[Entry]  # that had to be applied
+    entries: list[SnapshotEntry]  # that had to be applied
     globals: list[Any]  # the values of its variables afterwards
 
 
@@ -96,7 +96,7 @@ class ModuleState:
     def advance(self, entries: Entries) -> None:
         """Take on what the caller has changed since the last state, and nothing else."""
         earlier, self.entries = self.entries, entries
-        changed: list[Entry] = []
+        changed: list[SnapshotEntry] = []
         stale: set[Path] = set()
         for name in entries.state.modules:
             old = {entry.path: entry for entry in earlier.of_module(name)}
@@ -110,7 +110,7 @@ class ModuleState:
             if entry.path[0] in self._imported:
                 self._apply_or_say(entry)
 
-    def _take_unsettled(self) -> list[Entry]:
+    def _take_unsettled(self) -> list[SnapshotEntry]:
         """Return the entries to apply again, now that the outermost import has ended."""
         modules, self._unsettled = self._unsettled, []
         entries = []
@@ -121,7 +121,7 @@ class ModuleState:
                 entries += self._to_apply(module.name)
         return entries
 
-    def _to_apply(self, name: str) -> list[Entry]:
+    def _to_apply(self, name: str) -> list[SnapshotEntry]:
         """Return the module's entries, less the many constants and imports that are right already."""
         own = places.of_module(name) if name in sys.modules else {}
         entries = self.entries.of_module(name)
@@ -143,13 +143,13 @@ class ModuleState:
                 return True
         return False
 
-    def _apply_or_say(self, entry: Entry) -> None:
+    def _apply_or_say(self, entry: SnapshotEntry) -> None:
         try:
             self._apply(entry)
         except Exception as error:
             self._say_lost(entry.path, f"{type(error).__name__}: {error}")
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: SnapshotEntry) -> None:
         path = entry.path
         own = places.get(path)
         if entry.how in ("unsendable", "fields"):
@@ -168,7 +168,7 @@ class ModuleState:
         if entry.how in ("plain", "pickled") and value is not MISSING:
             self._note(path, parts | {ROOT: value})
 
-    def _can_stand_in(self, own: Any, entry: Entry) -> bool:
+    def _can_stand_in(self, own: Any, entry: SnapshotEntry) -> bool:
         """Tell whether the worker's own value will do for one that could not be sent."""
         theirs: Unsendable = entry.content
         is_alike = type(own).__name__ == theirs.kind and theirs.outline in ("", reference.outline(own))
@@ -184,7 +184,7 @@ class ModuleState:
             return refill(own, self._contents[path])
         return self._choose(own, known, path)
 
-    def _merge_new(self, own: Any, entry: Entry, parts: dict[int, Any]) -> Any:
+    def _merge_new(self, own: Any, entry: SnapshotEntry, parts: dict[int, Any]) -> Any:
         """Return the value for any other place. `parts` gains the objects inside it."""
         path = entry.path
         if entry.how == "pickled" and self._is_as_imported(own, entry, parts):
@@ -207,7 +207,7 @@ class ModuleState:
             if places.has_identity(part):
                 self._homes.setdefault(id(known.setdefault(number, part)), (path, number))
 
-    def _is_as_imported(self, own: Any, entry: Entry, parts: dict[int, Any]) -> bool:
+    def _is_as_imported(self, own: Any, entry: SnapshotEntry, parts: dict[int, Any]) -> bool:
         """Tell whether the caller has left the value alone. Then no copy, however faithful, is as good."""
         if own is MISSING or type(own) in SCALARS:
             return False
@@ -277,7 +277,7 @@ class ModuleState:
         self._differs(Remark((places.spelling(path), *map(str, path)), text))
 
 
-def _is_plainly_right(own: Any, entry: Entry) -> bool:
+def _is_plainly_right(own: Any, entry: SnapshotEntry) -> bool:
     """Tell an equal constant, or the same module."""
     if entry.how == "plain":
         return type(own) is type(entry.content) and type(own) in SCALARS and own == entry.content

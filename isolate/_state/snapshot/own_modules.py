@@ -20,7 +20,7 @@ from isolate._workers.wire.messages import Path
 from isolate._workers.wire.pieces import LARGE
 
 from . import places
-from .entries import Entry
+from .entries import SnapshotEntry
 from .entry_writer import EntryWriter
 from .reach import Reach
 
@@ -31,7 +31,7 @@ class OwnModules:
     """`called` holds the user's functions that a trial may call."""
 
     def __init__(self, writer: EntryWriter, reach: Reach, called: Sequence[FunctionType]) -> None:
-        self.entries: dict[str, list[Entry]] = {}  # by module
+        self.entries: dict[str, list[SnapshotEntry]] = {}  # by module
         self.unsendable: set[Path] = set()
         self.open_files: list[Any] = []  # to which trials may add lines
         self._writer = writer
@@ -51,7 +51,7 @@ class OwnModules:
         """Add what only an import reads: `from config import PATH` leaves no other trace of `config`."""
         for module in [name for name in origins.users_modules() if name not in self.entries]:
             self.entries[module] = [
-                Entry((module, name), "plain", value)
+                SnapshotEntry((module, name), "plain", value)
                 for name, value in list(vars(sys.modules[module]).items())
                 if name[:2] != "__" and is_plain(value) and sys.getsizeof(value) < LARGE
             ]
@@ -60,11 +60,12 @@ class OwnModules:
         entries = self.entries[name] = []
         for path, value in places.of_module(name).items():
             if type(value) in _NUMBERS or (type(value) is str and len(value) < 100):
-                entries.append(Entry(path, "plain", value))  # the usual case, spared the writer's checks
+                # The usual case, spared the writer's checks.
+                entries.append(SnapshotEntry(path, "plain", value))
             else:
                 self._add_place(path, value, entries)
 
-    def _add_place(self, path: Path, value: Any, entries: list[Entry], depth: int = 3) -> None:
+    def _add_place(self, path: Path, value: Any, entries: list[SnapshotEntry], depth: int = 3) -> None:
         entry = self._writer.entry_as_home(path, value)
         if entry.how != "unsendable":
             entries.append(entry)
@@ -72,11 +73,11 @@ class OwnModules:
         self.unsendable.add(path)
         unsendable = entry.content._replace(is_missed=self._is_missed(path[-1]))
         if depth and (fields := places.fields(value)):
-            entries.append(Entry(path, "fields", unsendable._replace(outline="")))
+            entries.append(SnapshotEntry(path, "fields", unsendable._replace(outline="")))
             for name, field in list(fields.items()):
                 self._add_place((*path, name), field, entries, depth - 1)
         elif unsendable.is_missed:
-            entries.append(Entry(path, "unsendable", unsendable))
+            entries.append(SnapshotEntry(path, "unsendable", unsendable))
             if type(value) is io.TextIOWrapper and value.mode.startswith("w") and not value.closed:
                 self.open_files.append(value)
 

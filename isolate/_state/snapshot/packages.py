@@ -22,11 +22,11 @@ from isolate._system import origins
 from isolate._workers.wire.messages import Path
 
 from . import package_variables, reference
-from .entries import Assignment, Entry
+from .entries import Assignment, SnapshotEntry
 from .entry_writer import EntryWriter
 from .places import ModuleVariable
 from .reach import Reach
-from .set_up import Call, SetUp
+from .set_up import PackageCall, SetUp
 
 
 class Packages:
@@ -41,7 +41,7 @@ class Packages:
         set_up: SetUp,
         unsendable: Collection[Path],
     ) -> None:
-        self.entries: dict[str, list[Entry]] = {}  # by module; the path of each is an `Assignment`
+        self.entries: dict[str, list[SnapshotEntry]] = {}  # by module; the path of each is an `Assignment`
         self._writer = writer
         self._reach = reach
         self._called = called
@@ -49,7 +49,7 @@ class Packages:
         self._set_up = set_up
         self._unsendable = unsendable
         self._names_in_trial = {name for fn in called for name in code.names(fn.__code__)}
-        self._carried_calls: set[Call] = set()
+        self._carried_calls: set[PackageCall] = set()
         self._remarks: list[Remark] = []
 
     def add_assigned(self) -> None:
@@ -74,7 +74,7 @@ class Packages:
         """Ask last, when it is known which packages trials use."""
         return self._remarks + [_only_here(call) for call in self._set_up.calls if self._left_no_trace(call)]
 
-    def _touched_by_calls(self) -> dict[Call, set[ModuleVariable]]:
+    def _touched_by_calls(self) -> dict[PackageCall, set[ModuleVariable]]:
         with_backend = {origins.top(backend.module) for backend in self._backends}
         touched = {}
         for call in self._set_up.calls:
@@ -143,19 +143,19 @@ class Packages:
             for pattern in (*backend.carries, *backend.per_process)
         )
 
-    def _may_be_missed(self, call: Call) -> bool:
+    def _may_be_missed(self, call: PackageCall) -> bool:
         """Tell whether trials use the package, and do not make the call themselves."""
         if call.steps and call.steps[-1].key in self._names_in_trial:
             return False
         return self._is_used(origins.top(call.module)) and not self._backend_covers(call.name)
 
-    def _left_no_trace(self, call: Call) -> bool:
+    def _left_no_trace(self, call: PackageCall) -> bool:
         if not call.sets_up or not call.steps or call in self._carried_calls:
             return False
         return self._may_be_missed(call)
 
 
-def _only_here(call: Call) -> Remark:
+def _only_here(call: PackageCall) -> Remark:
     """Set-up that has left no trace in Python is known only by its name, so this may be a false alarm."""
     package = origins.top(call.module)
     text = (

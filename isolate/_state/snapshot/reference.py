@@ -33,14 +33,14 @@ _SMALL = 8192  # bytes of pickle, which a generator's state fits in
 _FRESH = 5.0  # seconds for which an import also answers for values that were not asked about
 
 
-class _Import(NamedTuple):
+class _Reference(NamedTuple):
     version: Any  # of the module, and of the files that it may import
     made: float
     signatures: dict[Path, int]
     asked: set[Path]
 
 
-_own_modules: dict[str, _Import] = {}
+_own_modules: dict[str, _Reference] = {}
 
 
 def signature(value: Any, backends: Sequence[Backend]) -> int | None:
@@ -66,7 +66,7 @@ def answer(path: Path) -> int | None:
     is_fresh = known and (path in known.asked or time.monotonic() < known.made + _FRESH)
     if known is None or known.version != version or not is_fresh:
         signatures = _in_new_interpreter("signatures", name) or {}
-        known = _own_modules[name] = _Import(
+        known = _own_modules[name] = _Reference(
             version, time.monotonic(), signatures, known.asked if known else set()
         )
     known.asked.add(path)

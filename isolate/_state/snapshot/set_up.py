@@ -49,7 +49,7 @@ _NOT_CARRIED = ("sys.", "os.environ.", "isolate.")
 _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 
-class Call(NamedTuple):
+class PackageCall(NamedTuple):
     """A call into an installed package, made for its effect."""
 
     module: str
@@ -76,7 +76,7 @@ class SetUp:
     def __init__(self, called: Sequence[FunctionType], reached: Iterable[str]) -> None:
         self.assignments: dict[ModuleVariable, Assignment] = {}
         self.variables: dict[str, str] = {}  # of the environment, each with its place
-        self.calls: list[Call] = []
+        self.calls: list[PackageCall] = []
         self._modules_seen: list[str] = []
         self._callees_seen: list[Any] = []
         self._read_program()
@@ -145,7 +145,9 @@ class SetUp:
                 str(callee.steps[-1].key)
             ):
                 spelling = ast.unparse(call.func)
-                self.calls.append(Call(callee.module, callee.steps, text.place(call), spelling, sets_up=True))
+                self.calls.append(
+                    PackageCall(callee.module, callee.steps, text.place(call), spelling, sets_up=True)
+                )
 
     def _note(self, node: Any, statement: ast.stmt, place: str, scope: _Scope) -> None:
         if isinstance(node, ast.Call):
@@ -175,11 +177,11 @@ class SetUp:
             case [holder, _, _] if spelling == "setattr":
                 module = program.value_of(holder, scope.values)
                 if type(module) is ModuleType and origins.is_installed(module.__name__):
-                    self.calls.append(Call(module.__name__, (), place, spelling, sets_up=True))
+                    self.calls.append(PackageCall(module.__name__, (), place, spelling, sets_up=True))
         if callee := _in_package(call.func, scope):
             sets_up = _sets_up(str(callee.steps[-1].key), call, statement, scope.values)
             if sets_up or isinstance(statement, _DEFINITIONS) or _is_for_effect(call, statement):
-                self.calls.append(Call(callee.module, callee.steps, place, spelling, sets_up))
+                self.calls.append(PackageCall(callee.module, callee.steps, place, spelling, sets_up))
 
     def _note_assignment(self, target: Any, place: str, scope: _Scope, in_place: bool = False) -> None:
         variable = _locate(target, scope)

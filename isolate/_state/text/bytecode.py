@@ -32,16 +32,16 @@ def meaning(code: CodeType) -> tuple[Any, ...]:
     steps = _instructions(code)
     offsets = [step.offset for step in steps]
 
-    def place(offset: int) -> int:
+    def position(offset: int) -> int:
         return bisect.bisect_left(offsets, offset)
 
     words: list[Any] = []
     for step, following in zip(steps, [*steps[1:], None], strict=True):
         if following and following.argval in ("__firstlineno__", "__doc__") and "STORE" in following.opname:
             continue  # in the body of a class
-        words += [step.opname, place(step.argval) if step.opcode in _JUMPS else step.argval]
+        words += [step.opname, position(step.argval) if step.opcode in _JUMPS else step.argval]
     entries = getattr(dis.Bytecode(code), "exception_entries", ())
-    handlers = [(place(entry.start), place(entry.end), place(entry.target)) for entry in entries]
+    handlers = [(position(entry.start), position(entry.end), position(entry.target)) for entry in entries]
     arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags & ~_HAS_DOCSTRING
     return words, handlers, arguments, code.co_varnames
 

@@ -30,7 +30,7 @@ from isolate._system import origins
 from isolate._workers.wire.changes import Change, Target
 
 from . import stores
-from .readers import LENGTH, Read, Readers
+from .readers import LENGTH, LaterRead, Readers
 from .stores import Write, spelling, words
 
 
@@ -39,7 +39,7 @@ class Variable(NamedTuple):
 
     target: Target
     name: str  # as the trial knows it
-    reads: Sequence[Read]
+    reads: Sequence[LaterRead]
     is_in_notebook: bool = False  # among its globals, so any later cell may read it
 
 
@@ -311,10 +311,10 @@ class _Lost:
         """The trial uses it, or all of what holds it. Anything else can only be meant for others."""
         return self._is_used() or (len(self._words) > 1 and self._words[-2] in self._used_entirely)
 
-    def _any_is_exact(self, reads: Sequence[Read]) -> bool:
+    def _any_is_exact(self, reads: Sequence[LaterRead]) -> bool:
         return any(read.steps[: len(self._path)] == self._path for read in reads)
 
-    def _any_encloses(self, reads: Sequence[Read]) -> bool:
+    def _any_encloses(self, reads: Sequence[LaterRead]) -> bool:
         """Counting a container's items also shows that one was added."""
         counting = (*self._path[:-1], *LENGTH) if self._how.startswith("added") else None
         return any(read.steps in (self._path[: len(read.steps)], counting) for read in reads)

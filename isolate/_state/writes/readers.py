@@ -21,7 +21,7 @@ _RETRAINING = ("fit", "fit_transform", "set_params", "load_state_dict", "set_wei
 LENGTH = ("__len__",)  # the steps of a read that only counts
 
 
-class Read(NamedTuple):
+class LaterRead(NamedTuple):
     steps: tuple[Any, ...]  # on from the value in question; none if it is used as a whole
     name: str  # by which the reader knows that value
     follows_rerun: bool  # the caller has called the trial's function itself by then
@@ -33,8 +33,8 @@ class Readers:
 
     def __init__(self, entry: FunctionType | None, trial: Collection[CodeType], owner: Any) -> None:
         self._entry, self._trial, self._owner = entry, trial, owner
-        self._by_name: dict[str, list[tuple[Any, Read]]] = {}
-        self._by_id: dict[int, list[Read]] = {}
+        self._by_name: dict[str, list[tuple[Any, LaterRead]]] = {}
+        self._by_id: dict[int, list[LaterRead]] = {}
         self._held: list[Any] = []  # an id means nothing once its object is gone
         self._visited: set[FunctionType] = set()
         self._follows_rerun = self._follows_training = False
@@ -74,7 +74,7 @@ class Readers:
                 for node in use.later:
                     self._add(node, variables, is_counted=node in use.counted)
 
-    def of(self, name: str, value: Any) -> list[Read]:
+    def of(self, name: str, value: Any) -> list[LaterRead]:
         """Return the reads of a variable, under this name or another."""
         found = [read for other, read in self._by_name.get(name, ()) if other is value]
         base = value.base if type(value).__name__ == "ndarray" and value.base is not None else value
@@ -92,7 +92,7 @@ class Readers:
         values = [program.value_of(part, variables) for part in parts[: len(path)]]
         # A method or a property may read all of its object.
         end = next((at for at in range(1, len(path)) if hasattr(type(values[at]), "__get__")), len(path))
-        whole = Read((), spelling(parts[end - 1]), self._follows_rerun, self._follows_training)
+        whole = LaterRead((), spelling(parts[end - 1]), self._follows_rerun, self._follows_training)
         last = LENGTH if is_counted else ()
         for at in range(end):
             read = whole._replace(steps=(*path[at + 1 : end], *last), name=spelling(parts[at]))
@@ -105,7 +105,7 @@ class Readers:
             for item in items.values() if type(items) is dict else items:
                 self._note("", item, whole, is_variable=False)
 
-    def _note(self, name: str, value: Any, read: Read, is_variable: bool) -> None:
+    def _note(self, name: str, value: Any, read: LaterRead, is_variable: bool) -> None:
         if value is not MISSING or is_variable:
             self._by_name.setdefault(name, []).append((value, read))
         if value is not MISSING and type(value) not in SCALARS:

@@ -31,7 +31,7 @@ from isolate._state.pickles import arrays, functions, pickling
 from isolate._state.values import MISSING, SCALARS, attributes, is_namespace
 from isolate._system import origins
 from isolate._text import MIB
-from isolate._workers.wire.changes import Change, How, Target
+from isolate._workers.wire.changes import Change, ChangeKind, Target
 
 _DEEPEST = 8
 _DEEPEST_IN_LIBRARY = 3
@@ -39,7 +39,7 @@ _MOST_ITEMS = 1000  # of a sequence, that are looked into
 _MOST_CHANGES = 50  # of one target
 _CONTAINERS = (dict, list, tuple, set, deque)
 _Path = tuple[Any, ...]
-_Found = tuple[_Path, How]
+_Found = tuple[_Path, ChangeKind]
 _Within = Literal["data", "model", "library"]
 
 
@@ -147,7 +147,7 @@ class _Before:
 class _State(_Before):
     """A value that changes as a whole, whenever `read` gives something else."""
 
-    def __init__(self, read: Callable[[], Any], how: How) -> None:
+    def __init__(self, read: Callable[[], Any], how: ChangeKind) -> None:
         self._read, self._state, self._how = read, read(), how
 
     def changes(self, path: _Path) -> Iterator[_Found]:
@@ -206,7 +206,7 @@ class _Parts(_Before):
             elif self._within == "model" and hasattr(type(self._value), "fit") and type(part) not in SCALARS:
                 yield path, "trained"
 
-    def _how_assigned(self, old: Any, new: Any) -> How:
+    def _how_assigned(self, old: Any, new: Any) -> ChangeKind:
         if old is MISSING:
             return "added" if self.parts else "added to an empty one"
         return "made" if old is None and not pickling.is_plain(new) else "set"

@@ -13,7 +13,7 @@ from isolate._backend import Backend
 from isolate._state.pickles import functions
 from isolate._state.remarks import Remark
 from isolate._state.snapshot import places, surroundings
-from isolate._state.snapshot.entries import Assignment, Entries, Entry, ScriptGlobal
+from isolate._state.snapshot.entries import Assignment, Entries, ScriptGlobal, SnapshotEntry
 from isolate._state.snapshot.module_state import ModuleState, refill
 from isolate._state.values import MISSING
 from isolate._workers.wire.messages import Path, State
@@ -119,7 +119,7 @@ class Carried:
             with self._saying(f"The caller's settings of {backend.name}", backend.name):
                 backend.restore(self._entries.load(entry, self.find))
 
-    def _assign(self, entries: Entries, entry: Entry) -> None:
+    def _assign(self, entries: Entries, entry: SnapshotEntry) -> None:
         assignment = cast(Assignment, entry.path)
         module, last = assignment.module, assignment.steps[-1]
         name = ".".join(str(step.key) for step in assignment.steps)

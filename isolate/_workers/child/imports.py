@@ -153,8 +153,8 @@ def import_if_installed(name: str) -> bool:
     module, _, member = name.partition(":")
     try:
         spec = importlib.util.find_spec(origins.top(module))
-        places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
-        if origins.is_ours(module) or (places and all(map(origins.is_installed_path, places))):
+        folders = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
+        if origins.is_ours(module) or (folders and all(map(origins.is_installed_path, folders))):
             __import__(module, fromlist=[member] if member else [])
     except BaseException:  # the worker will meet the same error, and report it with its trial
         return False

@@ -45,7 +45,7 @@ def guard_environment(allowed: Callable[[Any, Any], bool], pinned: Collection[st
 def watch_variables(notice: Callable[[str, types.FrameType], None]) -> None:
     """Call `notice(name, frame that asks)` whenever a variable is looked up."""
 
-    class Watched(type(os.environ)):  # type: ignore[misc]
+    class Noticing(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: Any) -> Any:
             frame = sys._getframe(1)
             while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
@@ -54,7 +54,7 @@ def watch_variables(notice: Callable[[str, types.FrameType], None]) -> None:
                 notice(name, frame)
             return super().__getitem__(name)
 
-    os.environ.__class__ = Watched
+    os.environ.__class__ = Noticing
 
 
 def watch_managers_locks(

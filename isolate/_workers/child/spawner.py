@@ -75,9 +75,9 @@ class Spawner:
                 family.adopt(worker.pid)  # in time: it starts nothing before the caller has our reply
                 undo.pop_all()
         except OSError as error:
-            return orders.ForkReply(order.request, 0, error)
+            return orders.ForkReply(order.ticket, 0, error)
         self._workers[worker] = family
-        return orders.ForkReply(order.request, worker.pid)
+        return orders.ForkReply(order.ticket, worker.pid)
 
     def _reap(self, worker: Any) -> None:
         with contextlib.closing(self._workers.pop(worker)) as family:

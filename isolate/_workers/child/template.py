@@ -57,12 +57,12 @@ class Template:
         try:
             pid = os.fork()
         except OSError as error:
-            self._channel.send(orders.ForkReply(order.request, 0, error))
+            self._channel.send(orders.ForkReply(order.ticket, 0, error))
             return
         if pid == 0:
             self._become_worker(order)
         self._reaper.workers.add(pid)
-        self._channel.send(orders.ForkReply(order.request, pid))
+        self._channel.send(orders.ForkReply(order.ticket, pid))
         for descriptor in order.descriptors:
             descriptor.close()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-How = Literal[
+ChangeKind = Literal[
     "set",
     "made",  # an object, in place of None
     "added",
@@ -33,4 +33,4 @@ class Target(NamedTuple):
 class Change(NamedTuple):
     target: int  # its position among the trial's
     path: tuple[Any, ...]  # attributes and keys, from the target to what has changed
-    how: How
+    how: ChangeKind

@@ -42,7 +42,7 @@ class Preload(NamedTuple):
 
 
 class Fork(NamedTuple):
-    request: int
+    ticket: int
     descriptors: list[Descriptor]  # channel, stdout, stderr, stacks
     clean: bool
 
@@ -50,7 +50,7 @@ class Fork(NamedTuple):
 class Spawn(NamedTuple):
     """Answered like `Fork`."""
 
-    request: int
+    ticket: int
     connections: list[Descriptor]
 
 
@@ -63,7 +63,7 @@ class Streams(NamedTuple):
 
 
 class ForkReply(NamedTuple):
-    request: int
+    ticket: int
     pid: int
     error: OSError | None = None
 

@@ -33,7 +33,7 @@ def _held_once(buffer: memoryview) -> Inline:
 class Pieces(NamedTuple):
     """Byte strings. Each is in the message, or is a file's number, an offset and a size."""
 
-    places: tuple[Inline | tuple[int, int, int], ...]
+    parts: tuple[Inline | tuple[int, int, int], ...]
     files: tuple[Descriptor, ...]
 
     @classmethod
@@ -49,15 +49,15 @@ class Pieces(NamedTuple):
             for number, group in enumerate(groups)
             for i, offset in zip(group, blob.offsets([buffers[i].nbytes for i in group]), strict=False)
         }
-        places = tuple(stored.get(i) or _held_once(buffer) for i, buffer in enumerate(buffers))
-        return cls(places, tuple(blob.store([buffers[i] for i in group]) for group in groups))
+        parts = tuple(stored.get(i) or _held_once(buffer) for i, buffer in enumerate(buffers))
+        return cls(parts, tuple(blob.store([buffers[i] for i in group]) for group in groups))
 
     def open(self) -> Sequence[memoryview | bytearray]:
         """Return private, writable copies. Those in files take no memory until they are written to."""
         maps = [blob.mapped(file) for file in self.files]
         return [
-            bytearray(place.data) if isinstance(place, Inline) else maps[place[0]][place[1] :][: place[2]]
-            for place in self.places
+            bytearray(part.data) if isinstance(part, Inline) else maps[part[0]][part[1] :][: part[2]]
+            for part in self.parts
         ]
 
 
