@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -17,17 +17,24 @@ from isolate._errors import PACKAGE_FOLDER
 from isolate._state.pickles.parcel import remember_source
 from isolate._system import origins
 from isolate._workers.wire.messages import Sources
+from isolate._workers.wire.pieces import Pieces
 
 from . import patches
 from .environment import inside_installed_import
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
+_NO_SOURCES = Sources((), Pieces((), ()), {}, ())
 
 
 class ImportHook:
     """The first finder on `sys.meta_path`."""
 
-    def __init__(self, sources: Sources, speculative: set[str], on_stale: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        sources: Sources = _NO_SOURCES,
+        speculative: Collection[str] = (),
+        on_stale: Callable[[str], None] = lambda package: None,
+    ) -> None:
         self._sources = sources
         self._speculative = speculative
         self._on_stale = on_stale
@@ -146,8 +153,8 @@ def import_if_installed(name: str) -> bool:
     module, _, member = name.partition(":")
     try:
         spec = importlib.util.find_spec(origins.top(module))
-        places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
-        if origins.is_ours(module) or (places and all(map(origins.is_installed_path, places))):
+        folders = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin or ""])]
+        if origins.is_ours(module) or (folders and all(map(origins.is_installed_path, folders))):
             __import__(module, fromlist=[member] if member else [])
     except BaseException:  # the worker will meet the same error, and report it with its trial
         return False

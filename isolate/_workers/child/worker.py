@@ -28,12 +28,13 @@ from isolate._workers.wire import messages
 from isolate._workers.wire.changes import Change
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import End
+from isolate._workers.wire.orders import package_of
 from isolate._workers.wire.sightings import Watched
 
 from . import environment, keyboard, patches, script
 from .carried import Carried
 from .early_context import EarlyContext
-from .frameworks import Seeds, derived_seed
+from .frameworks import Seeds, seeds_of_trial
 from .imports import ImportHook
 from .pruning import Referee
 from .repeated_import import sparing_files
@@ -170,7 +171,7 @@ class Worker(TrialProcess):
         setup, job = self.setup, self.setup.job
         environment.assign({**setup.variables, **setup.pinned})
         script.enter(job.script)
-        certain = {origins.top(name.partition(":")[0]) for name in setup.imports.modules}
+        certain = {package_of(name) for name in setup.imports.modules}
         guessed = {name for root, brought in preloaded.items() if root not in certain for name in brought}
         speculative = set(filter(origins.is_third_party, guessed - certain))
         imports = ImportHook(job.sources, speculative, self._restart)
@@ -243,10 +244,8 @@ class Worker(TrialProcess):
         self._seeds_itself = not states.items() <= self._frameworks.random_states().items()
 
     def _seeds(self, run: messages.Run) -> Seeds:
-        if (seed := run.seed) is not None:
-            return lambda name: seed
         sweep = (run.state or self.setup.job.state).random
-        return lambda name: derived_seed(sweep, name, run.number, self._settings.rank, run.failures)
+        return seeds_of_trial(run.seed, sweep, run.number, self._settings.rank, run.failures)
 
     def _load(self, run: messages.Run, first: bool) -> tuple[Any, ...]:
         """Return the call's arguments, keywords and function."""

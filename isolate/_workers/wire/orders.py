@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from isolate._system.origins import top
+
 from .blob import Descriptor
 
 # A worker's way to say that it left no child, which spares a scan of the process table.
@@ -23,6 +25,11 @@ def command(flags: Iterable[str], role: str, numbers: Iterable[int], path: Itera
     return [sys.executable, *flags, "-c", code, *path]
 
 
+def package_of(module: str) -> str:
+    """A module to preload is written "package.module", or "package:member"."""
+    return top(module.partition(":")[0])
+
+
 def is_within(module: str, package: str) -> bool:
     return module == package or module.startswith((f"{package}.", f"{package}:"))
 
@@ -35,7 +42,7 @@ class Preload(NamedTuple):
 
 
 class Fork(NamedTuple):
-    request: int
+    ticket: int
     descriptors: list[Descriptor]  # channel, stdout, stderr, stacks
     clean: bool
 
@@ -43,7 +50,7 @@ class Fork(NamedTuple):
 class Spawn(NamedTuple):
     """Answered like `Fork`."""
 
-    request: int
+    ticket: int
     connections: list[Descriptor]
 
 
@@ -56,7 +63,7 @@ class Streams(NamedTuple):
 
 
 class ForkReply(NamedTuple):
-    request: int
+    ticket: int
     pid: int
     error: OSError | None = None
 
