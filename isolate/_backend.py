@@ -229,6 +229,7 @@ _OWN_PLUGINS = {
     "isolate.libraries": {"built-in": "isolate_backends:LIBRARIES"},
     "isolate.clusters": {"ray": "isolate._integrations.ray.cluster:RayCluster"},
     "isolate.pruners": {"optuna": "isolate._integrations.optuna.pruning:Pruner"},
+    "isolate.replays": {"objective": "isolate._integrations.optuna:replayed_trial"},
 }
 
 

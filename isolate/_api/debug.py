@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import psutil
 
 from isolate import _context
-from isolate._backend import Settings, imported, known_backends, known_libraries
-from isolate._errors import IsolateError, TrialError, require, warn
+from isolate._backend import Settings, imported, installed_plugins, known_backends, known_libraries
+from isolate._errors import IsolateError, TrialError, warn
 from isolate._external import External
 from isolate._gpu.visibility import devices
 from isolate._results.replay import Replay, facts_of
@@ -148,11 +148,9 @@ def _copied(params: Any) -> Any:
 
 
 def _call(replay: Replay, params: Any, number: int, study: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if replay.call == "objective":
-        require("optuna", "debug()")
-        from isolate._integrations.optuna.replayed import ReplayedTrial
-
-        return (ReplayedTrial(params, number, study),), {}
+    for plugin in installed_plugins("isolate.replays"):  # a feature's own way to call a function
+        if plugin.name == replay.call:
+            return (plugin.load()(params, number, study),), {}
     if replay.call == "keywords":  # a Pool numbers the positional arguments among them
         args = tuple(value for name, value in params.items() if name.startswith("#"))
         return args, {name: value for name, value in params.items() if not name.startswith("#")}

@@ -45,9 +45,8 @@ LAYERS = [
 FEATURES = ("_integrations", "_commands", "_cli")
 # Above every layer.
 FRONT = ("__init__.py", "__main__.py", "callbacks.py", "_store/migrations/old_modules/")
-# What `debug` gives an Optuna objective, and the types in an interface.
+# The types in an interface.
 UPWARD = {
-    "_api/debug.py": ("isolate._integrations.optuna.replayed.",),
     "_external.py": tuple(
         f"isolate.{name}." for name in ("_api.options", "_engine.events", "_state", "_workers.wire")
     ),

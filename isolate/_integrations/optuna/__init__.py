@@ -7,7 +7,7 @@ this file, so it loads the rest only when called.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from isolate._api.options import StudyOptions, takes
@@ -51,3 +51,11 @@ def optimize(
     )
     with PlainInterrupt(KEPT):
         Driver(study, plan).run()
+
+
+def replayed_trial(params: Mapping[str, Any], number: int, study: Study | None) -> Any:
+    """Return what `debug` gives an objective. It finds this by entry point."""
+    require("optuna", "debug()")
+    from .replayed import ReplayedTrial
+
+    return ReplayedTrial(params, number, study)
