@@ -148,7 +148,7 @@ class Run:
             measure=bool(host and host.setup.measure),
             rendezvous=rendezvous,
             stacks=Descriptor(os.dup(host.stacks_fd)) if host else None,
-            watched=observer.active.watched if observer.active else None,
+            observed=observer.active.observed if observer.active else None,
         )
 
     def _known_script(self) -> PythonScript | None:

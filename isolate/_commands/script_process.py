@@ -81,8 +81,8 @@ class ScriptProcess(TrialProcess):
             on_variable_change=lambda name: self._imports.environment_changed(),
         )
         self._imports.around = contextlib.nullcontext  # what an import draws, it draws from a shell too
-        if order.watched:
-            self._observe(order.watched, self._imports, backends)
+        if order.observed:
+            self._observe(order.observed, self._imports, backends)
 
     def run(self) -> int:
         """Run the script, and return its exit status."""

@@ -9,7 +9,7 @@ from isolate._context import Context
 from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.orders import package_of
 from isolate._workers.wire.pieces import Parcel
-from isolate._workers.wire.sightings import Watched
+from isolate._workers.wire.sightings import ObservedTrial
 
 
 class Head(NamedTuple):
@@ -57,7 +57,7 @@ class RunScript(NamedTuple):
     measure: bool
     rendezvous: Descriptor | None
     stacks: Descriptor | None
-    watched: Watched | None  # if its trial is observed
+    observed: ObservedTrial | None
 
 
 class ScriptEnded(NamedTuple):

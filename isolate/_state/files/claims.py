@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 from isolate._errors import StateError
 from isolate._system import files
 from isolate._workers.wire import messages
-from isolate._workers.wire.sightings import ALIVE, WAITING, Stamp, Watched, stamp_of
+from isolate._workers.wire.sightings import ALIVE, WAITING, ObservedTrial, Stamp, stamp_of
 
 _EARLY = 60.0  # seconds into a trial that has reported nothing, up to which it may start again
 _MOST_RESTARTS = 4
@@ -55,9 +55,9 @@ class Claim(NamedTuple):
 class Claims:
     """Of one trial, in one of its processes. `send` returns False in a child, which has no channel."""
 
-    def __init__(self, watched: Watched, send: Callable[[object], bool]) -> None:
-        self._watched, self._send = watched, send
-        self._folder = os.path.dirname(watched.scratch)
+    def __init__(self, observed: ObservedTrial, send: Callable[[object], bool]) -> None:
+        self._observed, self._send = observed, send
+        self._folder = os.path.dirname(observed.scratch)
         self._held: set[str] = set()
         self._placed: dict[str, int] = {}  # the samples of files that were renamed into place
         self._locks: dict[int, os.stat_result] = {}  # by descriptor
@@ -88,7 +88,7 @@ class Claims:
 
     def overwriting(self, path: str, as_read: Stamp | None) -> None:
         """Return once the file is this trial's. `as_read` is how it was when the trial last read it."""
-        name = _shown(path, self._watched.start)
+        name = _shown(path, self._observed.start)
         self._placed.pop(path, None)
         if self._is_allowed(path, name) or self._holds_a_lock():
             return
@@ -99,7 +99,7 @@ class Claims:
         self._held.add(path)
         if other and as_read and as_read != stamp_of(path):
             raise StateError(
-                f"Trial {self._watched.number} read {name}, and would now write it back without what trial "
+                f"Trial {self._observed.number} read {name}, and would now write it back without what trial "
                 f"{other.number} has written there since. Fix: return the values and write the file in the "
                 "caller, append to it, or hold a file lock from reading to writing.",
                 name,
@@ -119,36 +119,36 @@ class Claims:
             return
         with self._bucket(path) as claims:
             last = claims.get(_PLACED + path)
-        name = _shown(path, self._watched.start)
-        if not (last and last.holder == self._watched.holder) and not self._is_allowed(path, name):
+        name = _shown(path, self._observed.start)
+        if not (last and last.holder == self._observed.holder) and not self._is_allowed(path, name):
             raise StateError(
-                f"Trial {self._watched.number} saved {name}, and would now read back what another trial has put "
+                f"Trial {self._observed.number} saved {name}, and would now read back what another trial has put "
                 f"in its place. {_FIX}",
                 name,
             )
 
     def _is_allowed(self, path: str, name: str) -> bool:
         spellings = (name, path, os.path.basename(path))
-        if any(fnmatch.fnmatch(each, allowed) for allowed in self._watched.may_differ for each in spellings):
+        if any(fnmatch.fnmatch(each, allowed) for allowed in self._observed.may_differ for each in spellings):
             return True
         is_device = os.path.exists(path) and not os.path.isfile(path)
         return is_device or bool(_LOCK_FILE.search(os.path.basename(path)))
 
     def _mark_alive(self) -> None:
-        if _text(marker := self._watched.scratch + ALIVE) != self._watched.holder:
+        if _text(marker := self._observed.scratch + ALIVE) != self._observed.holder:
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            Path(marker).write_text(self._watched.holder)
+            Path(marker).write_text(self._observed.holder)
 
     def _new_claim(self, is_fixed: bool = False) -> Claim:
-        watched = self._watched
-        return Claim(watched.holder, watched.number, watched.scratch, time.time(), is_fixed=is_fixed)
+        observed = self._observed
+        return Claim(observed.holder, observed.number, observed.scratch, time.time(), is_fixed=is_fixed)
 
     def _try_to_claim(self, path: str, name: str, may_restart: bool) -> Claim | None:
         """Claim the file if it is free. Returns another trial's claim, if that holds or did while this one ran."""
         delay = None
         with self._bucket(path) as claims:
             other = claims.get(path)
-            if other and other.holder == self._watched.holder:
+            if other and other.holder == self._observed.holder:
                 return None
             is_held = bool(other and other.holds())
             if other and not is_held and self._is_from_before(other):
@@ -163,16 +163,16 @@ class Claims:
 
     def _is_from_before(self, claim: Claim) -> bool:
         """Tell a claim that was made before this trial began, or by an earlier start of it."""
-        return claim.made < self._watched.began / 1e9 or claim.number == self._watched.number
+        return claim.made < self._observed.began / 1e9 or claim.number == self._observed.number
 
     def _plan_restart(self, other: Claim, path: str, name: str) -> tuple[Claim, float | None]:
         """Return the claim as it now stands, and after how long to start again; None if not at all."""
-        is_early = not self.has_reported and time.time() - self._watched.began / 1e9 < _EARLY
+        is_early = not self.has_reported and time.time() - self._observed.began / 1e9 < _EARLY
         if other.is_fixed or not is_early or not re.search(r"\d", name):
             return other, None
         if not self._send(None):  # a child cannot ask to start again
             return other, None
-        log = os.path.join(self._folder, f"tried-{self._watched.number}")
+        log = os.path.join(self._folder, f"tried-{self._observed.number}")
         tried = _text(log).splitlines()  # the paths for which this trial has started again
         if ascii(path) in tried:
             return other._replace(is_fixed=True), None
@@ -193,11 +193,11 @@ class Claims:
     def _wait_for(self, other: Claim, path: str, name: str) -> None:
         """Return once the file is claimed. Meanwhile the trial's WAITING file tells others what it waits for."""
         notice = (
-            f"Trials {other.number} and {self._watched.number} both write {name}, so they take turns, and the "
+            f"Trials {other.number} and {self._observed.number} both write {name}, so they take turns, and the "
             f"sweep is slower. {_FIX}"
         )
         self._send(messages.Paused(True, notice))
-        waiting = Path(self._watched.scratch + WAITING)
+        waiting = Path(self._observed.scratch + WAITING)
         waiting.write_text(json.dumps(path))
         try:
             while (claim := self._try_to_claim(path, name, may_restart=False)) and claim.holds():
@@ -211,7 +211,7 @@ class Claims:
         """Follow who waits for whom. If that leads back here, only the trial with the highest number fails."""
         numbers: list[int] = []
         while claim and claim.number not in numbers and claim.holds():
-            if claim.holder == self._watched.holder and claim.number > max(numbers, default=0):
+            if claim.holder == self._observed.holder and claim.number > max(numbers, default=0):
                 raise StateError(
                     f"Trials {numbers[0]} and {claim.number} would wait for each other: each has written a file "
                     f"that another wants to overwrite, such as {name}. {_FIX}",
@@ -236,7 +236,7 @@ class Claims:
                 claims.pop(path, None)
 
     def end(self) -> None:
-        Path(self._watched.scratch + ALIVE).unlink(missing_ok=True)
+        Path(self._observed.scratch + ALIVE).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _bucket(self, path: str) -> Iterator[dict[str, Claim]]:

@@ -26,7 +26,7 @@ from isolate._backend import Backend
 from isolate._errors import PACKAGE_FOLDER
 from isolate._system import origins
 from isolate._workers.child import patches
-from isolate._workers.wire.sightings import SEEN, How, Saw, Sighting, Stamp, Watched, stamp_of
+from isolate._workers.wire.sightings import SEEN, How, ObservedTrial, Saw, Sighting, Stamp, stamp_of
 
 from .claims import Claims
 
@@ -64,7 +64,7 @@ active: Observer | None = None  # set in a trial's processes only
 
 class Observer:
     def __init__(
-        self, watched: Watched, send: Callable[[object], None] | None, is_loading: bool = False
+        self, observed: ObservedTrial, send: Callable[[object], None] | None, is_loading: bool = False
     ) -> None:
         """Without `send`, this process is a child. One that `is_loading` a function calls `listen` afterwards."""
         global active
@@ -79,8 +79,8 @@ class Observer:
         self._listens = False
         self._passed_on = 0  # bytes of the children's file
         self._system = (*_SYSTEM, os.path.expanduser("~") + os.sep + ".")
-        self.begin(watched)
-        if watched.is_recorded or not is_loading:
+        self.begin(observed)
+        if observed.is_recorded or not is_loading:
             self.listen()
 
     def listen(self) -> None:
@@ -90,30 +90,30 @@ class Observer:
             sys.addaudithook(self._hook())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_spawned_child, (self.watched,)
+        return _in_spawned_child, (self.observed,)
 
     def extend(
         self, when_imported: Callable[[str, Callable[[], None]], None], backends: Sequence[Backend]
     ) -> None:
         """Also see variables, spawned children, and the files that frameworks open in C."""
-        if self.watched.is_recorded:
+        if self.observed.is_recorded:
             patches.watch_variables(self._variable_read)
         patches.watch_managers_locks(when_imported, self._count_lock)
         patches.send_with_processes(when_imported, self)
         for backend in backends:
             when_imported(backend.module, backend.reveal_files)
 
-    def begin(self, watched: Watched) -> None:
+    def begin(self, observed: ObservedTrial) -> None:
         """Start on a trial."""
-        self.watched, self._is_on = watched, True
+        self.observed, self._is_on = observed, True
         self._noted: set[tuple[How, str]] = set()
         self._counts: Counter[tuple[bool, str]] = Counter()  # by whether they were written, and by suffix
         self._folders = 0
-        self._most = MOST_FILES if watched.is_recorded else _MOST_UNRECORDED
+        self._most = MOST_FILES if observed.is_recorded else _MOST_UNRECORDED
         self._as_read: dict[str, Stamp | None] = {}
-        self._claims = Claims(watched, self._tell_caller)
+        self._claims = Claims(observed, self._tell_caller)
         self._passed_over: tuple[str, ...] = (
-            () if watched.is_recorded else (".py", ".pyc")
+            () if observed.is_recorded else (".py", ".pyc")
         )  # reads that do not count
         self._forget_spellings()
         if self._earlier:
@@ -163,7 +163,7 @@ class Observer:
             "subprocess.Popen": self._spawning,
             "os.system": lambda line: self._spawning(None, line, None, None),
         }
-        handlers |= for_the_record if self.watched.is_recorded else {}
+        handlers |= for_the_record if self.observed.is_recorded else {}
         separator, read, written = os.sep, self._read_in_bulk, self._written_in_bulk
 
         def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -237,7 +237,7 @@ class Observer:
         self.command_starts(list(map(os.fsdecode, words)), False, os.fsdecode(folder or os.curdir))
 
     def command_starts(self, words: Sequence[str], is_observed: bool, folder: str = os.curdir) -> None:
-        if not self.watched.is_recorded:
+        if not self.observed.is_recorded:
             return
         from .named_files import named_by  # few trials need it
 
@@ -257,7 +257,7 @@ class Observer:
         if (
             file is None
             or isinstance(file, int)
-            or not (self.watched.is_recorded or how in ("read", "wrote"))
+            or not (self.observed.is_recorded or how in ("read", "wrote"))
         ):
             return
         folder, spelling = os.getcwd(), os.fsdecode(file)
@@ -268,7 +268,7 @@ class Observer:
             return
         if how not in ("wrote", "ran") and _is_bookkeeping():
             return
-        is_from_start = not os.path.isabs(spelling) and folder == self.watched.start
+        is_from_start = not os.path.isabs(spelling) and folder == self.observed.start
         name = os.path.normpath(spelling) if is_from_start else path
         suffix = "" if how == "listed" else os.path.splitext(path)[1]
         kind = how == "wrote", os.sep if how == "listed" else suffix
@@ -288,14 +288,14 @@ class Observer:
     def _way_of_reading(self, how: How, stamp: Stamp | None) -> How:
         if stamp is None:
             return "opened"
-        return "fresh" if self.watched.began <= stamp.modified <= time.time_ns() else how
+        return "fresh" if self.observed.began <= stamp.modified <= time.time_ns() else how
 
     def _note_in_bulk(self, how: How, spelling: str, name: str, suffix: str) -> None:
         bulk = self._written_in_bulk if how == "wrote" else self._read_in_bulk
         folder = spelling.rpartition(os.sep)[0]
         if suffix not in bulk.get(folder, ()):
             bulk[folder] = (*bulk.get(folder, ()), suffix)
-            if how != "wrote" and self.watched.is_recorded and self._folders < MOST_FOLDERS:
+            if how != "wrote" and self.observed.is_recorded and self._folders < MOST_FOLDERS:
                 self._folders += 1
                 self._tell([Sighting("many", os.path.dirname(name) or ".", suffix=suffix)])
             elif how != "wrote" and suffix and suffix not in self._passed_over:
@@ -303,13 +303,13 @@ class Observer:
 
     def _is_left_out(self, how: How, path: str) -> bool:
         inside = path + os.sep
-        if inside.startswith((self.watched.own_folder + os.sep, PACKAGE_FOLDER)) or "__pycache__" in path:
+        if inside.startswith((self.observed.own_folder + os.sep, PACKAGE_FOLDER)) or "__pycache__" in path:
             return True
         if origins.is_installed_path(path):
             return True
-        if path.startswith(os.path.dirname(self.watched.scratch)) or f"{os.sep}.git{os.sep}" in inside:
+        if path.startswith(os.path.dirname(self.observed.scratch)) or f"{os.sep}.git{os.sep}" in inside:
             return True
-        start = self.watched.start + os.sep
+        start = self.observed.start + os.sep
         # A project may itself lie in such a folder.
         folders = [*(() if how == "ran" else self._system), *(() if path.startswith(start) else _caches())]
         return any(path.startswith(folder) and not start.startswith(folder) for folder in folders)
@@ -329,7 +329,7 @@ class Observer:
     def _tell(self, sightings: list[Sighting]) -> None:
         held, self._held = self._held, []
         sightings = held + sightings
-        if not self.watched.is_recorded:
+        if not self.observed.is_recorded:
             return
         if self._send is None or self._is_child():
             return self._leave_for_parent(sightings)
@@ -343,15 +343,15 @@ class Observer:
     def _leave_for_parent(self, sightings: list[Sighting]) -> None:
         if sightings:
             with contextlib.suppress(OSError):
-                os.makedirs(os.path.dirname(self.watched.scratch), 0o700, exist_ok=True)
-                with open(self.watched.scratch + SEEN, "ab", buffering=0) as file:
+                os.makedirs(os.path.dirname(self.observed.scratch), 0o700, exist_ok=True)
+                with open(self.observed.scratch + SEEN, "ab", buffering=0) as file:
                     file.write("".join(json.dumps(each) + "\n" for each in sightings).encode())
 
     def _of_children(self) -> list[Sighting]:
-        stamp = stamp_of(self.watched.scratch + SEEN)
+        stamp = stamp_of(self.observed.scratch + SEEN)
         if stamp is None or stamp.size <= self._passed_on:
             return []
-        with open(self.watched.scratch + SEEN, "rb") as file:
+        with open(self.observed.scratch + SEEN, "rb") as file:
             start = file.seek(self._passed_on)
             whole_lines = file.read().rpartition(b"\n")[0].splitlines()
         self._passed_on = start + sum(len(line) + 1 for line in whole_lines)
@@ -361,12 +361,12 @@ class Observer:
                 how, name, seen, suffix = json.loads(line)
                 found.append(Sighting(how, name, seen and Stamp(*seen), suffix))
         # So that the next epoch's forks do not say it all again.
-        self._noted.update((each.how, os.path.join(self.watched.start, each.name)) for each in found)
+        self._noted.update((each.how, os.path.join(self.observed.start, each.name)) for each in found)
         return found
 
 
-def _in_spawned_child(watched: Watched) -> Observer:
-    return active or Observer(watched, None)
+def _in_spawned_child(observed: ObservedTrial) -> Observer:
+    return active or Observer(observed, None)
 
 
 def _caches() -> list[str]:

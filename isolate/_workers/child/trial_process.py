@@ -14,7 +14,7 @@ from isolate._text import Once
 from isolate._workers.wire import messages
 from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.frames import End
-from isolate._workers.wire.sightings import Watched
+from isolate._workers.wire.sightings import ObservedTrial
 
 from . import environment
 from .frameworks import Frameworks, Seeds
@@ -56,9 +56,13 @@ class TrialProcess:
         self._frameworks.install(imports)
 
     def _observe(
-        self, watched: Watched, imports: ImportHook, backends: Sequence[Backend], is_loading: bool = False
+        self,
+        observed: ObservedTrial,
+        imports: ImportHook,
+        backends: Sequence[Backend],
+        is_loading: bool = False,
     ) -> Observer:
-        self._observer = Observer(watched, self.send, is_loading)
+        self._observer = Observer(observed, self.send, is_loading)
         self._observer.extend(imports.when_imported, backends)
         return self._observer
 

@@ -29,7 +29,7 @@ from isolate._workers.wire.changes import Change
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import End
 from isolate._workers.wire.orders import package_of
-from isolate._workers.wire.sightings import Watched
+from isolate._workers.wire.sightings import ObservedTrial
 
 from . import environment, keyboard, patches, script
 from .carried import Carried
@@ -152,11 +152,11 @@ class Worker(TrialProcess):
             with contextlib.suppress(OSError):  # the log says so
                 _context.write_parameters(run.directory, run.parameters, replace=False)
         if self._observer:
-            self._observer.begin(self._watched(run))
+            self._observer.begin(self._observed(run))
 
-    def _watched(self, run: messages.Run) -> Watched:
+    def _observed(self, run: messages.Run) -> ObservedTrial:
         job, scratch = self.setup.job, self.setup.scratch
-        return Watched(
+        return ObservedTrial(
             start=job.script.folder or os.sep,
             own_folder=run.directory or os.devnull,
             began=time.time_ns(),
@@ -196,7 +196,7 @@ class Worker(TrialProcess):
             self._early.watch(
                 self._frameworks.usage, lambda text: self._warn(f"Trial {run.number} {text}"), restart
             )
-        observer = self._observe(self._watched(run), imports, backends, is_loading=True)
+        observer = self._observe(self._observed(run), imports, backends, is_loading=True)
         imports.around_repeated = functools.partial(self._repeating, imports, run.seed)
 
         self._carried = Carried(

@@ -129,7 +129,7 @@ class Setup(NamedTuple):
     imports: StaticImports
     measure: bool  # the context overhead is still to be measured
     linger: bool  # the worker waits for another message after its trial
-    scratch: str = ""  # see `Watched`
+    scratch: str = ""  # see `ObservedTrial`
 
 
 class Run(NamedTuple):

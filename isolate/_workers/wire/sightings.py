@@ -47,7 +47,7 @@ class Saw(NamedTuple):
     sightings: tuple[Sighting, ...]
 
 
-class Watched(NamedTuple):
+class ObservedTrial(NamedTuple):
     """What every process of a trial needs in order to observe it."""
 
     start: str  # the caller's working folder
