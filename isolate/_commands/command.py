@@ -61,7 +61,7 @@ class Command(External):
         return made
 
     def __call__(self, /, *refused: NoReturn, **params: Any) -> dict[str, Any]:
-        from .running import Run, of_the_trial  # a sweep's caller needs none of it
+        from .running import CommandRun, of_the_trial  # a sweep's caller needs none of it
 
         if refused:
             raise TypeError(
@@ -69,7 +69,7 @@ class Command(External):
                 "`lambda trial: train(lr=trial.suggest_float(...))[metric]`."
             )
         self._check_names(params)
-        return Run(*self.arguments(params, of_the_trial), self.metrics).value()
+        return CommandRun(*self.arguments(params, of_the_trial), self.metrics).value()
 
     @property
     def __name__(self) -> str:

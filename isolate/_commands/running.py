@@ -32,7 +32,7 @@ from .scripts import PythonScript, RunScript, ScriptEnded
 _READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 
-class Run:
+class CommandRun:
     """Works outside a trial too, where nothing is pinned."""
 
     def __init__(

@@ -14,11 +14,11 @@ from isolate._api.options import Options
 
 DEFAULT_HASH_SEED = "1"  # what trials get as PYTHONHASHSEED
 Stored = Sequence[Any]
-Call = Literal["keywords", "argument", "arguments", "objective"]
+CallForm = Literal["keywords", "argument", "arguments", "objective"]
 
 
 class Replay(NamedTuple):
-    call: Call  # how the function got the parameters
+    call: CallForm  # how the function got the parameters
     seed: int | None
     random: Mapping[str, int]  # what seeds follow where there is no `seed=`
     fixed: Sequence[str]  # the names in `fixed=`
@@ -46,7 +46,7 @@ class Replays:
         self, params: Any, args: Sequence[Any], seed: int | None, random: Mapping[str, int] | None
     ) -> Replay:
         """`random` is None unless the call has a state of its own."""
-        call: Call
+        call: CallForm
         if self._objective:
             call = "objective"
         elif len(args) == 1 and args[0] is params:

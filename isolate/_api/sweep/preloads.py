@@ -14,6 +14,7 @@ from isolate._state.text import code
 from isolate._store.inputs.fingerprint import fingerprint
 from isolate._system import origins
 from isolate._workers.wire.messages import StaticImports
+from isolate._workers.wire.orders import package_of
 
 from .backends import SweepBackends
 
@@ -38,7 +39,7 @@ class Preloads:
             modules += code.leading_imports(entry.__code__)
         names: set[str] = set().union(*[code.names(part.__code__) for part in reach.functions])
         names.update(piece for name in modules for piece in name.replace(":", ".").split("."))
-        packages = {origins.top(name.partition(":")[0]) for name in modules}
+        packages = set(map(package_of, modules))
         for backend in self._backends.every:
             if backend.module in packages:
                 modules += backend.preload(names)

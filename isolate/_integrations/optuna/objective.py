@@ -14,7 +14,7 @@ from isolate import _context
 from isolate._text import brief
 from isolate._workers.wire.messages import Pruned
 
-from .proxy import Request, Trial, detached, send
+from .proxy import Action, Trial, detached, send
 
 
 class ObjectiveValue(NamedTuple):
@@ -35,18 +35,18 @@ class Runner:
         here = _context.current()
         if self.collect:
             gc.collect()  # what the previous trial of a reused process left
-        trial = Trial(send(Request("begin")))
+        trial = Trial(send(Action("begin")))
         try:
             value = self.objective(trial, **fixed)
         except optuna.TrialPruned as pruned:
             raise Pruned(ObjectiveValue(pruned=str(pruned))) from None
         except self.catch:
-            send(Request("caught"))  # the caller may be unable to rebuild the exception and see its class
+            send(Action("caught"))  # the caller may be unable to rebuild the exception and see its class
             raise
         if here.rank:
             return ObjectiveValue()
         if here.world_size > 1:
-            send(Request("end"))
+            send(Action("end"))
         return _as_value(value)
 
 

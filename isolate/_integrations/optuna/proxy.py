@@ -26,7 +26,7 @@ STUDY = "study"
 _thread = threading.local()
 
 
-class Request(NamedTuple):
+class Action(NamedTuple):
     verb: Literal["get", "set", "call", "pickle", "begin", "end", "caught"]
     path: Path = ()
     args: tuple[Any, ...] = ()
@@ -41,10 +41,10 @@ class Reply(NamedTuple):
     warned: tuple[tuple[type[Warning], str], ...] = ()
 
 
-def send(request: Request) -> Any:
+def send(action: Action) -> Any:
     _thread.sending = True
     try:
-        reply: Reply = relay.ask(request)
+        reply: Reply = relay.ask(action)
     finally:
         _thread.sending = False
     for category, text in reply.warned:
@@ -53,13 +53,13 @@ def send(request: Request) -> Any:
         case "error":
             raise reply.content
         case "method":
-            return functools.partial(_call, request.path)
+            return functools.partial(_call, action.path)
         case "choice":
-            return request.args[1][reply.content]
+            return action.args[1][reply.content]
         case "study":
             return Study()
         case "object":
-            return Remote(request.path, reply.content)
+            return Remote(action.path, reply.content)
     return reply.content
 
 
@@ -71,7 +71,7 @@ def _users_level() -> int:
 
 
 def _call(path: Path, /, *args: Any, **kwargs: Any) -> Any:
-    return send(Request("call", path, args, kwargs))
+    return send(Action("call", path, args, kwargs))
 
 
 class StandIn:
@@ -82,7 +82,7 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "isolate_path":
             raise AttributeError(name)
-        return send(Request("get", (*self.isolate_path, name)))
+        return send(Action("get", (*self.isolate_path, name)))
 
     def __deepcopy__(self, memo: Any = None) -> Any:
         return self
@@ -94,13 +94,13 @@ class _Shared(StandIn):
     """Something that all trials have in common."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        send(Request("set", (*self.isolate_path, name), (value,)))
+        send(Action("set", (*self.isolate_path, name), (value,)))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if getattr(_thread, "sending", False):
             return _Shared, (), {"isolate_path": self.isolate_path}
         # An objective that saves its study as a checkpoint must save the real one.
-        return pickle.loads, (send(Request("pickle", self.isolate_path)),)
+        return pickle.loads, (send(Action("pickle", self.isolate_path)),)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -132,7 +132,7 @@ def _forwarding(cls: type) -> Any:
 
 
 def _property(name: str) -> property:
-    return property(lambda self: send(Request("get", (*self.isolate_path, name))))
+    return property(lambda self: send(Action("get", (*self.isolate_path, name))))
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -171,10 +171,10 @@ class Trial(StandIn, optuna.Trial):  # type: ignore[misc]
 
     def report(self, value: Any, step: Any) -> None:
         value, step = _cast(float, "value", value), _cast(int, "step", step)
-        request = Request("call", (*self.isolate_path, "report"), (value, step), {})
+        action = Action("call", (*self.isolate_path, "report"), (value, step), {})
         # Lightning's callback repeats in the trial what its ranks reported, since a real trial would miss it.
-        if request not in relay.reported:
-            send(request)
+        if action not in relay.reported:
+            send(action)
         _context.report(value=value, step=step)
 
     if hasattr(optuna.Trial, "set_constraint"):

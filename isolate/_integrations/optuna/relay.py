@@ -19,14 +19,14 @@ _listener: Listener | None = None
 _address: str | None = None  # in a child: the worker's
 
 
-def ask(request: Any) -> Any:
+def ask(action: Any) -> Any:
     """Get the caller's reply, from a worker or from a child of one."""
     if _context.worker:
-        return _context.worker.ask(request)
+        return _context.worker.ask(action)
     if _address is None:
         raise IsolateError("this stands in for an Optuna trial or study, and works only inside its trial")
     with Client(_address, authkey=multiprocessing.current_process().authkey) as connection:
-        connection.send_bytes(pickling.dumps(request))
+        connection.send_bytes(pickling.dumps(action))
         reply = pickle.loads(connection.recv_bytes())
     if isinstance(reply, Exception):
         raise reply
@@ -60,9 +60,9 @@ def _pass_on(connection: Connection) -> None:
     with connection:
         data = connection.recv_bytes()
         try:
-            reply = pickling.dumps(ask(request := pickle.loads(data)))
-            if request.path[1:] == ("report",):
-                reported.append(request)
+            reply = pickling.dumps(ask(action := pickle.loads(data)))
+            if action.path[1:] == ("report",):
+                reported.append(action)
         except Exception as error:
             reply = pickling.dumps(error)
         connection.send_bytes(reply)

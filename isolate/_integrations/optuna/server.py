@@ -15,7 +15,7 @@ from isolate._api.sweep.sweep import Asked
 from isolate._errors import IsolateError, SerializationError
 from isolate._state.pickles import pickling
 
-from .proxy import STUDY, Path, Reply, Request, StandIn
+from .proxy import STUDY, Action, Path, Reply, StandIn
 
 _STAYING = (optuna.storages.BaseStorage, optuna.samplers.BaseSampler, optuna.pruners.BasePruner)
 # Every rank runs the same code, so these would otherwise happen once for each.
@@ -39,20 +39,20 @@ class Server:
 
     def serve(self, asked: Asked) -> None:
         try:
-            request = pickle.loads(asked.data)
+            action = pickle.loads(asked.data)
         except Exception as error:
             text = f"the study's process cannot rebuild this argument: {type(error).__name__}: {error}"
             return self._send(asked, Reply("error", SerializationError(text)))
-        if not request.path:
-            self._send(asked, Reply("value", self._note(request.verb)))
-        elif request.verb == "call" and request.path[1:] == ("should_prune",):
+        if not action.path:
+            self._send(asked, Reply("value", self._note(action.verb)))
+        elif action.verb == "call" and action.path[1:] == ("should_prune",):
             if asked.rank:
                 self._waiting.append(asked)
             else:
-                self._decisions.append(self._perform(request))
+                self._decisions.append(self._perform(action))
                 self._send(asked, self._decisions[-1])
         else:
-            self._send(asked, self._perform(request) if self._counts(asked.rank, request) else Reply("value"))
+            self._send(asked, self._perform(action) if self._counts(asked.rank, action) else Reply("value"))
         self._share_decisions()
 
     def _note(self, verb: str) -> int:
@@ -62,15 +62,15 @@ class Server:
         self._ended |= verb == "end"
         return int(self._trial.number)
 
-    def _counts(self, rank: int, request: Request) -> bool:
-        if request.verb != "call" or len(request.path) != 2:
+    def _counts(self, rank: int, action: Action) -> bool:
+        if action.verb != "call" or len(action.path) != 2:
             return True
-        if request.path[1] == "set_user_attr":
-            key = request.path, str(request.args[0] if request.args else (request.kwargs or {}).get("key"))
+        if action.path[1] == "set_user_attr":
+            key = action.path, str(action.args[0] if action.args else (action.kwargs or {}).get("key"))
             if not rank:
                 self._attributes.add(key)
             return not rank or key not in self._attributes
-        return not rank or request.path[1] not in _RANK_0_ONLY
+        return not rank or action.path[1] not in _RANK_0_ONLY
 
     def _share_decisions(self) -> None:
         """Give each rank's k-th should_prune the answer to rank 0's k-th: the pruner's may have changed since."""
@@ -82,27 +82,27 @@ class Server:
                 late = Reply("value", False)
                 self._send(asked, self._decisions[turn] if turn < len(self._decisions) else late)
 
-    def _perform(self, request: Request) -> Reply:
+    def _perform(self, action: Action) -> Reply:
         # The caller's filters apply first; what passes them is warned at the objective's own line.
         with warnings.catch_warnings(record=True) as caught:
             try:
-                reply = self._apply(request)
+                reply = self._apply(action)
             except Exception as error:
                 reply = Reply("error", error)
         return Reply(reply.kind, reply.content, tuple((w.category, str(w.message)) for w in caught))
 
-    def _apply(self, request: Request) -> Reply:
-        args = [self._real(arg) for arg in request.args]
-        if request.verb == "set":
-            setattr(self._find(request.path[:-1]), str(request.path[-1]), args[0])
+    def _apply(self, action: Action) -> Reply:
+        args = [self._real(arg) for arg in action.args]
+        if action.verb == "set":
+            setattr(self._find(action.path[:-1]), str(action.path[-1]), args[0])
             return Reply("value")
-        found = self._find(request.path)
-        if request.verb == "call":
-            value = found(*args, **{name: self._real(arg) for name, arg in (request.kwargs or {}).items()})
-            if request.path[1:] == ("suggest_categorical",) and not pickling.is_plain(value, 0):
+        found = self._find(action.path)
+        if action.verb == "call":
+            value = found(*args, **{name: self._real(arg) for name, arg in (action.kwargs or {}).items()})
+            if action.path[1:] == ("suggest_categorical",) and not pickling.is_plain(value, 0):
                 return Reply("choice", args[1].index(value))  # the objective gets its own object, not a copy
             return Reply("value", value)
-        if request.verb == "pickle":
+        if action.verb == "pickle":
             return Reply("value", pickle.dumps(found))
         if found is self._study:
             return Reply("study")
