@@ -74,3 +74,18 @@ def test_wandb(script):
             tell([len(runs), *(text.encode() in runs[-1].read_bytes() for text in (trial.directory.name, last))])
     """
     assert recipes.run(script, "W&B", checks) == [[1, True, True], [2, True, True]]
+
+
+def test_keras_tuner(script):
+    checks = "tell([[trial.status, trial.score] for trial in tuner.oracle.get_best_trials(9)])"
+    run = script(recipes.block("KerasTuner") + checks)
+    [trials] = run.finish()
+    assert [status for status, _ in trials] == ["COMPLETED"] * 4 and trials[0][1] < min(trials[-1][1], 0.1)
+    assert "IsolateWarning" not in run.stderr
+
+
+def test_keras_tuner_has_a_trial_on_each_gpu(script, machine):
+    """The simulated driver runs no kernels, so these trials only say where they are."""
+    where = "def train(hp):\n    meet(2)\n    Path(f'on-{isolate.current().gpus[0]}').touch()\n    return 1.0\n\n\n"
+    code = re.sub(r"def train.*?\n\n\n", where, recipes.block("KerasTuner"), flags=re.DOTALL)
+    assert script(code + "tell(len(list(Path().glob('on-*'))))", on=machine([8192, 8192])).finish() == [2]

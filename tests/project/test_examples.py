@@ -62,8 +62,20 @@ def test_optuna_examples(name, tmp_path):
     assert accuracy(output(sys.executable, name, cwd=tmp_path)) >= 0.8
 
 
+@pytest.mark.parametrize("name", ["search.py"])
+@pytest.mark.slow
+def test_the_search_prunes_most_and_finds_a_good_model(name, tmp_path):
+    (tmp_path / name).write_text(THROUGH_THE_TEMPLATE + (EXAMPLES / name).read_text())
+    printed = output(sys.executable, name, cwd=tmp_path)
+    assert int(printed.split()[0]) >= 8 and float(re.search(r"'accuracy': ([\d.]+)", printed)[1]) >= 0.9
+
+
 def test_no_example_is_left_out():
-    here = [test_accurate_and_the_same_on_one_slot_and_two, test_optuna_examples]
+    here = [
+        test_accurate_and_the_same_on_one_slot_and_two,
+        test_optuna_examples,
+        test_the_search_prunes_most_and_finds_a_good_model,
+    ]
     marks = [mark for test in here for mark in test.pytestmark if mark.name == "parametrize"]
     run = [name for mark in marks for name in mark.args[1]]
     assert sorted([*run, *RUN_ELSEWHERE]) == sorted(path.name for path in EXAMPLES.glob("*.py"))

@@ -320,7 +320,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/backends.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/searching.md", "docs/backends.md"])
 @pytest.mark.slow("docs")
 def test_snippets_run(script, name):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)

@@ -1,4 +1,4 @@
-"""The recipes for PyTorch and Lightning. `.ci/recipes` runs the others."""
+"""The recipes for PyTorch, Lightning and scikit-learn. `.ci/recipes` runs the others."""
 
 import re
 import signal
@@ -102,3 +102,24 @@ def test_killed_resumed_edited_and_run_again(script, name):
     assert resumed[:1] + resumed[2:] == anew[:1] + anew[2:] and (resumed == anew or name == "Lightning")
     edited, anew, ran, said = run(code.replace(*edit))
     assert edited == anew != resumed and all(ran) and "() has changed" in said
+
+
+@pytest.mark.parametrize(
+    ("heading", "check"),
+    [
+        ("K-fold", "(out_of_fold == cross_val_predict(SVC(C=10), x, y, cv=folds)).all() and best_c == 10"),
+        (
+            "Seeds by settings",
+            "list(results.mean_over('seed')['count']) == [3] * 4 and len(set(results)) > 8",
+        ),
+        (
+            "Retraining the best three",
+            "search.count(None) > 8 and model.score(x[1400:] / 16, y[1400:]) > 0.88",
+        ),
+    ],
+)
+def test_the_recipes_for_searching(script, heading, check):
+    run = script(
+        f"from sklearn.model_selection import cross_val_predict\n{recipes.block(heading)}tell(bool({check}))"
+    )
+    assert run.finish() == [True] and "Warning" not in run.stderr

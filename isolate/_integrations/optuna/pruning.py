@@ -19,7 +19,7 @@ from .steps import Steps
 class Pruner:
     def __init__(self, goal: Goal, pruner: Any) -> None:
         """`pruner` is Optuna's, or True."""
-        self._study = new_study(goal.mode, pruner=_Halving() if pruner is True else pruner)
+        self._study = new_study(goal.mode, pruner=Halving() if pruner is True else pruner)
         self._steps = Steps()
         self._open: dict[
             int, tuple[Any, float]
@@ -43,7 +43,7 @@ class Pruner:
             self._study.tell(theirs, state=TrialState.PRUNED if trial.ok else TrialState.FAIL)
 
 
-class _Halving(optuna.pruners.BasePruner):  # type: ignore[misc]
+class Halving(optuna.pruners.BasePruner):  # type: ignore[misc]
     """Optuna's successive halving, set up by the first trial to get far enough, since a step may be any size.
 
     `benchmarks/pruning.py` replays real curves to choose the two numbers.
