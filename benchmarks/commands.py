@@ -42,6 +42,18 @@ def seconds_of(command, runs, folder):
     return took
 
 
+def many_lines(folder, count=100_000):
+    """Time a script whose every line is a metric, with forked workers and on the portable path."""
+    Path(folder, "lines.py").write_text(
+        f"for step in range({count}):\n    print('loss', step)\nprint('finished')"
+    )
+    python = shlex.quote(sys.executable)
+    command = f"{python} -m isolate run --metric 'loss=loss (.*)' -- {python} lines.py"
+    forked, portable = (seconds_of(f"ISOLATE_PORTABLE={on} {command}", 1, folder) for on in ("", "1"))
+    print(f"{count:,} matching lines: {forked:.1f} s, and {portable:.1f} s on the portable path")
+    print(f"ratio {portable / forked:.2f} (target: at most 2)")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=24)
@@ -58,6 +70,7 @@ def main():
     times = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
+        many_lines(folder)
         seconds_of(f"{python} train.py --seconds 0 --run 0", 1, folder)  # fills the disk cache
         for _ in range(args.repeats):
             for name, command in commands.items():

@@ -5,6 +5,7 @@ but not starting Ray. `--replay` trains more points in full, and replays their c
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -33,8 +34,9 @@ def points(count):
     from scipy.stats import loguniform
 
     space = {
-        "lr": loguniform(1e-4, 0.3),
+        "lr": loguniform(1e-4, 0.1),
         "decay": loguniform(1e-6, 1e-2),
+        "optimizer": ["adam", "sgd"],
         "hidden": [32, 128, 256],
         "dropout": [0, 0.2, 0.5],
     }
@@ -54,10 +56,13 @@ def errors_of(point):
     model = nn.Sequential(
         nn.Linear(64, hidden), nn.ReLU(), nn.Dropout(point["dropout"]), nn.Linear(hidden, 10)
     )
-    optimizer = torch.optim.SGD(model.parameters(), point["lr"], momentum=0.9, weight_decay=point["decay"])
+    kind = (
+        torch.optim.Adam if point["optimizer"] == "adam" else functools.partial(torch.optim.SGD, momentum=0.9)
+    )
+    optimizer = kind(model.parameters(), point["lr"], weight_decay=point["decay"])
     for _ in range(EPOCHS):
         model.train()
-        for batch in torch.randperm(1400).split(4):
+        for batch in torch.randperm(1400).split(8):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
             optimizer.step()
@@ -121,9 +126,7 @@ def compare(ways, repeats):
     medians = {
         way: list(map(statistics.median, zip(*(run[way] for run in runs), strict=True))) for way in ways
     }
-    print(
-        f"{POINTS} points of {EPOCHS} epochs\n{'':30}{'seconds':>9}{'epochs':>8}{'best error':>12}{'prune=True takes':>18}"
-    )
+    print(f"{POINTS} points of {EPOCHS} epochs\n{'':30}  seconds  epochs  best error  prune=True takes")
     for way, (seconds, epochs, best) in medians.items():
         ratio = f"{medians['pruned'][0] / seconds:.2f}" if "pruned" in medians else ""
         print(f"{WAYS[way]:30}{seconds:9.1f}{epochs:8.0f}{best:12.3f}{ratio:>18}")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._api.options import Options
     from ._backend import Backend
     from ._engine.events import Outcome
+    from ._results.results import Trial
     from ._state.remarks import Remark
     from ._workers.wire.messages import Guests
 
@@ -52,6 +53,9 @@ class Plan(Protocol):
 
     def guests_of_point(self, function: Any, params: Mapping[str, Any]) -> tuple[Any, Guests]:
         """Return which program the point chooses, and what a worker needs to run only that."""
+
+    def ended(self, trial: Trial) -> Iterable[str]:
+        """Return warnings about a trial that has ended."""
 
     def source_of(self, path: str) -> bytes | None:
         """Return the text that scripts run for this file, if it was read with one of them."""

@@ -79,6 +79,16 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
+def escaped(text: str) -> str:
+    """Spell out what a terminal would obey, where leaving it out would name another file or another argument."""
+
+    def spelt(match: re.Match[str]) -> str:
+        errors = "surrogateescape" if "\udc80" <= match[0] <= "\udcff" else "surrogatepass"
+        return "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors=errors))
+
+    return _CONTROLS.sub(spelt, text).replace("\n", "\\n")
+
+
 def indent(text: str) -> str:
     return "\n".join("    " + line for line in text.rstrip().splitlines())
 

@@ -16,6 +16,7 @@ from isolate._errors import (
     TrialFailed,
 )
 from isolate._goal import Goal
+from isolate._notes import without_notes
 from isolate._results import latest
 from isolate._results.live.sweep_error import sweep_error
 from isolate._results.results import Results, Trial
@@ -114,7 +115,7 @@ class Feed:
                     unread = False
                 elif known := self._submit(*item):
                     yield known
-                    sweep.check_goal(known)
+                    sweep.review(known)
             if not sweep.outstanding:
                 if self._grid_error:
                     raise self._grid_error
@@ -154,4 +155,4 @@ def numbered(points: Iterable[Any]) -> Iterator[tuple[int, Any, Extras]]:
 
 
 def own_part(point: Any, constants: Iterable[str]) -> dict[str, Any]:
-    return {name: value for name, value in point.items() if name not in constants}
+    return {name: value for name, value in without_notes(point).items() if name not in constants}

@@ -102,6 +102,11 @@ def axes_of(grid: Mapping[Any, Any]) -> tuple[dict[Any, Sequence[Any]], dict[Any
                 else "list(...)"
             )
             raise TypeError(f"axis {name!r} is a {type(value).__name__}: wrap it in {fix}")
+        if _is_wandbs(value):
+            raise ValueError(
+                f"{name!r} is {brief(value)}, as in a W&B sweep, and here a dict is one value. Write an axis as "
+                'the list of its "values" alone. If the dict is meant as it is, put it in a list.'
+            )
         if _dimensions(value) == 1:
             if len(value) in matrices:
                 other = matrices[len(value)]
@@ -120,6 +125,18 @@ def axes_of(grid: Mapping[Any, Any]) -> tuple[dict[Any, Sequence[Any]], dict[Any
         else:
             axes[name] = value if isinstance(value, range) else tuple(value)
     return axes, constants
+
+
+def _is_wandbs(value: Any, depth: int = 2) -> bool:
+    """Tell one of W&B's parameters, or the dict of them all."""
+    if not isinstance(value, Mapping) or not depth:
+        return False
+    if isinstance(value.get("values"), (list, tuple)):
+        return value.keys() <= {"values", "distribution", "probabilities"}
+    is_all = all(isinstance(each, Mapping) for each in value.values())
+    return value.keys() >= {"distribution", "min", "max"} or (
+        is_all and any(_is_wandbs(each, depth - 1) for each in value.values())
+    )
 
 
 def _combinations(axes: list[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:

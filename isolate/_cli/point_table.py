@@ -9,49 +9,48 @@ from collections.abc import Collection, Iterator
 
 from isolate._text import count
 
+from .point_numbers import NUMBER, BadLine, Row
+
 _Row = tuple[int, list[str]]  # its line, and its cells
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?\s*")
-_NO_VALUE = re.compile(r"|-|#[A-Z/0]+[!?A]|(?i:totals?|sum|mean|average):?")  # in a column of numbers
 _SEPARATORS = ",;\t|"
 _MOST_ABOVE = 20
 
 
-class BadLine(ValueError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
-
-
-def points(text: str, placeholders: Collection[str]) -> list[tuple[int, dict[str, str]]]:
-    """Return each row's line and point. The command's `placeholders` show where the header is."""
+def points(text: str, placeholders: Collection[str]) -> tuple[list[Row], str]:
+    """Return the rows, and the separator. The command's `placeholders` show where the header is."""
     lines = io.StringIO(text).readlines()
     separator, above = _find_header(lines, placeholders)
     # Typed with a space after each comma, or lined up in columns.
     is_padded = bool(lines and re.search(f" [{separator}]|[{separator}] |^ | $", lines[above]))
-    rows = _rows(lines, above, separator, is_padded)
-    line, written = next(rows, (0, []))
+    (line, written), *rows = list(_rows(lines, above, separator, is_padded)) or [(0, [])]
     header = [_spelled_as(cell.strip(), placeholders) for cell in written]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise BadLine(line, f"two columns are called {twice[0]!r}")
     found = []
+    _refuse_comments([line for line, _ in rows], lines)
     for line, cells in rows:
         if cells != written:  # two tables, one after the other
-            cells = [cell.strip() if is_padded or _NUMBER.fullmatch(cell) else cell for cell in cells]
-            found.append((line, _point(line, header, cells, separator)))
-    for name in filter(None, header):
-        gaps = [(line, point[name]) for line, point in found if not _NUMBER.fullmatch(point[name])]
-        if 0 < len(gaps) < len(found) and all(_NO_VALUE.fullmatch(cell) for _, cell in gaps):
-            raise BadLine(
-                gaps[0][0],
-                f"{name} is {gaps[0][1]!r} here, and a number in other rows. Fill it in or remove the row. "
-                "If it is meant, write the points as JSON.",
-            )
-    return found
+            cells = [cell.strip() if is_padded or NUMBER.fullmatch(cell) else cell for cell in cells]
+            found.append(Row(line, _point(line, header, cells, separator)))
+    return found, separator
+
+
+def _refuse_comments(numbers: list[int], lines: list[str]) -> None:
+    """A column may also hold colours or channels, in which case every row begins so."""
+    marked = [number for number in numbers if re.match(r"\s*#(?![A-Z/0]+[!?A])", lines[number - 1])]
+    if 0 < len(marked) < len(numbers):
+        raise BadLine(
+            marked[0],
+            "this row begins with #. To leave it out, put a space after the #. If it is a value, quote it.",
+        )
 
 
 def _point(line: int, header: list[str], cells: list[str], separator: str) -> dict[str, str]:
     width = max(at + 1 for at, name in enumerate(header) if name)
     if len(cells) < width or "".join(cells[width:]).strip():
         hint = f" Put a value that holds {separator!r} in double quotes." if len(cells) > width else ""
+        if hint and separator == "," and any(cell.strip() in ("0", "-0") for cell in cells[:-1]):
+            hint += " If that is a decimal comma, write a point."
         raise BadLine(line, f"this row has {count(len(cells), 'value')}, and the header has {width}.{hint}")
     named = list(zip(header, cells, strict=False))
     if nameless := [cell for name, cell in named if cell.strip() and not name]:
@@ -78,11 +77,16 @@ def _find_header(lines: list[str], placeholders: Collection[str]) -> tuple[str, 
         if named(line, separator):
             for number, title in enumerate(lines[:above], 1):
                 filled = list(filter(None, cells(title, separator)))
-                if len(filled) >= named(line, separator) and any(map(_NUMBER.fullmatch, filled)):
+                if len(filled) >= named(line, separator) and any(map(NUMBER.fullmatch, filled)):
                     raise BadLine(
                         number, f"this looks like a point, but the header is below it, in line {above + 1}"
                     )
             return separator, above
+    for number, line in enumerate(lines[: _MOST_ABOVE + 1], 1):
+        if len(line.split()) > 1 and named(line, " ") >= len(line.split()) / 2:
+            raise BadLine(
+                number, "the columns are separated by spaces. Separate them with commas, semicolons or tabs."
+            )
     return ",", 0
 
 

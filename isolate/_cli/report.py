@@ -14,7 +14,7 @@ from isolate._results.table_row import TableRow
 from isolate._results.wording import best_of, cell_text
 from isolate._store.logs import LOG
 from isolate._store.snapshot import listed
-from isolate._text import brief, count, keywords
+from isolate._text import brief, count, escaped, keywords
 
 from .text_table import Column
 
@@ -48,9 +48,8 @@ def text_column(name: str, cells: list[Any], need: int = 2) -> Column:
 
 
 def _relative(folder: str | None) -> str:
-    """Unless that is the longer way, or on Windows no way at all."""
     here = os.getcwd() + os.sep
-    return (folder or "").removeprefix(here)
+    return escaped((folder or "").removeprefix(here))
 
 
 def _result(row: TableRow) -> str:
@@ -90,7 +89,7 @@ def failure_lines(rows: Sequence[TableRow]) -> Iterator[str]:
         if place:
             yield f"    at {place}"
         if directory := failed[0].directory:
-            yield f"    see {os.path.join(directory, LOG)}"
+            yield f"    see {escaped(os.path.join(directory, LOG))}"
     if len(causes) > _MOST_CAUSES:
         yield ""
         yield f"and {count(len(causes) - _MOST_CAUSES, 'other cause')}; `isolate results` lists all"

@@ -20,7 +20,7 @@ from isolate._api.map import map as run_sweep
 from isolate._api.options import Options, parse, spelt
 from isolate._api.sampling import sample
 from isolate._api.search import search
-from isolate._commands import locating, placeholders, shell_lines
+from isolate._commands import locating, shell_lines
 from isolate._commands.command import Command
 from isolate._commands.metrics import checked
 from isolate._commands.plan import environment_of
@@ -31,7 +31,7 @@ from isolate._results.table_row import TableRow, row_of, totals
 from isolate._results.wording import left_out
 from isolate._store.database import Location
 from isolate._store.status import read_status, status_of_results
-from isolate._text import count, printable, suggestion
+from isolate._text import count, escaped, printable, suggestion
 
 from . import flags, report, space, written_points
 from .text_table import room_on_screen, show, table_lines
@@ -53,7 +53,7 @@ def add_parser(subparsers: Any) -> None:
         help="run a program once for each point, pinned and capped",
         usage="isolate run [options] -- COMMAND ...\n       isolate run [options] --commands FILE",
         description="Run a program once for each point. {name} in its arguments is that parameter's value.\n"
-        "{directory}, {index} and {seed} are the trial's.",
+        "{*name} is any number of arguments. {directory}, {index} and {seed} are the trial's.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -205,7 +205,7 @@ def _sweep_of(args: argparse.Namespace, options: Options) -> tuple[Command, Poin
     command = Command.of(words[0] if is_one_string else words, metrics)
     rows: Points = [("", {})]
     if args.points:
-        rows = written_points.points_in(args.points, placeholders.in_braces(command.words))
+        rows = written_points.points_in(args.points, command.words, _show_warning)
     sources = {
         "--search": set(dimensions),
         "--grid": set(axes),
@@ -237,8 +237,6 @@ def _check(command: Command, points: Points, options: Options) -> None:
         try:
             if both := point.keys() & options.fixed.keys():
                 raise ValueError(f"{min(both)!r} is both a parameter and in --fixed")
-            if isinstance(command, shell_lines.ShellLines):
-                shell_lines.check(point["command"])
             command.check(params := {**options.fixed, **point})
             if (head := command.first_program(params)) and not options.cluster:
                 may_report |= find(head) is not None
@@ -256,16 +254,23 @@ def _check(command: Command, points: Points, options: Options) -> None:
 def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:
     """The folder and the seed are known only once the sweep runs."""
     if isinstance(command, shell_lines.ShellLines):
-        return str(params["command"])
+        return escaped(params["command"])
     variables, words = command.arguments(
         params, lambda name: str(index) if name == "index" else f"{{{name}}}"
     )
-    return " ".join([*(f"{name}={shlex.quote(text)}" for name, text in variables.items()), shlex.join(words)])
+    return " ".join([*(f"{name}={_quoted(text)}" for name, text in variables.items()), *map(_quoted, words)])
+
+
+def _quoted(word: str) -> str:
+    """Quote it for a shell, in a way that a terminal shows and does not obey."""
+    if escaped(word) == word:
+        return shlex.quote(word)
+    return "$'" + escaped(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 
 def _show(every_row: list[TableRow], options: Options) -> None:
     if first_error := next((row.error for row in every_row if row.state == "failed"), None):
-        print(f"\n{first_error.text}", file=sys.stderr, flush=True)
+        print(f"\n{printable(first_error.text)}", file=sys.stderr, flush=True)
     goal, record = options.goal, options.directory or options.resume
     rows = abridged(every_row, goal)
     if len(rows) < len(every_row) and not (record and goal):  # it may be their only list
@@ -274,7 +279,9 @@ def _show(every_row: list[TableRow], options: Options) -> None:
     lines = ["", *table_lines(report.columns_of(rows, every_row, goal), room_on_screen())]
     if len(rows) < len(every_row):
         where = (
-            f"; `isolate results {shlex.quote(os.path.relpath(record))}` lists all" if record and goal else ""
+            f"; `isolate results {_quoted(record.removeprefix(os.getcwd() + os.sep))}` lists all"
+            if record and goal
+            else ""
         )
         lines.append(f"Not shown: {left_out(every_row, rows)}{where}")
     parts = (

@@ -20,7 +20,7 @@ from isolate._store import known
 from isolate._store.status import SweepStatus, read_status
 from isolate._system import conventions
 from isolate._system.collector import collector_paused
-from isolate._text import brief, count, duration, keywords, one_line
+from isolate._text import brief, count, duration, escaped, keywords, one_line
 
 from . import report
 from .text_table import Column, room_on_screen, show, table_lines
@@ -138,11 +138,11 @@ def _heading(sweep: SweepStatus) -> Iterator[str]:
     outdated = sum(row.outdated for row in rows)
     spent = duration(max((sweep.ended or time.time()) - sweep.began, 0))
     if sweep.state == "running":
-        yield f"{sweep.directory}: running for {spent}, as pid {sweep.pid} on {sweep.host}"
+        yield f"{escaped(sweep.directory)}: running for {spent}, as pid {sweep.pid} on {sweep.host}"
         unread = max((sweep.total or 0) - (len(rows) - earlier), 0)  # points that have no row yet
     else:
         ended = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(sweep.ended))
-        yield f"{sweep.directory}: {sweep.state} {ended}, after {spent}"
+        yield f"{escaped(sweep.directory)}: {sweep.state} {ended}, after {spent}"
         unread = 0
     numbers = {
         "ok": states["ok"] - pruned,

@@ -6,15 +6,16 @@ import io
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from isolate._api.grid import expand, read_whole
-from isolate._commands import shell_lines
-from isolate._text import brief
+from isolate._commands import placeholders, shell_lines
+from isolate._notes import Note
+from isolate._text import brief, listing
 
-from . import point_table
+from . import point_numbers, point_table
 
 Points = list[tuple[str, dict[str, Any]]]  # each after the words that say where it is written
 _VALUE = re.compile(r""" *(?:"((?:[^"]|"")*)"|'([^']*,[^']*)') *(?:,|\Z)|([^,]*)(?:,|\Z)""")
@@ -57,19 +58,48 @@ def commands_in(path: str) -> Points:
     ]
     if not points:
         raise ValueError(f"{_name(path)} has no commands")
+    shell_lines.check_all((where, point["command"]) for where, point in points)
     return points
 
 
-def points_in(path: str, placeholders: Collection[str]) -> Points:
-    """Read CSV or JSON. The command's `placeholders` show where a table's header is."""
+def points_in(path: str, words: Sequence[str], say: Callable[[str], None]) -> Points:
+    """Read CSV or JSON, for a command with these `words`. Its placeholders show where a table's header is."""
     text, name = _read(path), _name(path)
+    used, spread = placeholders.in_braces(words), placeholders.spread_in(words)
     is_json = path.endswith((".json", ".jsonl")) or text.lstrip().startswith(("[", "{"))
-    points = list(_json_points(text, name) if is_json else _table_points(text, name, placeholders))
+    if is_json:
+        points = list(_json_points(text, name, spread))
+    else:
+        try:
+            rows, separator = point_table.points(text, used)
+            plain = [each for each in used if rows and each in rows[0].point and each not in spread]
+            point_numbers.clean(rows, plain, separator, lambda text: say(f"{name}: {text}"))
+        except point_numbers.BadLine as error:
+            raise ValueError(f"{name}, {error}") from None
+        points = [(f"{name}, line {line}", dict(point)) for line, point in rows]
     if not points:
         raise ValueError(
             f"{name} has no points" + ("" if is_json else ": it needs a header, and a row for each")
         )
+    _mark_notes(points, used, lambda text: say(f"{name}: {text}"))
     return points
+
+
+def _mark_notes(points: Points, used: Collection[str], say: Callable[[str], None]) -> None:
+    """A column that the command does not use is a remark, unless only that tells two rows apart."""
+    unused = list(dict.fromkeys(name for _, point in points for name in point if name not in used))
+    first: dict[str, tuple[str, dict[str, Any]]] = {}  # by what the command gets
+    for where, point in points if unused else ():
+        earlier, other = first.setdefault(repr([point.get(name) for name in used]), (where, point))
+        if differing := [name for name in unused if point.get(name) != other.get(name)]:
+            raise ValueError(
+                f"{where}: the parameter {differing[0]!r} would not reach the program, and only that tells this "
+                f"point from {earlier.rpartition(', ')[2]}. The command has no {{{differing[0]}}}."
+            )
+    for _, point in points:
+        point.update((name, Note(point[name])) for name in unused if name in point)
+    if unused:
+        say(f"the command does not use {listing(unused)}, which is kept only as a remark.")
 
 
 def _name(path: str) -> str:
@@ -96,7 +126,7 @@ def _read(path: str) -> str:
     return text
 
 
-def _json_points(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _json_points(text: str, name: str, spread: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Read a list of points, a point on each line, or one object of axes."""
     documents, position, line = [], 0, 1
     while start := re.compile(r"\S").search(text, position):
@@ -109,21 +139,17 @@ def _json_points(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         line += text.count("\n", start.start(), position)
     if len(documents) == 1 and not name.endswith(".jsonl"):
         whole = documents[0][1]
-        listed = read_whole(expand(whole)) if isinstance(whole, (list, dict)) else [whole]
+        try:
+            listed = read_whole(expand(whole)) if isinstance(whole, (list, dict)) else [whole]
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
         documents = [(f"{name}, point {number}", point) for number, point in enumerate(listed, 1)]
     for where, point in documents:
         if not isinstance(point, dict):
             raise ValueError(f'{where}: a point is an object, such as {{"lr": 0.1}}; got {brief(point)}')
-        yield where, {key: _as_written(value) for key, value in point.items()}
+        yield where, {key: value if key in spread else _as_written(value) for key, value in point.items()}
 
 
 def _as_written(value: Any) -> Any:
     """A program gets `true`, not Python's `True`."""
     return value if type(value) in (str, int, float) else json.dumps(value, ensure_ascii=False)
-
-
-def _table_points(text: str, name: str, placeholders: Collection[str]) -> Points:
-    try:
-        return [(f"{name}, line {line}", point) for line, point in point_table.points(text, placeholders)]
-    except point_table.BadLine as error:
-        raise ValueError(f"{name}, {error}") from None

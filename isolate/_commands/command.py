@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from isolate._external import External, Plan
 from isolate._gpu.variables import VISIBLE
+from isolate._notes import without_notes
 from isolate._public import public
 from isolate._system import conventions
 
@@ -38,7 +39,8 @@ def command(
     """Make a function that runs a program, with its keywords in the places of `{name}`.
 
     `template` is a list of arguments, or a string that is split as a shell would split it. No shell sees
-    the values. `{directory}`, `{index}` and `{seed}` are the trial's, unless a keyword has that name.
+    the values. `{*name}` is any number of arguments: a list's items, a text's words, or none for None.
+    `{directory}`, `{index}` and `{seed}` are the trial's, unless a keyword has that name.
 
     The function returns a dict: the last match of each of `metrics` in the program's output, and what a
     Python script passed to `report`. An exit status other than 0 is a `TrialError` with `exit_code`.
@@ -88,7 +90,13 @@ class Command(External):
         at = locating.shell_line_at(self.words)
         if at and self.words[at][1:-1] not in params:  # or the value is the whole line
             filled[at] = placeholders.fill_for_shell(self.words[at], params, of_the_trial)
-        variables, words = split_assignments(filled, count_assignments(self.words))
+        arguments = []
+        for word, text in zip(self.words, filled, strict=True):
+            spread = placeholders.spread(word, params)
+            arguments += [text] if spread is None else spread
+        variables, words = split_assignments(arguments, count_assignments(self.words))
+        if not words:
+            raise ValueError("with these values the command is empty")
         conventions.check_arguments(words)
         return variables, words
 
@@ -129,7 +137,7 @@ class Command(External):
         return CommandPlan(options, frameworks)
 
     def _check_names(self, params: Mapping[str, Any]) -> None:
-        placeholders.check(self.words, params)
+        placeholders.check(self.words, without_notes(params))
 
 
 def count_assignments(words: Sequence[str]) -> int:

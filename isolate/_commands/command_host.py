@@ -33,8 +33,8 @@ class Commands(NamedTuple):
     modules: tuple[str, ...] = ()  # to preload for them
 
     def move_in(self, start: messages.WorkerStart) -> tuple[CommandHost, messages.Setup]:
-        host = CommandHost(self, start.setup, start.stacks_fd, start.preloaded)
-        return host, host.open(start.channel, start.unseeded)
+        host = CommandHost(self, start.setup, start.channel, start.stacks_fd, start.preloaded)
+        return host, host.open(start.unseeded)
 
 
 def current() -> CommandHost | None:
@@ -43,16 +43,22 @@ def current() -> CommandHost | None:
         return None
     with _making_host:
         if not isinstance(host := worker.host, CommandHost):
-            host = worker.host = CommandHost(Commands(), worker.setup, worker.stacks_fd, {})
+            host = worker.host = CommandHost(Commands(), worker.setup, worker.channel, worker.stacks_fd, {})
     return host
 
 
 class CommandHost:
     def __init__(
-        self, commands: Commands, setup: messages.Setup, stacks_fd: int, preloaded: dict[str, set[str]]
+        self,
+        commands: Commands,
+        setup: messages.Setup,
+        channel: End,
+        stacks_fd: int,
+        preloaded: dict[str, set[str]],
     ) -> None:
         self.setup = setup
         self.commands = commands
+        self.channel = channel
         self.stacks_fd = stacks_fd
         self.server: ScriptServer | None = None
         self.rendezvous: Descriptor | None = None
@@ -63,13 +69,13 @@ class CommandHost:
         self._environment = dict(os.environ)  # as the preloaded packages saw it
         self._preloaded = set(filter(origins.is_third_party, preloaded))
 
-    def open(self, channel: End, unseeded: Iterable[random.Random]) -> messages.Setup:
+    def open(self, unseeded: Iterable[random.Random]) -> messages.Setup:
         """Call this before anything is loaded. Returns the set-up that is left for the worker itself."""
         setup = self.setup
         if any(map(self.suits, self.commands.scripts)):
             from .script_server import ScriptServer
 
-            self.server = ScriptServer(channel, setup.rendezvous, unseeded)
+            self.server = ScriptServer(self.channel, setup.rendezvous, unseeded)
             settings, chosen = Settings(**setup.settings), unpack(setup.job.backends)[1]
             self._ours.update(name for backend in chosen for name in backend.environment(settings))
         self.rendezvous, job = setup.rendezvous, setup.job

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from isolate._backend import Backend, Fault
 from isolate._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory
 from isolate._gpu import faults
-from isolate._text import indent, printable, shorten
+from isolate._text import escaped, indent, printable, shorten
 
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
@@ -21,9 +21,9 @@ class LastOutput:
     def __init__(self) -> None:
         self._both = self._errors = b""
 
-    def add(self, stream: int, data: bytes) -> None:
+    def add(self, data: bytes, may_be_error: bool) -> None:
         self._both = (self._both + data)[-_TAIL_BYTES:]
-        if stream == 2:
+        if may_be_error:
             self._errors = (self._errors + data)[-_TAIL_BYTES:]
 
     def fault(self, backends: Sequence[Backend]) -> Fault | None:
@@ -48,7 +48,7 @@ class LastOutput:
         else:
             why = exception or _text(self._errors).rpartition("\n")[2].strip()
             summary = f"exited with code {code}" + (f": {why}" if why else "")
-        lines = [f"{shorten(shlex.join(words), 300)} {summary}"]
+        lines = [f"{shorten(escaped(shlex.join(words)), 300)} {summary}"]
         if output := _text(self._both).splitlines()[-_TAIL_LINES:]:
             lines += ["Last output:", indent("\n".join(output))]
         is_memory = fault and fault.kind == "gpu_memory" and fault.certain

@@ -7,16 +7,17 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any
 
 from isolate._system import conventions
-from isolate._text import suggestion
+from isolate._text import brief, suggestion
 
 OF_THE_TRIAL = ("directory", "index", "seed")
 QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 PIECE = re.compile(rf"""{QUOTED}|[^'"\\]+|.""", re.DOTALL)  # of a line for a shell
 _BRACES = re.compile(r"(?<!\$)\{([^{}]+)\}")
+_SPREAD = re.compile(r"\{\*([^{}]+)\}")  # any number of arguments
 _FORMATTED = re.compile(r"(\w+)(![rs]|:[\d.,<>+]*[bdefgsx%])")
 _OPERATORS = re.compile(
     r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)(&&|\|\|?|[&;<]|[\d&]?>\S*)(?!\S)|(;)(?!\S)"""
@@ -34,6 +35,9 @@ def split(template: Any) -> tuple[str, ...]:
         raise TypeError(f"a command is a string or a list of arguments; got {type(template).__name__}")
     if not words:
         raise ValueError("the command is empty")
+    for word in words:
+        if (spread := _SPREAD.search(word)) and spread[1].isidentifier() and spread[0] != word:
+            raise ValueError(f"{spread[0]} stands for whole arguments, so it cannot be a part of {word!r}")
     names = in_braces(words)
     for name in names:
         if (formatted := _FORMATTED.fullmatch(name)) and formatted[1] in (*names, *OF_THE_TRIAL):
@@ -77,7 +81,12 @@ def as_text(name: str, value: Any) -> str:
 
 def in_braces(words: Sequence[str]) -> list[str]:
     """Return all that could be a placeholder. A name such as `model.lr` is one only if a parameter has it."""
-    return list(dict.fromkeys(name for word in words for name in _BRACES.findall(word)))
+    return list(dict.fromkeys(name for word in words for name in spread_in([word]) or _BRACES.findall(word)))
+
+
+def spread_in(words: Sequence[str]) -> list[str]:
+    """Return the names that are written `{*name}`."""
+    return [spread[1] for spread in map(_SPREAD.fullmatch, words) if spread]
 
 
 def check(words: Sequence[str], given: Collection[Any]) -> None:
@@ -113,6 +122,22 @@ def fill(
         return quote(of_the_trial(name)) if name in OF_THE_TRIAL else match[0]
 
     return _BRACES.sub(value, word)
+
+
+def spread(word: str, params: Mapping[str, Any]) -> list[str] | None:
+    """Return the arguments that `{*name}` stands for; None for any other word."""
+    if not (names := spread_in([word])) or names[0] not in params:
+        return None
+    what, value = f"the value of {names[0]}", params[names[0]]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, (bool, Mapping, Set)):
+        raise ValueError(
+            f'{word} takes a list, a text or None, such as "--augment" and ""; got {brief(value)}'
+        )
+    if isinstance(value, (str, bytes)):
+        return as_text(what, value).split()
+    items = value if isinstance(value, (list, tuple, range)) else [value]
+    return [as_text(what, item) for item in items] if value is not None else []
 
 
 def fill_for_shell(line: str, params: Mapping[str, Any], of_the_trial: Callable[[str], str]) -> str:

@@ -13,12 +13,14 @@ from isolate._api.options import Options
 from isolate._backend import Backend
 from isolate._gpu.variables import CHOSEN_IN_TEXT, VISIBLE
 from isolate._gpu.visibility import devices
+from isolate._results.results import Trial
 from isolate._state.remarks import Remark
 from isolate._system import is_portable, origins
 
 from . import locating, reading
 from .command import Command
 from .command_host import Commands
+from .metric_kinds import MetricKinds
 from .scripts import Head, PythonScript
 
 _OURS = ("isolate._commands.command", "isolate._commands.running")
@@ -40,9 +42,11 @@ class CommandPlan:
         self._scripts: dict[Head, tuple[PythonScript, list[str]] | None] = {}
         self._sources: dict[str, bytes] = {}
         self.words: list[str] = []
+        self._kinds = MetricKinds()
 
     def review(self, functions: Sequence[Command], is_alone: bool) -> Iterator[Remark]:
         heads = _heads_of(functions)
+        self._kinds.names.update(name for function in functions for name in function.metrics)
         self.words = [word for head in heads for word in head.words]
         if is_alone and not self._options.cluster:  # a cluster's nodes may have programs of their own
             for head in heads:
@@ -64,6 +68,9 @@ class CommandPlan:
         return Commands(
             tuple(script for script, _ in found), is_alone, tuple(dict.fromkeys([*_OURS, *modules]))
         )
+
+    def ended(self, trial: Trial) -> Iterable[str]:
+        return self._kinds.warnings_after(trial)
 
     def source_of(self, path: str) -> bytes | None:
         return self._sources.get(path)

@@ -9,6 +9,7 @@ import selectors
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -19,11 +20,14 @@ from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import WatchedEnd
 
+from .output import Output
 from .script_server import ScriptServer
 from .scripts import PythonScript
 
 _PACE = 0.1  # between looks at a process whose children hold its pipes open
-_PIPE_READ = 1 << 20
+# After the exit, a filter such as `tee` may still have lines to pass on, and a daemon may never close the pipes.
+# So reading ends at a silence whose length, in seconds, depends on the time since the exit.
+_SILENCES = {0.0: 2.0, 10.0: 0.25, 60.0: 0.0}
 
 
 class _Started(Protocol):
@@ -60,13 +64,10 @@ class Process:
 
     _started: _Started
 
-    def __init__(self, owner: contextlib.ExitStack) -> None:
+    def __init__(self, owner: contextlib.ExitStack, output: Output) -> None:
         self.channel: WatchedEnd | None = None  # to a Python script
-        self._owner = owner
-        ends = [[Descriptor(end) for end in pipes.output_pipe()] for _ in range(2)]
-        self._ours, self._theirs = [pipe[0] for pipe in ends], [pipe[1] for pipe in ends]
-        for descriptor in (*self._ours, *self._theirs):
-            owner.callback(descriptor.close)
+        self._owner, self._output = owner, output
+        self._theirs = [output.stdout, output.stderr]
 
     def start_program(
         self, words: Sequence[str], environment: Mapping[str, str], keep: Sequence[int] = ()
@@ -116,24 +117,33 @@ class Process:
     def follow(self, on_output: Callable[[int, bytes], None], on_message: Callable[[Any], None]) -> int:
         """Return the exit code. Each stream's last piece of output is empty."""
         with pipes.Selector() as selector:
-            for stream, pipe in enumerate(self._ours, 1):
-                selector.register(pipe.fd, selectors.EVENT_READ, stream)
+            self._output.watch(selector)
             if channel := self.channel:
-                selector.register(channel.socket, selectors.EVENT_READ, 0)
-            code = None
-            while selector.get_map() and code is None:
-                code = self._started.poll()  # first: all that it wrote before then is read below
-                is_waiting = not (channel and channel.flush()) and code is None
-                for key, _ in selector.select(_PACE if is_waiting else 0.001):
+                selector.register(channel.socket, selectors.EVENT_READ)
+
+            def listen(timeout: float) -> bool:
+                ready = selector.select(timeout)
+                for key, _ in ready:
                     if key.data:
-                        if data := pipes.read_output(key.fd, _PIPE_READ):
-                            on_output(key.data, data)
-                        elif data is not None:
-                            selector.unregister(key.fd)
+                        for piece in self._output.read(selector, key.fd):
+                            on_output(*piece)
                     elif channel:
                         _pass_on(channel, on_message)
                         if channel.ended:
                             selector.unregister(key.fd)
+                return bool(ready)
+
+            while (self._output.is_open or (channel and not channel.ended)) and self._started.poll() is None:
+                listen(0.001 if channel and channel.flush() else _PACE)
+            exited = heard = time.monotonic()
+            while self._output.is_open:
+                if listen(_PACE):
+                    heard = time.monotonic()
+                now = time.monotonic()
+                if now - heard >= min(
+                    silence for after, silence in _SILENCES.items() if now - exited >= after
+                ):
+                    break
         if channel:
             channel.expect_end()
             while not channel.ended and _pass_on(channel, on_message):

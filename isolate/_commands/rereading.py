@@ -57,7 +57,7 @@ def _patterns(recorded: str) -> dict[str, re.Pattern[str]]:
 
 def _matches(output: bytes, patterns: Mapping[str, re.Pattern[str]]) -> list[dict[str, Any]]:
     matcher = Matcher(patterns)
-    return [*matcher.feed(output), *matcher.feed(b"")]
+    return [*matcher.feed(1, output), *matcher.feed(1, b"")]
 
 
 def _merged(matches: list[dict[str, Any]]) -> dict[str, Any]:

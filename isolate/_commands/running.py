@@ -25,6 +25,7 @@ from isolate._workers.wire.sightings import Saw
 from . import command_host, locating
 from .failure import LastOutput
 from .metrics import Matcher
+from .output import Output
 from .process import Process
 from .scripts import PythonScript, RunScript, ScriptEnded
 
@@ -41,7 +42,7 @@ class CommandRun:
         self._variables, self._words, self._patterns = variables, words, patterns
         self._head = locating.head_of(variables, words)
         self._value: dict[str, Any] = {}
-        self._matchers = {1: Matcher(patterns), 2: Matcher(patterns)}
+        self._matcher = Matcher(patterns)
         self._last = LastOutput()
         self._ended = ScriptEnded("", None, None, None)
         self._script: PythonScript | None = None
@@ -71,7 +72,8 @@ class CommandRun:
         """Run it to its end."""
         children = _started_here()
         with contextlib.ExitStack() as owner:
-            process = self._process = Process(owner)
+            output = self._output = Output(owner, is_ordered=bool(self._patterns))
+            process = self._process = Process(owner, output)
             self._start(process, owner)
             if self._host:
                 owner.enter_context(process.standing_in(self._host.stacks_fd))
@@ -171,9 +173,10 @@ class CommandRun:
         else:  # a notebook's
             target.write(data.decode(errors="replace"))
         target.flush()
-        self._last.add(stream, data)
-        for metrics in self._matchers[stream].feed(data):
-            self._on_message(messages.Report(metrics))
+        self._last.add(data, may_be_error=stream == 2 or self._output.is_merged)
+        with self._host.channel.corked() if self._host else contextlib.nullcontext():
+            for metrics in self._matcher.feed(stream, data):
+                self._on_message(messages.Report(metrics))
 
     def _on_message(self, message: object) -> None:
         host, script = self._host, self._script

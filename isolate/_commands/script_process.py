@@ -32,6 +32,7 @@ from isolate._workers.wire.channel import Channel
 from isolate._workers.wire.frames import End
 from isolate._workers.wire.pieces import Pieces
 
+from .kept_open import keep_open
 from .scripts import PythonScript, RunScript, ScriptEnded
 
 
@@ -48,6 +49,8 @@ def main(*handles: int) -> NoReturn:
     if (order := channel.receive()) is None:
         os._exit(1)
     inherited = files.open_for_writing()
+    if sys.platform != "win32":  # where they are handles, and no descriptors
+        keep_open([*handles, *([order.stacks.fd] if order.stacks else [])])
     process = ScriptProcess(channel, order)
     code = process.run()
     script.leave(inherited, lambda: None, code)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from isolate._system import conventions
 
-from . import locating, placeholders
+from . import locating, placeholders, shell_grammar
 from .command import Command, check_assignments, count_assignments, split_assignments
 from .scripts import Head
+from .shell_grammar import Step
 
 # As long as a line has only these, a shell would do nothing but split it.
 _ESCAPE = re.escape(conventions.ESCAPE)
@@ -20,8 +20,9 @@ _PLAIN = re.compile(
     rf"""(?:[{_BACKSLASH}\w \t./=:,+@%-]|'[^']*'|"[^"$`{_ESCAPE}]*"|\{{(?:directory|index|seed)\}})*"""
 )
 _COMMENT = re.compile(rf"({placeholders.QUOTED})|(?<!\S)#.*")
-_ABOUT_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|wait|module|\w+ activate)( [^;&|]*)?")
 _PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
+_ALONE = "each line runs in a shell of its own"
+_EXPORT = "Export it before you start isolate, pass it with --env, or write its value on each line."
 
 
 class ShellLines(Command):
@@ -31,7 +32,7 @@ class ShellLines(Command):
         self, params: Mapping[str, Any], of_the_trial: Callable[[str], str]
     ) -> tuple[dict[str, str], list[str]]:
         line = params["command"]
-        if _PLAIN.fullmatch(line) and not _is_shell_word(conventions.split_command(line)[0]):
+        if _PLAIN.fullmatch(line) and not shell_grammar.is_shell_word(conventions.split_command(line)[0]):
             return Command(tuple(conventions.split_command(line)), {}).arguments({}, of_the_trial)
         return {}, [conventions.shell(), "-c", placeholders.fill_for_shell(line, {}, of_the_trial)]
 
@@ -42,7 +43,7 @@ class ShellLines(Command):
         if rest and rest[0] not in ";&|<>" and plain == plain.rstrip():
             words = words[:-1]  # the shell has more to add to it
         count = count_assignments(words)
-        if count == len(words) or _is_shell_word(words[count]) or rest.startswith("("):
+        if count == len(words) or shell_grammar.is_shell_word(words[count]) or rest.startswith("("):
             return None
         head = locating.head_of(*split_assignments(words, count))
         return None if placeholders.in_braces(head.words) else head
@@ -63,35 +64,60 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
             yield first, command
 
 
-def check(line: str) -> None:
-    """Refuse a line that would not do what it does in a shell script."""
+def check_all(lines: Iterable[tuple[str, str]]) -> None:
+    """Refuse a line that would not do what it does in a shell script. Each comes after the words for its place."""
+    assigned: dict[str, str] = {}  # where, by the variable's name
+    for where, line in lines:
+        try:
+            own = {name for step in _checked_steps(line) for name in step.assigned}
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        unquoted = "".join(piece for piece in placeholders.PIECE.findall(line) if piece[0] not in "'\\")
+        for name in re.findall(r"\$\{?(\w+)", unquoted):
+            if name in assigned and name not in own:
+                user = where.rpartition(", ")[2]
+                raise ValueError(f"{assigned[name]}: {_ALONE}, so {user} would not get its {name}. {_EXPORT}")
+        assigned |= dict.fromkeys(own, where)
+
+
+def _checked_steps(line: str) -> list[Step]:
     placeholders.as_text("the command", line)
     unquoted = "".join("_" if piece[0] in "'\"\\" else piece for piece in placeholders.PIECE.findall(line))
     if pasted := _PASTED.search(unquoted):
         raise ValueError(f"{pasted[0][0]!r} is a word processor's dash, quote or space: type a plain one")
-    if not _PLAIN.fullmatch(line) or _is_shell_word(line.split()[0]):
-        done = subprocess.run(
-            [conventions.shell(), "-n", "-c", line], capture_output=True, text=True, errors="replace"
+    needs_shell = not _PLAIN.fullmatch(line) or shell_grammar.is_shell_word(line.split()[0])
+    why = shell_grammar.syntax_error(line) if needs_shell else None
+    steps = list(shell_grammar.steps_of(line))
+    kinds = [step.kind for step in steps]
+    if "function" in kinds:
+        raise ValueError(f"{_ALONE}, so no other would have this function. Make it a script, and call that.")
+    if kinds[:1] == ["loop"]:
+        raise ValueError(
+            "each line is one trial, so a loop would not make several. Write a line for each turn, or use --grid."
         )
-        if done.returncode:
-            why = re.sub(r"^.*line \d+: ", "", done.stderr.partition("\n")[0])
-            raise ValueError(f"the shell cannot read it as one whole command: {why}")
+    if why:
+        raise ValueError(
+            f"the shell cannot read it as one whole command: {why}. Put what spans lines in a script."
+        )
     if unquoted.endswith("&"):
         raise ValueError(
             "it ends with &, so its trial would end at once: remove that, isolate runs lines together"
         )
-    if _ABOUT_THE_SHELL.fullmatch(unquoted):
+    if kinds[-1:] == ["assignment"] or (needs_shell and shell_grammar.ends_in_assignment(line)):
+        raise ValueError(f"{_ALONE}, so no other would get this variable. {_EXPORT}")
+    if _is_for_later_lines(steps):
         raise ValueError(
-            f"each line runs in a shell of its own, so {line!r} would have no effect on the others: "
+            f"{_ALONE}, so {line!r} would have no effect on the others: "
             "do that before you start isolate, or on each line, followed by &&"
         )
     check_assignments(unquoted.split())
+    return steps
 
 
-def _is_shell_word(word: str) -> bool:
-    """Tell the words that a line may begin with and that need not be programs."""
-    words = (
-        ". : alias case cd command declare do done elif else esac eval exec exit export fi for function if let "
-        "local pushd read set source then time trap type ulimit umask unset until wait while"
-    )
-    return word in words.split()
+def _is_for_later_lines(steps: list[Step]) -> bool:
+    """It is if it ends by changing its shell, and not by tidying up, as in `cd a && ./run && cd ..`."""
+    if not steps or steps[-1].kind != "builtin":
+        return False
+    *before, last = steps
+    is_tidying = last.word in ("wait", ":") or any(step.kind == "builtin" for step in before)
+    return not (is_tidying and any(step.kind == "program" for step in before))

@@ -18,6 +18,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import OmegaConf, open_dict, read_write
 
 from isolate._api.options import OPTIONS, checks, parse, spelt
+from isolate._api.sweep.roles import HYDRA
 from isolate._api.sweep.sweep import Extras, Sweep
 from isolate._errors import TrialCancelled
 from isolate._goal import Goal
@@ -51,7 +52,7 @@ class Multirun(Callback):  # type: ignore[misc]
         runner = _Runner(task, context, Singleton.get_state())
         with spelt("hydra.launcher.{name}={value}"):
             options = parse("hydra.launcher", _options(settings))
-            self._sweep = Sweep(self._owner, options, runner, entry=task)
+            self._sweep = Sweep(self._owner, options, runner, entry=task, role=HYDRA)
         context.callbacks.callbacks.append(self)  # only now, or it would be sent to the trials
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first: int) -> list[Any]:

@@ -10,8 +10,9 @@ from isolate._goal import Mode
 from isolate._text import brief
 
 from .columns import shared_by, user_columns
-from .parameters import MISSING, columns_of, means
+from .parameters import MISSING, columns_of, means, with_numbers
 from .ranking import Key
+from .replay import has_typed_parameters
 from .reports import as_dicts, unpack
 from .table_row import OUTDATED, TableRow, row_of
 
@@ -35,7 +36,11 @@ def frame(trials: Sequence[Trial]) -> Any:
     rows, marks = [row_of(trial) for trial in trials], _marks(trials)
     users = user_columns(rows, shared_by(row.params for row in rows), taken=[*_FACTS, *marks])
     facts = {name: [fact(row) for row in rows] for name, fact in _FACTS.items()}
-    columns = users.params | users.outcomes | users.settings | marks | facts
+    read = _reader(trials)
+    params, settings = (
+        {name: read(cells) for name, cells in each.items()} for each in (users.params, users.settings)
+    )
+    columns = params | users.outcomes | settings | marks | facts
     index = pandas.Index([row.index for row in rows], name="trial")
     return _frame({name: _series(cells) for name, cells in columns.items()}).set_axis(index)
 
@@ -63,7 +68,7 @@ def frame_of_reports(trials: Sequence[Trial]) -> Any:
         columns[name] = series
 
     for name, cells in columns_of(trial.params for trial in trials).items():
-        add("param", name, for_each_report(cells))
+        add("param", name, for_each_report(_reader(trials)(cells)))
     for name in names:
         if name not in ours:
             add("metric", name, metric(name))
@@ -76,9 +81,15 @@ def frame_of_means(trials: Sequence[Trial], over: Sequence[str], key: Key, mode:
     columns = ["mean", "std", "count"]
     table = pandas.DataFrame([(each.mean, each.std, each.trials) for each in found], columns=columns)
     levels = [
-        _series([_label(each.setting[name]) for each in found]).rename(name) for name in found[0].setting
+        _series(_reader(trials)([_label(each.setting[name]) for each in found])).rename(name)
+        for name in found[0].setting
     ]
     return table.set_index(levels) if levels else table
+
+
+def _reader(trials: Sequence[Trial]) -> Callable[[list[Any]], list[Any]]:
+    """A function's parameters keep their types."""
+    return with_numbers if has_typed_parameters(trials) else list
 
 
 def _label(value: Any) -> Any:

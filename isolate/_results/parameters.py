@@ -66,7 +66,8 @@ def with_numbers(cells: list[Any]) -> list[Any]:
     if not texts or not all(map(is_number, texts)):
         return cells
     numbers = {text: int(text) if text.lstrip("+-").isdigit() else float(text) for text in texts}
-    if len(set(numbers.values())) < len(texts):  # versions 3.1 and 3.10
+    decimals = [number for text, number in numbers.items() if "." in text and "e" not in text.lower()]
+    if len(set(decimals)) < len(decimals):  # versions 3.1 and 3.10
         return cells
     return [numbers[cell] if isinstance(cell, str) else cell for cell in cells]
 

@@ -7,7 +7,7 @@ fields go at the end, with defaults.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from isolate._api.options import Options
@@ -30,13 +30,14 @@ class Replay(NamedTuple):
     world_size: int = 1
     number: int | None = None  # the one it ran under; a resumed trial has its place in the latest grid
     hash_seed: str | None = None
+    is_typed: bool = False  # its parameters are a command line's words, so a number among them is text
 
 
 class Replays:
     """Describes the calls of one sweep. They share what they have in common, since there may be millions."""
 
-    def __init__(self, options: Options, random: Mapping[str, int], objective: bool) -> None:
-        self._random, self._objective = random, objective
+    def __init__(self, options: Options, random: Mapping[str, int], objective: bool, is_typed: bool) -> None:
+        self._random, self._objective, self._is_typed = random, objective, is_typed
         hash_seed = options.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED")) or ""
         self._hash_seed = hash_seed if hash_seed.isdigit() else DEFAULT_HASH_SEED
         self._fixed = tuple(options.fixed)
@@ -57,7 +58,9 @@ class Replays:
             random = {}
         elif random is None:
             random = self._random
-        return Replay(call, seed, random, self._fixed, self._set_up, hash_seed=self._hash_seed)
+        return Replay(
+            call, seed, random, self._fixed, self._set_up, hash_seed=self._hash_seed, is_typed=self._is_typed
+        )
 
 
 def completed(
@@ -81,6 +84,10 @@ def completed(
         number=number,
     )
     return tuple(whole)
+
+
+def has_typed_parameters(trials: Iterable[Any]) -> bool:
+    return next((Replay(*trial.replay).is_typed for trial in trials if trial.replay), False)
 
 
 def attach(trial: Any) -> None:

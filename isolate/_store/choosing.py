@@ -37,6 +37,7 @@ class Wanted(NamedTuple):
     given: Inputs
     describe: Callable[[], tuple[str, Parameters]]  # its folder's name and its parameters, if it is new
     under_old_key: Callable[[OldRows], TrialRow | None]
+    has_notes: bool
 
 
 class Choice(NamedTuple):
@@ -106,6 +107,8 @@ class Chooser:
             return Choice(self._new_row(wanted, version).id, False, lost[0] if lost else Changes())
         row, changes = min(usable, key=lambda each: (not self._is_result(each[0]), bool(each[1])))
         row = self._store.row(row.id)._replace(sweep=self._store.sweep.number, position=wanted.position)
+        if wanted.has_notes:  # they may have been edited
+            row = row._replace(params=wanted.describe()[1].shown)
         if row.state != "waiting" and not self._is_result(row):
             row = row._replace(state="waiting", was=row.state)
         self._store.put(row)

@@ -13,7 +13,7 @@ from isolate._engine.events import Outcome, Printed, Recordable, Retrying, Start
 from isolate._results.live.error_text import details
 from isolate._results.results import AttemptRecord
 from isolate._system import files
-from isolate._text import duration
+from isolate._text import duration, printable
 
 LOG = "trial.log"
 _MARK = re.compile(rb"^=== \S+ \S+ attempt (\d+) (started|ended) .* ===\n", re.MULTILINE)
@@ -45,7 +45,7 @@ class Logs:
         data = b""
         if failure := outcome.failure:
             lines = [f"isolate: trial {outcome.trial} {failure.cause}", *details(failure._replace(output=""))]
-            data = "\n".join(["", *lines, ""]).encode(errors="backslashreplace")
+            data = printable("\n".join(["", *lines, ""])).encode()
         if self._marks:
             last = outcome.history[-1]
             how = {"ok": "it was pruned" if outcome.pruned else "it returned"}.get(last.outcome, last.outcome)

@@ -14,6 +14,7 @@ from collections.abc import Collection, Mapping
 from types import FunctionType
 from typing import Any
 
+from isolate._notes import without_notes
 from isolate._text import brief
 
 _LONGEST = 60
@@ -33,12 +34,13 @@ def new_root() -> str:
 def folder_name(point: Any, ending: str, constants: Collection[str] = ()) -> str:
     """Name a folder after the point. Only `ending` tells it from others: the rest is for people."""
     if isinstance(point, Mapping):
-        varying = (item for item in point.items() if item[0] not in constants)
-        label = ",".join(f"{_word(name)}={_word(value)}" for name, value in itertools.islice(varying, 16))
+        varying = (item for item in without_notes(point).items() if item[0] not in constants)
+        # With no = or comma, at which flags and Hydra's overrides are split.
+        label = "_".join(f"{_word(name)}-{_word(value)}" for name, value in itertools.islice(varying, 16))
     else:
         label = _word(point)
     # A name that starts with a dot is hidden, and one with a dash is taken for a flag.
-    label = re.sub(r"^[.-]", "_", label[:_LONGEST].rstrip(","))
+    label = re.sub(r"^[.-]", "_", label[:_LONGEST].rstrip("_"))
     label = _DEVICE.sub(r"\1_", label)
     return f"{label or 'trial'}-{ending}"
 

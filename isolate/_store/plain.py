@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from isolate._backend import Backend
+from isolate._notes import Note
 from isolate._state.pickles import pickling
 from isolate._text import MIB, brief, shorten
 
@@ -34,6 +35,8 @@ class _Simplifier:
 
     def run(self, value: Any, depth: int = _DEEPEST) -> Any:
         kind = type(value)
+        if kind is Note:
+            return shorten(str(value), _LONGEST)
         if (
             value is None
             or kind is bool

@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from isolate._notes import without_notes
 from isolate._store.inputs.changes import Comparison
 from isolate._store.inputs.fingerprint import Reading
 from isolate._store.inputs.points import Points
@@ -129,7 +130,7 @@ class Planner:
             return folder_name(params, ending, self._constants), self._packer.pack(params)
 
         under_old_key = functools.partial(self._points.under_old_key, index, params, repeat)
-        return Wanted(index, occurrence, given, describe, under_old_key)
+        return Wanted(index, occurrence, given, describe, under_old_key, without_notes(params) is not params)
 
 
 def _digest(text: str) -> str:

@@ -189,6 +189,7 @@ def test_trials_that_return_early_are_no_reason_to_speak():
         assert isolate.map(lambda x: {"loss": x} if x > 1 else None, range(4), **OPTIONS).best().index == 2
 
 
+@pytest.mark.filterwarnings("ignore::isolate.IsolateWarning")
 @pytest.mark.parametrize("prune", [False, True])
 def test_a_goal_that_is_not_a_number_is_an_error(prune):
     with pytest.raises(ValueError, match=r"needs a number, and trial 0 reported .*'0\.5,'"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import isolate
 from isolate._api.options import OPTIONS
 from isolate._cli.main import main
 from support import Script, wait_for
@@ -41,6 +42,7 @@ def run(tmp_path, monkeypatch, capsys):
         '\ufefflr,name\r\n1e-3,a\r\n0.10,"b, c"',
         'lr,name\r1e-3,a\r0.10,"b, c"\r',
         "sep=;\nlr;name\n1e-3;a\n;\n0.10;b, c\n",
+        "lr;name\n1e-3;a\n0,10;b, c\n",
         "Name\tLR\na\t1e-3\n\nb, c\t0.10\n",
         'My sweep,,\n,,\n"lr","name",\n1e-3,a,\n0.10,"b, c",\n,,\n',
         '# tried, lr\nlr, name\n1e-3, a \n# 5, z\n0.10, "b, c"\n',
@@ -65,7 +67,20 @@ def test_a_points_file_as_people_save_it(run, text):
         ('lr, name\n1, "a\n2, b\n', "line 2: unexpected end of data"),
         ("lr,lr\n1,2\n", "line 1: two columns are called 'lr'"),
         (",lr,name\n0,1,a\n", "line 2: '0' is in a column that has no name"),
-        ("lr,name,note\n1,a,x\n", "line 2: the parameter 'note' would not reach the program"),
+        ("lr,name,note\n1,a,x\n1,a,y\n", "line 3: the parameter 'note' would not reach the program"),
+        ('lr,name\n"0,1",a\n', "line 2: lr is '0,1', which seems to have a decimal comma"),
+        ("lr\tname\n1\ta\n1,5E-03\tb\n", "line 3: lr is '1,5E-03', which seems to have a decimal comma"),
+        ("lr;name\n0.1;a\n0,2;b\n", "line 3: lr is '0,2', which seems to have a decimal comma"),
+        ("lr;name\n0,1;1.500\n", "line 2: name is '1.500', which may have a thousands separator"),
+        ("lr;name\n1;10.000\n", "thousands separator"),
+        ("lr;name\n1;1\u202f000,5\n", "thousands separator"),
+        ('lr,name\n0.1,"10,000"\n', "thousands separator"),
+        ("lr   name\n1    a\n", "line 1: the columns are separated by spaces"),
+        ("lr,name\n1,a\n#2,b\n", "line 3: this row begins with #"),
+        (
+            '{"method": "grid", "parameters": {"lr": {"values": [1]}, "name": {"value": 2}}}',
+            "as in a W&B sweep",
+        ),
         ("rate,name\n1,a\n", "no parameter is called 'lr'"),
         ("lr,name\n1,a\n2,b\nTotal,\n", "line 4: lr is 'Total' here"),
         ("lr,name\n#DIV/0!,a\n,b\n2,c\n", "line 2: lr is '#DIV/0!' here"),
@@ -160,11 +175,27 @@ def test_a_list_of_commands(run):
     ("line", "words"),
     [
         ("echo 'a", "cannot read it as one whole command"),
-        ("for i in 1 2; do", "cannot read it as one whole command"),
+        ("if true; then", "cannot read it as one whole command"),
+        ("for i in 1 2; do", "a loop would not make several"),
+        ("while true; do echo; done", "a loop would not make several"),
+        ("train() { echo $1; }", "this function"),
+        ("function train {", "this function"),
         ("sleep 1 &", "ends with &"),
         ("cd elsewhere", "a shell of its own"),
         ("conda activate ml", "a shell of its own"),
-        ("A=1", "names no program"),
+        ("A=1", "this variable"),
+        ('OUT="$(dirname "$0")/a b"', "this variable"),
+        ("SEEDS+=(1 2)", "this variable"),
+        ("declare -A sizes", "this variable"),
+        ('[ -n "$A" ] || A=1', "this variable"),
+        ('if [ -z "$A" ]; then A=1; fi', "this variable"),
+        ("export A=1 && true\necho ${A}", "line 4 would not get its A"),
+        ("((n++))", "a shell of its own"),
+        ("shopt -s nullglob", "a shell of its own"),
+        ("set -e; umask 077", "a shell of its own"),
+        ("mkdir -p out && cd out", "a shell of its own"),
+        ('eval "$(echo hook)"', "a shell of its own"),
+        ("exec > log 2>&1", "a shell of its own"),
         ("CUDA_VISIBLE_DEVICES=1 true", "pins each trial"),
         ("echo \u2013lr 1", "word processor"),
         ("pyhton a.py", "'pyhton' is not on PATH"),
@@ -210,3 +241,89 @@ def test_commands_from_standard_input_and_ctrl_c(tmp_path):
     status = json.loads(running.stdout)
     assert status["state"] == "interrupted"
     assert [trial["state"] for trial in status["trials"]] == ["ok", "cancelled", "cancelled"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd .. && ls && cd -",
+        "export A=$HOME && printenv A",
+        "(cd .. && A=1 && ls)",
+        "ls > out 2>&1 || exit 1",
+        "ls | while read name; do echo $name; done",
+        "ls & ls & wait",
+        "time ls a=b",
+        "exec env A=$(pwd)",
+        "bash -c 'for i in 1; do A=1; done'",
+        "if [[ -d . && -n $HOME ]]; then ls; fi",
+    ],
+)
+def test_a_line_that_needs_only_its_own_shell_is_taken(run, line):
+    assert run("--dry-run", "--commands", "file", file=line) == (0, f"{line}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "said"),
+    [
+        ("a;b\n\u22120,5;1,5E-03\nauto;2\n", "-0.5 1.5E-03 auto 2", ""),
+        ("a;b\n0.1;64,32\n", "0.1 64,32", ""),
+        ("a;b\n1;64,32\n2;8,8,8\n", "1 64,32 2 8,8,8", ""),
+        ("a;b\n1;2,5\n", "1 2.5", "b=2,5 is read as 2.5"),
+        ('a,b\n1.500,"128,256"\n', "1.500 128,256", ""),
+        ("a,b,why\n1,2,3\n3,4,\n", "1 2 3 4", "does not use 'why'"),
+    ],
+)
+def test_commas_in_numbers_and_in_lists(run, text, values, said):
+    code, out, err = run("--dry-run", "--points", "file", "--", "echo", "{a}", "{b}", file=text)
+    assert (
+        (code, out.replace("echo", "").split()) == (0, values.split())
+        and said in err
+        and bool(said) == bool(err)
+    )
+
+
+def test_a_remark_is_recorded_and_editing_it_runs_nothing_again(run):
+    arguments = (
+        "--points",
+        "file",
+        "--directory",
+        "runs",
+        "--seed",
+        "0",
+        "--json",
+        "--",
+        "sh",
+        "-c",
+        "echo {lr} >> ran",
+    )
+    first = json.loads(run(*arguments, file="lr,why\n1e-3,low\n0.02,\n10,high\n")[1])["trials"]
+    again = json.loads(run(*arguments, file="lr,why\n1e-3,best\n0.02,\n10,high\n")[1])["trials"]
+    assert len(Path("ran").read_text().split()) == 3 and again[0]["params"] == {"lr": "1e-3", "why": "best"}
+    assert Path(first[0]["directory"]).name[:-8] == "lr-1e-3-" and first[0]["seed"] == again[0]["seed"]
+    frame = isolate.load("runs").to_pandas()
+    assert frame["lr"].tolist() == [0.001, 0.02, 10] and frame["why"].tolist() == ["best", "", "high"]
+
+
+def test_a_list_in_a_file_is_spread(run):
+    points = '[{"v": [64, "a b"]}, {"v": null}, {"v": "--x  1"}]'
+    assert (
+        run("--dry-run", "--points", "file", "--", "echo", "{*v}", file=points)[1]
+        == "echo 64 'a b'\necho\necho --x 1\n"
+    )
+    assert "whole arguments" in run("--grid", "v=1", "--", "echo", "--v={*v}")[2]
+    assert (
+        "takes a list, a text or None"
+        in run("--points", "file", "--", "echo", "{*v}", file='{"v": [true]}')[2]
+    )
+
+
+def test_escape_codes_stay_text(run):
+    value, folder = "\x1b[2J\\it's\n", "runs\x1b]0;title\x07"
+    line = run("--dry-run", "--fixed", f"v={value}", "--", "printf", "%s", "{v}")[1]
+    assert "\x1b" not in line and subprocess.check_output(["bash", "-c", line], text=True) == value
+    _, out, err = run(
+        "--fixed", f"v={value}", "--directory", folder, "--", "sh", "-c", 'echo "$0" >&2; exit 1', "{v}"
+    )
+    assert "\x1b" not in out + err and "runs\\x1b]0;title\\x07/trial-" in out and "\\x07/trial-" in err
+    log = next(Path(folder).glob("*/trial.log")).read_text()
+    assert log.count("\x1b") == 1 and "isolate: trial 0" in log  # the program's own output has every byte

@@ -18,6 +18,7 @@ LAYERS = [
     "_public",
     "_system",
     "_text",
+    "_notes",
     "_errors",
     "_goal",
     "_context",
@@ -48,7 +49,8 @@ FRONT = ("__init__.py", "__main__.py", "callbacks.py", "_store/migrations/old_mo
 # The types in an interface.
 UPWARD = {
     "_external.py": tuple(
-        f"isolate.{name}." for name in ("_api.options", "_engine.events", "_state", "_workers.wire")
+        f"isolate.{name}."
+        for name in ("_api.options", "_engine.events", "_results", "_state", "_workers.wire")
     ),
 }
 FRAMEWORKS = {"torch", "pytorch", "tensorflow", "keras", "jax"}

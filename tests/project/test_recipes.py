@@ -55,7 +55,7 @@ def test_the_first_example_of_the_folders_page(script):
     page = (ROOT / "docs" / "folders.md").read_text()
     run = script(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     run.finish()
-    assert re.match(r".*/runs/lr/lr=0.3-\w{8}\n", run.stdout) and run.stdout.splitlines()[0][-15:] in page
+    assert re.match(r".*/runs/lr/lr-0.3-\w{8}\n", run.stdout) and run.stdout.splitlines()[0][-15:] in page
 
 
 KILL_THE_CALLER = """

@@ -45,12 +45,10 @@ class Goalkeeper:
         self._once = Once()
 
     def is_behind(self, index: int, report: GoalReport) -> bool:
-        """Raises GoalError."""
-        self._is_seen = True
         if (number := reported_number(report.value)) is None:
-            raise GoalError(
-                f"{self._typed} needs a number, and trial {index} reported {brief(report.value)}."
-            )
+            self._not_a_number(f"trial {index} reported {brief(report.value)}.")
+            return False
+        self._is_seen = True
         return self._judge is not None and self._judge.is_behind(index, report._replace(value=number))
 
     def replay(self, index: int, reports: bytes) -> None:
@@ -67,9 +65,14 @@ class Goalkeeper:
 
     def running(self, metrics_of_each: Iterable[Mapping[str, Any]]) -> None:
         for metrics in () if self._is_seen else metrics_of_each:
-            self._is_seen |= self._goal.name in metrics
+            self._is_seen |= reported_number(metrics.get(self._goal.name)) is not None
             alike = self._judge and difflib.get_close_matches(self._goal.name, metrics, 1, _NEARLY)
-            if alike and not self._is_seen and self._once.is_new("misspelt"):
+            if (
+                alike
+                and self._goal.name not in metrics
+                and not self._is_seen
+                and self._once.is_new("misspelt")
+            ):
                 warn(f"Nothing is pruned yet: the goal is {self._typed}, and trials report {alike[0]!r}.")
 
     def ended(self, trial: Trial) -> None:
@@ -83,7 +86,9 @@ class Goalkeeper:
         try:
             score = score_of(trial, self._goal.name)
         except TypeError as error:
-            raise GoalError(f"{self._typed} needs a number, and {error}") from None
+            if not self._is_seen:
+                raise GoalError(f"{self._typed} needs a number, and {error}") from None
+            return self._not_a_number(str(error))
         if score is None:
             return None if self._is_seen else self._lacks(trial)
         self._is_seen = True
@@ -96,6 +101,10 @@ class Goalkeeper:
                 f"Trial {trial.index} could not be pruned: it returned {self._goal.name!r}, and never reported it. "
                 "Fix: pass it to isolate.report() after each epoch."
             )
+
+    def _not_a_number(self, what: str) -> None:
+        if self._once.is_new("not a number"):
+            warn(f"{self._typed} needs a number, and {what}")
 
     def _lacks(self, trial: Trial) -> None:
         names = [name for name in names_in([trial]) if name != self._goal.name]

@@ -11,10 +11,12 @@ class Role(NamedTuple):
     resumes: bool = False  # a recorded result spares a trial its run
     shows_failures: bool = False  # as they happen; otherwise the entry point raises or logs them
     lists_all: bool = False  # a point that was never started is a cancelled trial
+    is_typed: bool = False  # its parameters come from a command line, as text
     is_live: bool = True  # progress="auto" shows progress
 
 
 GRID = Role(resumes=True, shows_failures=True, lists_all=True)
+HYDRA = GRID._replace(is_typed=True)
 SEARCH = Role(resumes=True, shows_failures=True)
 LAUNCH = Role(every_rank=True)
 POOL = Role(on_demand=True, is_live=False)

@@ -37,6 +37,7 @@ from isolate._engine.events import (
 )
 from isolate._engine.loop import Supervisor
 from isolate._errors import IsolateError, StateError, TrialCancelled, TrialFailed, warn
+from isolate._external import External
 from isolate._results.live import Display, error_text
 from isolate._results.replay import Replays
 from isolate._results.results import Results, Trial
@@ -156,7 +157,8 @@ class Sweep:
         total: int | None,
     ) -> None:
         options, role, is_study = self.options, self._role, self._study is not None
-        self._replays = Replays(options, job.state.random, objective=is_study)
+        is_typed = role.is_typed or isinstance(fn, External)
+        self._replays = Replays(options, job.state.random, is_study, is_typed)
         if job.is_recorded:
             from isolate._store.inputs.sweep_inputs import SweepInputs
             from isolate._store.recorded import Kind, Recorded
@@ -326,8 +328,10 @@ class Sweep:
             self._goal.ended(trial)
         self._display.finished(trial, quietly)
 
-    def check_goal(self, trial: Trial) -> None:
-        """Call it once the trial is kept, since it may raise GoalError. `poll` does so for those that it yields."""
+    def review(self, trial: Trial) -> None:
+        """Call it once the trial is kept, since it may raise. `poll` does so for those that it yields."""
+        for text in plan.ended(trial) if (plan := self._builder.plan) and not self._stopping else ():
+            warn(text)
         if self._goal and not self._stopping:
             self._goal.check(trial)
 
@@ -370,7 +374,7 @@ class Sweep:
                 if event.trial in self._params:
                     yield (trial := self._offer(event))
                     self._forget(event.trial)
-                    self.check_goal(trial)
+                    self.review(trial)
                     del trial  # its value may be large
             elif type(event) is Asked and not (self._study and event.topic == "study"):
                 self._serve(event)

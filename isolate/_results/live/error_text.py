@@ -11,7 +11,7 @@ from typing import Any
 
 from isolate._engine.events import Failure, Hung, Outcome
 from isolate._errors import PACKAGE_FOLDER, TrialCancelled, TrialCrashed, TrialError
-from isolate._text import count, duration, indent, keywords, printable, shorten
+from isolate._text import count, duration, escaped, indent, keywords, printable, shorten
 
 from .failure_sites import THREAD, place_of, with_cells
 
@@ -46,7 +46,7 @@ def error_for(outcome: Outcome, params: Any, log: str | None, shown: Any = None)
     lines = [f"{heading} {printable(failure.cause)}", *_whereabouts(outcome)]
     lines += details(failure)
     if log and failure.kind is not TrialCancelled:
-        lines.append(f"Full output: {log}")
+        lines.append(f"Full output: {escaped(log)}")
     error = failure.kind("\n".join(lines), outcome.trial, params, summary(failure))
     error.raised_by_function, error.place = failure.raised_by_function, place_of(failure)
     if failure.code is not None:
@@ -80,7 +80,7 @@ def summary(failure: Failure) -> str:
 
 
 def details(failure: Failure) -> list[str]:
-    lines = [failure.advice] if failure.advice else []
+    lines = [printable(failure.advice)] if failure.advice else []
     if failure.traceback:
         lines.append(indent(with_cells(printable(failure.traceback))))
     if any(failure.stacks):

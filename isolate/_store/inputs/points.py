@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from isolate._api.options import Options
 from isolate._backend import Backend
 from isolate._errors import warn
+from isolate._notes import without_notes
 from isolate._store.migrations.old_keys import key_of_format_1
 from isolate._text import Once, keywords
 
@@ -34,6 +35,7 @@ class Points:
         """Return the seed of the point's next repeat; `name` stands for the point. Any thread may call this."""
         if self._options.seed is None:
             return None
+        point = without_notes(point)
         key = name or Speller(self._backends).digest(point) or self.fingerprint(point, "names") or "unknown"
         with self._lock:
             repeat = self._seeded[key]
@@ -57,6 +59,7 @@ class Points:
 
     def fingerprint(self, point: Any, reading: Reading, known: dict[int, Any] | None = None) -> str | None:
         """Return None, and warn, if it has none. With `known` it is another digest, made value by value."""
+        point = without_notes(point)
         try:
             if known is None or type(point) is not dict:
                 return fingerprint(point, self._backends, reading)

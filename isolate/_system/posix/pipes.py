@@ -9,6 +9,7 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import termios
 import time
 from typing import Any
@@ -19,6 +20,19 @@ Selector = selectors.DefaultSelector
 def output_pipe() -> tuple[int, int]:
     """A `Selector` can watch its first end."""
     read_end, write_end = os.pipe()
+    os.set_blocking(read_end, False)
+    return read_end, write_end
+
+
+def narrow_pipe() -> tuple[int, int] | None:
+    """Return a pipe that holds one write at a time, so that the next waits until it is read. Only Linux has one."""
+    if sys.platform != "linux":
+        return None
+    try:
+        read_end, write_end = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+    except OSError:  # a sandbox's kernel may lack it
+        return None
+    fcntl.fcntl(read_end, fcntl.F_SETPIPE_SZ, 1)
     os.set_blocking(read_end, False)
     return read_end, write_end
 

@@ -49,6 +49,11 @@ def output_pipe() -> tuple[int, int]:
     return read_end, write_end
 
 
+def narrow_pipe() -> tuple[int, int] | None:
+    """Windows cannot tell which of two pipes was written first."""
+    return None
+
+
 def read_output(fd: int, size: int) -> bytes | None:
     """Return None if nothing has come, and no bytes at the end."""
     if (unread := _unread(fd)) is None:

@@ -95,7 +95,7 @@ class Worker(TrialProcess):
         early: EarlyContext,
     ) -> None:
         super().__init__(channel, setup.settings)
-        self.setup, self.stacks_fd, self.host = setup, stacks_fd, host
+        self.setup, self.channel, self.stacks_fd, self.host = setup, channel, stacks_fd, host
         self._early = early
         self._receiving = threading.Lock()
         self._running = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import socket
 import struct
@@ -50,6 +51,10 @@ class End(ABC):
 
     def wait_until_read(self) -> None:  # noqa: B027
         """Where that can be told."""
+
+    def corked(self) -> contextlib.AbstractContextManager[None]:
+        """Let what this thread sends wait until the block ends, where each message costs much by itself."""
+        return contextlib.nullcontext()
 
     def receive(self) -> Any:
         """Wait for the next message on a blocking end. None means that the peer is gone."""

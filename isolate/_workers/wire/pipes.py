@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from isolate._system import pipes, processes
@@ -166,14 +166,30 @@ class ChildEnd(End):
             pipes.keep_from_children(connection)
         self._unsent: deque[memoryview] = deque()
         self._sending = _thread.allocate_lock()
+        self._corked_by: int | None = None
 
     @classmethod
     def inherited(cls, *handles: int) -> ChildEnd:
         return cls(Pair(*map(pipes.connection, handles)))
 
     def send(self, message: Any) -> None:
-        # Signal handlers run in the main thread, where they may send or raise halfway through a message.
         self._unsent.append(frame(message)[0])
+        if self._corked_by != _thread.get_ident():
+            self._send_all()
+
+    @contextlib.contextmanager
+    def corked(self) -> Iterator[None]:
+        self._corked_by = _thread.get_ident()
+        try:
+            yield
+        finally:
+            self._corked_by = None
+            self._send_all()
+
+    def _send_all(self) -> None:
+        # Signal handlers run in the main thread, where they may send or raise halfway through a message.
+        if not self._unsent and not self._sending.locked():
+            return
         (sent := _thread.allocate_lock()).acquire()
         try:
             _thread.start_new_thread(self._flush, (sent,))
@@ -184,12 +200,15 @@ class ChildEnd(End):
     def _flush(self, sent: _thread.LockType) -> None:
         try:
             with self._sending, contextlib.suppress(OSError):
-                while self._unsent:
-                    _send_chunks(self.pair.outbound, self._unsent.popleft())
+                frames = [self._unsent.popleft() for _ in range(len(self._unsent))]
+                _send_chunks(
+                    self.pair.outbound, frames[0] if len(frames) == 1 else memoryview(b"".join(frames))
+                )
         finally:
             sent.release()
 
     def read(self) -> bool:
+        self._send_all()  # the question may be among those that wait
         try:
             return self._take(self.pair.inbound.recv_bytes())
         except (EOFError, OSError):
