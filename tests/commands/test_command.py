@@ -141,15 +141,15 @@ def test_metrics_do_not_depend_on_where_the_output_is_cut(step):
     )
     matcher = Matcher(checked(patterns))
     pieces = [*(output[at : at + step] for at in range(0, len(output), step)), b""]
-    found = [metrics for piece in pieces for metrics in matcher.feed(piece)]
+    found = [metrics for piece in pieces for metrics in matcher.feed(1, piece)]
     assert found == [{"loss": 0.5}, {"loss": 0.001}, {"acc": 0.93}, {"best": "model"}, {"n": 1.2}]
 
 
 def test_a_line_without_end_takes_bounded_memory_and_cuts_no_number():
     matcher, found = Matcher(checked({"n": r"n: (\d+)"})), []
     for piece in [*[b"x" * 70_000] * 20, b"x" * 70_000 + b" n: 12", b"345 " + b"y " * 40_000, b""]:
-        found += matcher.feed(piece)
-        assert len(matcher._begun) <= 1 << 16
+        found += matcher.feed(1, piece)
+        assert len(matcher._streams[1]._begun) <= 1 << 16
     assert found == [{"n": 12345}]
 
 

@@ -555,6 +555,6 @@ def test_a_corrected_metric_is_read_from_the_logs(script, tmp_path):
     right = [[{"own": 7, "val": 20}, {"own": 7, "val": 40}]]
     [(values, curve, runs)] = script(code % {"val": r"val (\d+)"}).finish()
     assert ([values], list(filter(None, curve)), runs) == (right, [10, 20], 2)
-    next(tmp_path.glob("runs/k=10*/trial.log")).unlink()
+    next(tmp_path.glob("runs/k-10*/trial.log")).unlink()
     [(values, _, runs)] = script(code % {"v": r"val (\d+)"}).finish()
     assert (values, runs) == ([{"own": 7, "v": 20}, {"own": 7, "v": 40}], 3)

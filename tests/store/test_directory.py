@@ -33,7 +33,7 @@ tell([results, [str(trial.directory) for trial in results.trials], [len(t.report
 """
     [(first, folders, _)] = script(TRAIN + code % [1, 1, 3]).finish()
     assert folders == [str(tmp_path / "runs/lr" / name) for _, name, _ in first] and len(set(folders)) == 3
-    assert re.fullmatch(r"lr=3-[0-9a-f]{8}", first[2][1]) and first[1][1] == first[0][1] + "-2"
+    assert re.fullmatch(r"lr-3-[0-9a-f]{8}", first[2][1]) and first[1][1] == first[0][1] + "-2"
     assert json.loads((tmp_path / folders[2] / "params.json").read_text()) == {"lr": 3}
 
     run = script(TRAIN + code % [3, 5, 1])
@@ -66,7 +66,7 @@ tell([trial.value[0], [[r["epoch"], r["attempt"]] for r in trial.reports], [a.ou
     run = script(code)
     assert run.finish() == [[2, [[0, 1], [1, 1], [2, 2], [3, 2]], ["TrialCancelled", "ok"]]]
     assert "Skipped 1 of 3" in run.stderr and "Warning" not in run.stderr
-    [log] = tmp_path.glob("runs/lr=2-*/trial.log")
+    [log] = tmp_path.glob("runs/lr-2-*/trial.log")
     assert re.findall(r"attempt \d (started|ended)", log.read_text()) == ["started", "ended"] * 2
 
 
@@ -203,7 +203,7 @@ def test_parameters_stay_text_in_a_folders_name(script, tmp_path):
         [AWKWARD],
         10**5000,
     ):
-        assert re.fullmatch(r"[\w+=][\w.,=+-]{0,59}-end", name := folder_name(point, "end"), re.ASCII)
+        assert re.fullmatch(r"[\w+][\w.+-]{0,59}-end", name := folder_name(point, "end"), re.ASCII)
         assert ".." not in name
     assert folder_name("Aux.yaml", "end") == "Aux_yaml-end"  # Windows would take it for a device
     [names] = script(f"""

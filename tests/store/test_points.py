@@ -189,7 +189,7 @@ tell(sorted(trial.value for trial in results.trials if trial.history[-1].began >
     first = script(code)
     assert first.finish() == [["Config 0.1", "Config 0.2", "Pattern a", "Pattern b"]]
     assert first.stderr.count("did not tell their points apart") == 1
-    assert query(tmp_path / "sweep.db", "PRAGMA user_version") == [(3,)]
+    assert query(tmp_path / "sweep.db", "PRAGMA user_version") == [(4,)]
     second = script(code)
     assert second.finish() == [[]] and "points apart" not in second.stderr
     assert "changed" not in first.stderr + second.stderr

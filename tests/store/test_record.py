@@ -393,7 +393,7 @@ def overwrite(start, data=None):
 @pytest.mark.parametrize(
     ("harm", "text"),
     [
-        (sql("PRAGMA user_version = 4"), "has format 4, and this isolate reads up to 3"),
+        (sql("PRAGMA user_version = 5"), "has format 5, and this isolate reads up to 4"),
         (sql("PRAGMA application_id = 7"), "another program's database"),
         (sql("DROP TABLE trials"), "is damaged"),
         (overwrite(0, b"a list of things to do"), "is damaged"),
@@ -483,3 +483,14 @@ def test_a_lease_holds_through_a_moment_without_descriptors(script):
         Path("sweep.db.lock").write_text("{}")
         tell([held, lease.is_held()])
     """).finish() == [[True, False]]
+
+
+def test_a_record_of_format_3_gains_the_goal(tmp_path):
+    def run(**options):
+        return isolate.map(abs, [-2, -1], directory=tmp_path, **options).trials
+
+    first = run()
+    with contextlib.closing(sqlite3.connect(tmp_path / "isolate.sqlite")) as db:
+        db.executescript("ALTER TABLE sweeps DROP COLUMN goal; PRAGMA user_version = 3")
+    assert isolate.load(tmp_path) == [2, 1] and run(minimize="value")[0].history == first[0].history
+    assert isolate.load(tmp_path).best().index == 1

@@ -188,7 +188,7 @@ def test_a_changed_function_runs_again(script, old, new, values):
 def test_files_that_cannot_be_used_are_left_alone(script, tmp_path):
     (tmp_path / "notes.txt").write_text("not a database, but long enough to look like one" * 10)
     query(tmp_path / "other.db", "CREATE TABLE studies (name)")
-    query(shutil.copy(VERSION_1, tmp_path / "newer.db"), "PRAGMA user_version = 4")
+    query(shutil.copy(VERSION_1, tmp_path / "newer.db"), "PRAGMA user_version = 5")
     query(shutil.copy(VERSION_1, tmp_path / "damaged.db"), "UPDATE trials SET facts = '{'")
     names = ["notes.txt", "other.db", "newer.db", "damaged.db"]
     before = [(tmp_path / name).read_bytes() for name in names]
@@ -199,7 +199,7 @@ def test_files_that_cannot_be_used_are_left_alone(script, tmp_path):
             except isolate.IsolateError as error:
                 tell(str(error))
     """).finish()
-    causes = ["not a database", "another program's", "format 4", "is damaged", "a folder", "is a file"]
+    causes = ["not a database", "another program's", "format 5", "is damaged", "a folder", "is a file"]
     assert [cause in text for cause, text in zip(causes, told, strict=True)] == [True] * 6
     assert [(tmp_path / name).read_bytes() for name in names] == before
 
