@@ -15,6 +15,7 @@ from concurrent.futures import Executor, Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from isolate._api.sweep import termination
 from isolate._api.sweep.interrupts import interrupt_deferred
 from isolate._api.sweep.roles import POOL
 from isolate._api.sweep.sweep import Call, Sweep, Vacancy
@@ -175,9 +176,12 @@ class _Dispatcher:
         try:
             self._ended.wait()
             self._thread.join()
+            termination.release(self.sweep)  # our own thread cannot take the handler away
         except KeyboardInterrupt:
+            if self._stopping:  # a second one
+                self.sweep.hurry()
             self.close(cancel=True, stop=True)
-            self._ended.wait(1.5)
+            self._ended.wait(1.5 + (self.sweep.options.stop_timeout or 0))
             raise
 
     def _run(self) -> None:

@@ -9,6 +9,8 @@ import selectors
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -24,6 +26,8 @@ from .scripts import PythonScript
 
 _PACE = 0.1  # between looks at a process whose children hold its pipes open
 _PIPE_READ = 1 << 20
+_DOUBT = 0.3  # how long a program's exit may be ahead of our own SIGTERM
+_OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class _Started(Protocol):
@@ -56,13 +60,17 @@ class _Forked:
 
 
 class Process:
-    """Use one of the `start` methods, and then `follow`."""
+    """Use one of the `start` methods, then `follow`, and then `see_out`."""
 
     _started: _Started
 
-    def __init__(self, owner: contextlib.ExitStack) -> None:
+    def __init__(self, owner: contextlib.ExitStack, stop_timeout: float | None = None) -> None:
         self.channel: WatchedEnd | None = None  # to a Python script
         self._owner = owner
+        self._grace = tree.GRACE if stop_timeout is None else stop_timeout
+        self._ending: threading.Thread | None = None
+        self._sigterms: list[int] = []  # that the worker has had meanwhile
+        self._began = time.monotonic()
         ends = [[Descriptor(end) for end in pipes.output_pipe()] for _ in range(2)]
         self._ours, self._theirs = [pipe[0] for pipe in ends], [pipe[1] for pipe in ends]
         for descriptor in (*self._ours, *self._theirs):
@@ -107,10 +115,18 @@ class Process:
         for descriptor in self._theirs:
             descriptor.close()
 
-    def end(self) -> None:
-        if self._started.poll() is None:
+    def ask_to_end(self) -> None:
+        """It does not wait: a process that saves may print, and must be read."""
+        if not self._ending and self._started.poll() is None:
             family = tree.family([self._started.pid])
-            tree.end(lambda: family, grace=1.0, limit=3.0)
+            arguments = (lambda: family, self._grace, self._grace + 2)
+            self._ending = threading.Thread(target=tree.end, args=arguments, daemon=True)
+            self._ending.start()
+
+    def end(self) -> None:
+        self.ask_to_end()
+        if self._ending:
+            self._ending.join()
             self._started.poll()
 
     def follow(self, on_output: Callable[[int, bytes], None], on_message: Callable[[Any], None]) -> int:
@@ -142,6 +158,27 @@ class Process:
             on_output(stream, b"")
         return processes.exit_code(self._started.wait())
 
+    def see_out(self, code: int, on_output: Callable[[int, bytes], None]) -> None:
+        """In a worker, after the exit: if it was told to stop, go on reading. A wrapper dies before what it ran."""
+        # Only a Python script says that it had a SIGTERM. Another program may exit with 0, and ours is the only sign.
+        doubt = 0 if self.channel else min(_DOUBT, 10 * (time.monotonic() - self._began))
+        deadline = time.monotonic() + (tree.SPREAD if code in _OF_SIGTERM else doubt)
+        while not (self._sigterms or self._ending) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if not (self._sigterms or self._ending):
+            return
+        with pipes.Selector() as selector:
+            for stream, pipe in enumerate(self._ours, 1):
+                selector.register(pipe.fd, selectors.EVENT_READ, stream)
+            is_awaited = True
+            while selector.get_map() and is_awaited:
+                is_awaited = bool(self._sigterms or (self._ending and self._ending.is_alive()))
+                for key, _ in selector.select(_PACE):
+                    if data := pipes.read_output(key.fd, _PIPE_READ):
+                        on_output(key.data, data)
+                    elif data is not None:
+                        selector.unregister(key.fd)
+
     def standing_in(self, stacks_fd: int) -> contextlib.AbstractContextManager[None]:
         """In a worker: show the process's stack for ours."""
 
@@ -149,7 +186,7 @@ class Process:
             if not (self.channel and not self.channel.ended and stacks.request(self._started.pid)):
                 os.write(stacks_fd, b"It is another program, which shows no stack.\n")
 
-        return stacks.standing_in(stacks_fd, show_stack)
+        return stacks.standing_in(stacks_fd, show_stack, self._sigterms)
 
 
 def _pass_on(channel: WatchedEnd, on_message: Callable[[Any], None]) -> bool:

@@ -2,12 +2,14 @@
 
 An attempt gives `Ended` once and `Released` once, unless it is requeued or its process goes on to
 the next trial. A value counts only once its processes have exited, by themselves or after
-`exit_timeout`, or with `reuse` are idle: until then its files may be unfinished.
+`exit_timeout`, or with `reuse` are idle: until then its files may be unfinished. It never counts after a
+SIGTERM, whoever sent that.
 """
 
 from __future__ import annotations
 
 import math
+import signal
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from isolate._api.options import Options
 from isolate._engine.scheduler.slots import AttemptOutcome, Kind, Start
 from isolate._errors import TrialCrashed, TrialTimeout
 from isolate._results.results import AttemptRecord
+from isolate._system.tree import SPREAD
 from isolate._workers import protocol as node
 from isolate._workers.wire import messages
 from isolate._workers.wire.sightings import Saw
@@ -31,6 +34,7 @@ class State(Enum):
     RUNNING = auto()
     INSPECTING = auto()  # out of time; it is killed once its stacks are in
     KILLING = auto()
+    TERMINATED = auto()  # gone after another's SIGTERM; no failure yet, as the caller's may be on its way
     EXITING = auto()  # every rank has returned or raised
     IDLE = auto()  # ended; its process waits for another trial
     RETIRING = auto()  # ended; its process was told to exit
@@ -41,6 +45,10 @@ STARTING = (State.FORKING, State.LOADING)
 ENDED = (State.IDLE, State.RETIRING, State.GONE)
 _WORKING = (State.LOADING, State.RUNNING)
 _LEAVING = (State.EXITING, State.RETIRING)
+
+_TOLD_TO_STOP = Failure(
+    TrialCrashed, "was stopped by SIGTERM", "isolate did not send it.", code=-signal.SIGTERM
+)
 
 Cue = Enum("Cue", "TICK ANSWERED RETIRE")
 Do = Enum("Do", "INSPECT KILL DISMISS COUNT_READY REQUEUE")
@@ -103,6 +111,7 @@ class Attempt:
         self.failures = start.failures
         self.state = State.FORKING if start.new else State.RUNNING
         self.began = now.wall
+        self.was_told_to_stop = False  # by someone else
         self.evidence = Evidence(options, start.slot, ready=not start.new)
         self._options, self._deadlines = options, deadlines
         self._signs = LifeSigns(since=now.watched, heard=now.watched, timeout=timeout)
@@ -122,7 +131,13 @@ class Attempt:
                 yield from self._exited(event, now)
             case Interrupt(kind, failure, last):
                 yield from self._interrupt(kind, failure, kill=not last)
-                yield from self._finish(now) if last else ()
+                yield from self._finish(now) if last or state is State.TERMINATED else ()
+            case Cue.TICK if state is State.TERMINATED and now.watched > self._exit_deadline:
+                yield from self._finish(now)
+            case node.Said(_, _, messages.Stopping()):
+                self.was_told_to_stop = True
+                yield from self._interrupt("failed", _TOLD_TO_STOP)
+                yield from [self._dismiss(State.RETIRING, now)] if state is State.IDLE else ()
             case Cue.RETIRE if state is State.IDLE:
                 yield self._dismiss(State.RETIRING, now)
             case Cue.TICK if state in _LEAVING and now.watched > self._exit_deadline:
@@ -253,7 +268,9 @@ class Attempt:
         if warning := exit_warning(end, result_kept, self._options):
             yield node.Notice(warning, warning=True)
         evidence.exits[end.rank] = end
-        if not others:
+        if not others and self._cause == ("failed", _TOLD_TO_STOP):
+            self.state, self._exit_deadline = State.TERMINATED, now.watched + SPREAD
+        elif not others:
             yield from self._finish(now)
         elif not returned:
             yield from self._kill()
@@ -264,12 +281,13 @@ class Attempt:
         # The first cause stands. A cancellation only sees to it that the trial does not run again.
         first = self._cause or (self.evidence.cause() if self.evidence.failed else (kind, failure))
         if kind == "cancelled":
-            first = kind, failure if first[0] in ("stale", "limit", "blameless") else first[1]
+            is_faultless = first[0] in ("stale", "limit", "blameless") or first[1] is _TOLD_TO_STOP
+            first = kind, failure if is_faultless else first[1]
         self._cause = first
         yield from self._kill() if kill else ()
 
     def _kill(self) -> Iterator[Instruction]:
-        if self.state is not State.KILLING:
+        if self.state not in (State.KILLING, State.TERMINATED):
             self.state = State.KILLING
             yield Do.KILL
 

@@ -43,6 +43,7 @@ from .mailbox import Mailbox
 from .open_trials import OpenTrials
 
 _TICK = 0.25
+_STOPPED = Failure(TrialCancelled, "was stopped")
 
 
 class Supervisor:
@@ -61,7 +62,7 @@ class Supervisor:
         self._submitted = 0
         self._offered: events.Vacancy | None = None
         self._surveys: list[node.Survey] = []  # replaced whole, so that other threads can read it
-        self._closing = self._stopping = False
+        self._closing = self._stopping = self._is_terminated = self._is_hurried = False
         self._review_at = 0.0  # any news brings it forward; output and reports are no news
         self._hopeful_at = self._stopwatch.read()
         self._thread = threading.Thread(target=self._run, name="isolate-supervisor", daemon=True)
@@ -101,6 +102,16 @@ class Supervisor:
         self._stopping |= stop
         self._post(lambda: setattr(self, "_closing", True))
 
+    def terminate(self) -> None:
+        """Stop, because the caller has got SIGTERM."""
+        self._is_terminated = True
+        self.close(stop=True)
+
+    def hurry(self) -> None:
+        """Stop, and wait for no trial to save."""
+        self._is_hurried = True
+        self.close(stop=True)
+
     def join(self, timeout: float | None = None) -> None:
         self._thread.join(timeout)
 
@@ -118,6 +129,7 @@ class Supervisor:
                     while not self._stopping and (not self._closing or self._trials.tasks or self._attempts):
                         self._turn()
                     self.mailbox.events.extend(() if self._stopping else self._scheduler.parting())
+                    self._let_trials_save()
                 finally:
                     self._wind_up()
         except BaseException as error:
@@ -144,17 +156,40 @@ class Supervisor:
             self._review_at = 0.0
             self._inbox.popleft()()
 
+    def _is_job_stopping(self) -> bool:
+        """A SIGTERM to one trial may be the first of a batch system's."""
+        return self._is_terminated or any(attempt.was_told_to_stop for attempt in self._attempts.values())
+
+    def _let_trials_save(self) -> None:
+        """Stop those that are running, and go on hearing them. Closing the node would give them only a moment."""
+        if self._options.stop_timeout is None and not self._is_job_stopping():
+            return
+        self._route(self._node.poll(0))  # results that have arrived are kept
+        is_from_outside = self._is_job_stopping()
+        for slot, attempt in list(self._attempts.items()):
+            if is_from_outside:
+                self._node.send(slot, 0, messages.Stopping())
+            self._tell(
+                attempt, Cue.RETIRE if attempt.state is State.IDLE else Interrupt("cancelled", _STOPPED)
+            )
+        while self._attempts and not self._is_hurried:
+            self._review_at = self._stopwatch.read() + _TICK
+            self._turn()
+            for attempt in list(self._attempts.values()):
+                self._tell(attempt, Cue.TICK)
+
     def _wind_up(self) -> None:
         self._route(self._node.poll(0))  # results that have arrived are kept
         self._read_inbox()  # a task that was only just submitted must end too
         for attempt in list(self._attempts.values()):
-            self._tell(attempt, Interrupt("cancelled", Failure(TrialCancelled, "was stopped"), last=True))
+            self._tell(attempt, Interrupt("cancelled", _STOPPED, last=True))
         for trial in list(self._trials.tasks):
             self._trials.give_up(trial, "was never started")
 
     def _review(self, now: Moment) -> None:
         scheduler, self._review_at = self._scheduler, now.watched + _TICK
-        for decision in scheduler.decide(now.watched, more=self._on_demand and not self._closing):
+        more = self._on_demand and not self._closing
+        for decision in () if self._is_job_stopping() else scheduler.decide(now.watched, more=more):
             match decision:
                 case Start():
                     self._start(decision)
@@ -181,7 +216,8 @@ class Supervisor:
             self._drain()
         if scheduler.blocked != self.status.waiting:
             self._node.set_waiting(scheduler.blocked)
-        if self._on_demand and (taken := scheduler.vacancy()) is not None and len(taken) < events.LOOK_AHEAD:
+        is_offering = self._on_demand and not self._is_job_stopping()
+        if is_offering and (taken := scheduler.vacancy()) is not None and len(taken) < events.LOOK_AHEAD:
             if (vacancy := events.Vacancy(self._submitted, taken)) != self._offered:
                 self._offered = vacancy
                 self.mailbox.events.append(vacancy)

@@ -14,6 +14,9 @@ from . import processes
 from .stopwatch import Stopwatch
 
 Children = Callable[[int], Iterable[int]]
+GRACE = 1.0  # between asking a tree to end and killing it, unless `stop_timeout` is given
+OUTSIDE_GRACE = 30.0  # the same if someone else has asked; it is what Slurm and Kubernetes allow
+SPREAD = 1.0  # for a batch system's SIGTERM to get from one process of a job to the next
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -46,10 +49,10 @@ def wait(pids: Collection[int], limit: float) -> None:
         time.sleep(0.005)
 
 
-def end(find: Callable[[], Collection[int]], grace: float, limit: float) -> list[int]:
+def end(find: Callable[[], Collection[int]], grace: float, limit: float, asked: bool = False) -> list[int]:
     """Ask, wait, kill, wait. Look again each time, since the dying may fork. Return the survivors."""
     stopwatch = Stopwatch()
-    began, asked = stopwatch.read(), False
+    began = stopwatch.read()
     while alive := [pid for pid in find() if processes.is_alive(pid)]:
         waited = stopwatch.read() - began
         if waited > limit:
@@ -61,6 +64,12 @@ def end(find: Callable[[], Collection[int]], grace: float, limit: float) -> list
             asked = True
         time.sleep(min(0.05, 0.002 + waited / 4))
     return alive
+
+
+def abandon(find: Callable[[], Collection[int]], is_job_stopped: bool) -> None:
+    """End the trials of a caller that is gone. If a batch system has signalled them, they are saving."""
+    grace = OUTSIDE_GRACE if is_job_stopped else 0.5
+    end(find, grace, limit=grace + 2.5, asked=is_job_stopped)
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:

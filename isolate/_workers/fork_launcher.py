@@ -121,6 +121,8 @@ class ForkLauncher:
             case orders.Reaped(pid, code, stuck):
                 if worker := template.workers.pop(pid, None):
                     worker.gone(code, stuck=stuck)
+            case orders.Outlived(pid, by) if worker := template.workers.get(pid):
+                worker.outlived(by)
             case orders.Importing(module, variables):
                 self._policy.unfit(template.template_key).fit.update(filter(None, [template.importing]))
                 template.importing = module
@@ -131,7 +133,7 @@ class ForkLauncher:
                 if not is_rehearsal:
                     template.has_served, template.usable = True, False
             case orders.TemplateDied(code, adopted):
-                if code not in (-signal.SIGKILL, -signal.SIGTERM) or self._policy.is_failing:
+                if code != -signal.SIGKILL or self._policy.is_failing:
                     self._leave_to_workers(template)
                 for pid in template.workers.keys() - set(adopted):
                     template.workers.pop(pid).gone(None, blameless=True)  # only the template knew how

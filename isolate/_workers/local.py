@@ -13,13 +13,13 @@ from isolate._gpu.gpus import Gpus
 from isolate._system import conventions, is_portable, pipes, processes, resources, stacks, tree
 from isolate._system.stopwatch import Stopwatch
 from isolate._workers.wire.blob import Descriptor
-from isolate._workers.wire.messages import Job, Setup
+from isolate._workers.wire.messages import Job, Setup, Stopping
 
 from . import template_handle, variables
 from .fork_launcher import ForkLauncher
 from .next_workers import NextWorkers
 from .pool_policy import Launcher, PoolPolicy
-from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
+from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Said, Sample, Stacks, Survey
 from .template_handle import TemplateKey
 from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
 
@@ -71,6 +71,7 @@ class LocalNode:
         self._clapper.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(4096))
         self._next_survey = self._next_sample = 0.0
+        self._spreading_until = 0.0  # a SIGTERM from outside may still be on its way to other processes
 
     def open(self) -> list[Event]:
         self._emit(self._survey())
@@ -167,10 +168,20 @@ class LocalNode:
         if self._gpus:
             self._next.saw(event, self._stopwatch.read())
         self._events.append(event)
+        if type(event) is Said and type(event.message) is Stopping:
+            self._expect_sigterm(event.slot)
 
     def send(self, slot: int, rank: int, message: Any) -> None:
-        if slot in self._slots:
+        if type(message) is Stopping:
+            self._expect_sigterm(slot)
+        elif slot in self._slots:
             self._slots[slot][rank].send(message)
+
+    def _expect_sigterm(self, slot: int) -> None:
+        now = self._stopwatch.read()
+        self._spreading_until = now + tree.SPREAD
+        for worker in self._slots.get(slot, ()):
+            worker.expect_sigterm(now)
 
     def expect_successor(self, slot: int) -> None:
         self._launcher.prepare(self._slots.get(slot, ()))
@@ -208,6 +219,8 @@ class LocalNode:
                 del self._inspections[slot]
                 self._emit(Stacks(slot, tuple(worker.stacks() for worker in self._slots.get(slot, ()))))
         for worker in self._workers():
+            if now >= self._spreading_until:
+                worker.pass_sigterm_on(now)
             worker.press(now)
         if self._gpus and now >= self._next_survey:
             self._next_survey = now + _GPU_INTERVAL
@@ -240,7 +253,7 @@ class LocalNode:
 
     def close(self) -> None:
         self.kill(*self._slots)
-        began = self._stopwatch.read()
+        began, self._spreading_until = self._stopwatch.read(), 0.0
         self._next.close(began)
         while self._workers() and (now := self._stopwatch.read()) < began + 0.8:
             for worker in self._workers():

@@ -84,6 +84,8 @@ class SpawnLauncher:
                     self._spawned(spawner.pending.pop(ticket), pid, error)
                 case orders.Reaped(pid, code, stuck) if worker := spawner.workers.pop(pid, None):
                     worker.gone(code, stuck=stuck)
+                case orders.Outlived(pid, by) if worker := spawner.workers.get(pid):
+                    worker.outlived(by)
                 case orders.Reaped(pid):
                     for spare in [spare for spare in self._spares if spare.pid == pid]:
                         self._died(spare)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -128,7 +129,7 @@ class TemplateHandle:
         if self.keeper.poll() is None:
             below = tree.family([self.keeper.pid])[1:]
             processes.kill(below)
-            self.keeper.terminate()
+            self.keeper.send_signal(signal.SIGHUP)
             try:
                 self.keeper.wait(0.5)
             except subprocess.TimeoutExpired:

@@ -15,6 +15,9 @@ THREADS = (
 # Left over from a launcher above the caller, they would make a trial join someone else's group.
 _DISTRIBUTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 _DISTRIBUTED_TOO = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "ROLE_RANK", "ROLE_WORLD_SIZE", "ROLE_NAME")
+# So would a batch system's or MPI's. Lightning also takes them for its rank, and only rank 0 writes logs.
+_TASKS = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_NPROCS", "PMI_RANK", "PMI_SIZE", "PMIX_RANK")
+_LAUNCHERS = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "JSM_NAMESPACE_")
 # These change what a trial computes. The rest describe the caller's machine, or may be secrets.
 PORTABLE = (*THREADS, SCRIPT_VARIABLE, "PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG")
 
@@ -31,7 +34,7 @@ def for_sweep(job: Job, default_threads: int) -> tuple[dict[str, str], int | Non
     inherited = {
         name: value
         for name, value in job.environment.items()
-        if name not in (*_DISTRIBUTED, *_DISTRIBUTED_TOO) and not name.startswith("TORCHELASTIC_")
+        if name not in (*_DISTRIBUTED, *_DISTRIBUTED_TOO, *_TASKS) and not name.startswith(_LAUNCHERS)
     }
     env = {k: v for k, v in {**job.import_variables, **inherited, **job.env}.items() if v is not None}
     if not env.get("PYTHONHASHSEED", "").isdigit():  # or a set's order would depend on the template

@@ -9,7 +9,7 @@ import os
 import re
 import selectors
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from isolate._system import files, pipes, processes, stacks, tree
@@ -23,7 +23,6 @@ from .template_handle import TemplateKey
 from .wire import messages
 
 RERUN_VARIABLE = "ISOLATE_RERUN_FILE"  # a script that is refused a second run creates this file
-GRACE = 1.0  # between asking a tree to end and killing it
 KILL_LIMIT = 10.0  # a process that outlives SIGKILL this long is stuck in the kernel
 _REPORT_LIMIT = 30.0  # for the parent of a dead process to say so; it may be stopped, or deep in an import
 _PIPE_READ = 1 << 20
@@ -63,7 +62,10 @@ class WorkerHandle:
         self.pid: int | None = None
         self.finished = self.stuck = False
         self.asked_at: float | None = None
-        self._pressed = self._killed = False
+        self._grace = 0.0
+        self._has_sigterm = False  # from anyone; a second one would run a handler again
+        self._signalled = self._pressed = self._killed = False  # by us
+        self._survivors: Collection[int] | None = None  # of its tree, once it has died of SIGTERM
         self._first_messages = first_messages
         self._selector, self._emit = selector, emit
         self._channel: WatchedEnd | None = None
@@ -127,6 +129,9 @@ class WorkerHandle:
             if type(message) is messages.Imported:
                 learned_for(self.setup.imports).learn(message.modules)
                 continue
+            if type(message) is messages.Stopping:
+                self._got_sigterm()
+                continue
             if type(message) is messages.Stale and message.package:
                 learned_for(self.setup.imports).unlearn()
             elif type(message) in (messages.Returned, messages.Shown):  # what it printed came first
@@ -161,24 +166,53 @@ class WorkerHandle:
         return _FRAME.sub(_as_written, _SPAWNING.sub("", data.decode(errors="replace")))
 
     def ask_to_end(self, children: tree.Children, now: float) -> None:
-        if self.asked_at is None and not self.finished:
-            self.asked_at = now
-            if self.pid is None:
-                self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
-            else:
-                processes.ask_to_end(tree.family([self.pid], children))
+        if self.asked_at is None:
+            self._begin_to_end(now, tree.GRACE)
+            self._signal(children, now)
 
-    def press(self, now: float, grace: float = GRACE) -> None:
-        """Take the next step of a teardown that `ask_to_end` began."""
-        if self.asked_at is None or self.pid is None or self.finished:
+    def expect_sigterm(self, now: float) -> None:
+        """Someone else is stopping the job. `pass_sigterm_on` is for a tree that their signal does not reach."""
+        if self.asked_at is None:
+            self._begin_to_end(now, tree.OUTSIDE_GRACE)
+
+    def pass_sigterm_on(self, now: float) -> None:
+        if self.asked_at is not None:
+            self._signal(None, now)
+
+    def _begin_to_end(self, now: float, default_grace: float) -> None:
+        given = self.setup.job.stop_timeout
+        self.asked_at, self._grace = now, default_grace if given is None else given
+        if self.pid is None:
+            self._has_sigterm = self._signalled = True
+            self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
+
+    def _signal(self, children: tree.Children | None, now: float) -> None:
+        if self.pid and not (self._has_sigterm or self.finished):
+            self.asked_at, self._has_sigterm, self._signalled = now, True, True
+            processes.ask_to_end(tree.family([self.pid], children))
+
+    def _got_sigterm(self) -> None:
+        if not self._has_sigterm:
+            self._has_sigterm = True
+            self._emit(Said(self.slot, self.rank, messages.Stopping()))
+
+    def outlived(self, by: Collection[int]) -> None:
+        self._survivors, self._pressed = by, False
+        self._got_sigterm()
+
+    def press(self, now: float, grace: float | None = None) -> None:
+        """Take the next step of a teardown that has begun. `grace` cuts its own short."""
+        if self.asked_at is None or self.pid is None or self.finished or not self._has_sigterm:
             return
-        waited = now - self.asked_at
-        if waited >= grace and not self._pressed:
-            self._pressed, self._killed = True, processes.is_alive(self.pid)
-            processes.kill(tree.family([self.pid]))
-        elif waited > KILL_LIMIT and processes.is_alive(self.pid):
+        roots = [self.pid] if self._survivors is None else self._survivors
+        overdue = now - self.asked_at - (self._grace if grace is None else grace)
+        if overdue >= 0 and not self._pressed:
+            self._pressed = True
+            self._killed |= self._survivors is None and processes.is_alive(self.pid)
+            processes.kill(tree.family(roots))
+        elif overdue > KILL_LIMIT and any(map(processes.is_alive, roots)):
             self.gone(None, stuck=True)
-        elif waited > _REPORT_LIMIT:
+        elif overdue > _REPORT_LIMIT:
             self.gone(None)
 
     def gone(self, code: int | None, *, stuck: bool = False, blameless: bool = False, note: str = "") -> None:
@@ -190,8 +224,10 @@ class WorkerHandle:
             pass
         self._read_output(1)
         self._read_output(2)
+        if code == -signal.SIGTERM:
+            self._got_sigterm()
         # A process that died of something else just before we asked is still the cause.
-        killed = self._killed or (self.asked_at is not None and code == -signal.SIGTERM)
+        killed = self._killed or (self._signalled and code == -signal.SIGTERM)
         self._end(Exited(self.slot, self.rank, code, self.stacks(), killed, stuck, blameless, note))
 
     def _end(self, end: Exited) -> None:

@@ -93,7 +93,11 @@ def test_a_trial_is_asked_before_it_is_killed(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "options"),
-    [(signal.SIGTERM, "reuse=True"), (signal.SIGKILL, "reuse=False"), (signal.SIGKILL, "preload=False")],
+    [
+        (signal.SIGTERM, "reuse=True, stop_timeout=0.2"),
+        (signal.SIGKILL, "reuse=False"),
+        (signal.SIGKILL, "preload=False"),
+    ],
 )
 @pytest.mark.usefixtures("both_ways")
 def test_nothing_survives_the_caller(script, tmp_path, number, options):
@@ -263,7 +267,7 @@ def test_the_sweep_goes_on_if_its_machinery_dies_while_trials_run(script, tmp_pa
     )
     trees = noted(tmp_path / "tree0") + noted(tmp_path / "tree1")
     strike(psutil.Process(trees[0]).ppid(), victims, number)
-    unwatched = victims == "keeper template" or number == signal.SIGTERM
+    unwatched = victims == "keeper template"
     wait_for(lambda: not unwatched or not is_alive(trees[0]))
     (tmp_path / "gate").touch()
     wait_for(lambda: (tmp_path / "done").exists() or run.process.poll() is not None)

@@ -99,6 +99,7 @@ class JobBuilder:
             reuse=o.reuse,
             is_recorded=bool(o.directory or o.resume),
             may_differ=o.may_differ,
+            stop_timeout=o.stop_timeout,
         )
 
     def _left_behind(self, capture: Capture, following: Collection[str]) -> Iterator[Remark]:

@@ -48,11 +48,12 @@ from isolate._state.writes.lost_writes import WatchedValues
 from isolate._store.inputs.points import Points
 from isolate._store.records import NO_EXTRAS, Extras, Origin, Records
 from isolate._store.trials import trial_of
+from isolate._system import tree
 from isolate._workers.local import LocalNode
 from isolate._workers.protocol import Node, Notice
 from isolate._workers.wire.messages import Job, Pruning
 
-from . import values
+from . import termination, values
 from .backends import SweepBackends
 from .goals import Goalkeeper, Judge, pruner_for
 from .interrupts import interrupt_deferred
@@ -137,7 +138,8 @@ class Sweep:
             undo.push(self._builder.open_files)
             job = self._builder.job(fn, entry or fn, dict(constants or {}))
             if goal and (study or options.prune):
-                job = job._replace(pruning=Pruning(goal.name, options.exit_timeout))
+                grace = options.exit_timeout + (options.stop_timeout or 0)  # a command saves first
+                job = job._replace(pruning=Pruning(goal.name, grace))
             if (
                 options.devices == "auto"
                 and not options.cluster
@@ -167,6 +169,8 @@ class Sweep:
             self._records: Records = Recorded(options, self._points, inputs, constants, kind, self.notice)
         else:
             self._records = Records(options, self._builder.backends, constants, self.notice)
+        if termination.is_dying:
+            termination.wait_for_death()
         _wait_for_stopping()
         # Reaching a cluster can take long, so that stays open to Ctrl-C.
         guard = contextlib.nullcontext() if options.cluster else interrupt_deferred()
@@ -180,6 +184,7 @@ class Sweep:
             with interrupt_deferred():
                 undo.pop_all()
                 _open_sweeps.add(self)
+                termination.guard(self)
                 owner.callback(self.stop)
         self._records.review()
 
@@ -347,6 +352,30 @@ class Sweep:
         self._stopping = True
         self._supervisor.close(stop=True)
 
+    def hurry(self) -> None:
+        """Like `interrupt`, but no trial gets time to save."""
+        self._stopping = True
+        self._supervisor.hurry()
+
+    def terminate(self) -> None:
+        """The caller has got SIGTERM."""
+        self._supervisor.terminate()
+
+    @property
+    def stop_limit(self) -> float:
+        """Seconds within which trials that are stopped have saved, or have been killed."""
+        return 3 * tree.SPREAD + max(self.options.stop_timeout or 0, tree.OUTSIDE_GRACE)
+
+    def wait_until_saved(self) -> None:
+        """In a process that is about to die: wait for the trials, and then for the record."""
+        self._supervisor.join(self.stop_limit)
+        deadline = time.monotonic() + 1  # for whoever reads the events, if anyone does
+        while not self.closed and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._records.release(finished=self._to_run == 0)
+        if recorder := self._records.recorder:
+            recorder.join(5)
+
     def set_params(self, index: int, params: Any) -> None:
         """An objective's parameters only ever grow in number."""
         if len(params) != len(self._params[index]):
@@ -366,8 +395,14 @@ class Sweep:
         mailbox.wait(timeout)
         for _ in range(len(mailbox.events)):
             event = mailbox.events[0]
+            if termination.is_dying and type(event) is Closed:
+                self._display.close(self._supervisor.status)
+                self.closed = True
+                termination.wait_for_death()
             if type(event) is Outcome:
-                if event.trial in self._params:
+                # The program is to die of its signal, and not of an error about the trials that it stopped.
+                is_hidden = termination.is_dying and event.failure and event.failure.kind is TrialCancelled
+                if event.trial in self._params and not is_hidden:
                     yield (trial := self._offer(event))
                     self._forget(event.trial)
                     self.check_goal(trial)
@@ -511,15 +546,16 @@ class Sweep:
             return []
         try:
             self.interrupt()
-            deadline = time.monotonic() + 30
+            deadline = time.monotonic() + self.stop_limit
             while not self.closed and time.monotonic() < deadline:
                 for event in self.poll():
                     if type(event) is Trial:
                         self._left_over[event.index] = event
             self._supervisor.join(1)
         finally:
-            self.interrupt()  # in case a second Ctrl-C came before the first line
+            self.hurry()  # after a second Ctrl-C
             with interrupt_deferred():
+                termination.release(self)
                 self._records.release(finished=self._to_run == 0)
             try:
                 if self.closed:
@@ -538,7 +574,7 @@ def _wait_for_stopping() -> None:
     """A second Ctrl-C leaves a sweep to end by itself, and until then it holds its resume file and folder."""
     for sweep in list(_open_sweeps):
         if sweep._pid == os.getpid() and sweep._stopping:
-            sweep._supervisor.join(3)
+            sweep._supervisor.join(sweep.stop_limit)
             if (recorder := sweep._records.recorder) and recorder.is_released:
                 recorder.join(3)
 

@@ -35,12 +35,11 @@ def read(fd: int, offset: int) -> tuple[bytes, int]:
 
 
 @contextlib.contextmanager
-def standing_in(fd: int, answer: Callable[[], None]) -> Iterator[None]:
-    """Answer requests for a child, and outlive it when both are asked to end."""
+def standing_in(fd: int, answer: Callable[[], None], asked: list[int]) -> Iterator[None]:
+    """Answer requests for a child, and outlive it when both are asked to end. `asked` gains that signal."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    asked: list[int] = []
     faulthandler.unregister(_SIGNAL)
     signal.signal(_SIGNAL, lambda *_: answer())
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: asked.append(number))

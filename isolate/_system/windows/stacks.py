@@ -80,8 +80,8 @@ def read(fd: int, offset: int) -> tuple[bytes, int]:
 
 
 @contextlib.contextmanager
-def standing_in(fd: int, answer: Callable[[], None]) -> Iterator[None]:
-    """Answer requests for a child."""
+def standing_in(fd: int, answer: Callable[[], None], asked: list[int]) -> Iterator[None]:
+    """Answer requests for a child. Nobody asks to end here."""
     _stand_ins.append(answer)
     try:
         yield

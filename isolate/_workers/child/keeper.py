@@ -1,7 +1,9 @@
 """The template's parent. It imports nothing of the user's, so it is always awake.
 
-If the caller dies, it ends every process below it. If the template dies, it takes over the
-template's workers, so that running trials go on and their exits are still reported.
+If the caller dies or sends SIGHUP, it ends every process below it. If the template dies, it takes over
+the template's workers, so that running trials go on and their exits are still reported.
+
+Both hold SIGTERM back: when a job is stopped, they must outlast the trials that save.
 """
 
 from __future__ import annotations
@@ -25,14 +27,14 @@ def main(fd: int, caller: int) -> NoReturn:
     os.set_inheritable(fd, False)
     channel = Channel(socket.socket(fileno=fd), blocking=True)
     _silence()
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
     tree.adopt_orphans()
     child = os.fork()
     if child == 0:
         template.serve(channel)
     reaper = Reaper(channel)
     asked: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: asked.append(number))
+    signal.signal(signal.SIGHUP, lambda number, _: asked.append(number))
     # The socket is no sign of life: a process that the caller forked may hold it open.
     while os.getppid() == caller and not asked:
         if child and (ended := os.waitpid(child, os.WNOHANG | os.WUNTRACED))[0]:
@@ -44,7 +46,7 @@ def main(fd: int, caller: int) -> NoReturn:
             channel.send(TemplateDied(os.waitstatus_to_exitcode(ended[1]), list(reaper.workers)))
         if not child:
             reaper.reap()
-            if not reaper.workers:
+            if reaper.is_idle:
                 break
         reaper.wait(0.5)
     reaper.end_everything()

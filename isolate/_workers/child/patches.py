@@ -10,6 +10,7 @@ import importlib
 import io
 import os
 import random
+import signal
 import sys
 import types
 import weakref
@@ -40,6 +41,38 @@ def guard_environment(allowed: Callable[[Any, Any], bool], pinned: Collection[st
         variables.__class__ = Guarded
     os.putenv = lambda name, value: putenv(name, value) if allowed(name, value) else None
     os.unsetenv = lambda name: unsetenv(name) if allowed(name, None) else None
+
+
+def watch_sigterm(notice: Callable[[], None]) -> None:
+    """Call `notice` before any handler of SIGTERM, which may well end the trial as if it had finished.
+
+    Each handler that is set runs once, so that a second SIGTERM cannot cut in on its save.
+    """
+    native: Any = sys.modules["_signal"]  # `signal` looks its functions up here at each call
+    set_handler, get_handler, pid = native.signal, native.getsignal, os.getpid()
+
+    class Noticing:
+        def __init__(self, handler: Callable[..., Any]) -> None:
+            self.handler, self._has_run = handler, False
+
+        def __call__(self, *received: Any) -> None:
+            if os.getpid() == pid:  # a forked child's signals are the trial's own business
+                if self._has_run:
+                    return
+                self._has_run = True
+                notice()
+            self.handler(*received)
+
+    def bare(handler: Any) -> Any:
+        return handler.handler if type(handler) is Noticing else handler
+
+    def setting(number: int, handler: Any) -> Any:
+        is_watched = number == signal.SIGTERM and callable(handler)
+        return bare(set_handler(number, Noticing(handler) if is_watched else handler))
+
+    native.signal, native.getsignal = setting, lambda number: bare(get_handler(number))
+    if callable(preloaded := get_handler(signal.SIGTERM)):
+        setting(signal.SIGTERM, preloaded)
 
 
 def watch_variables(notice: Callable[[str, types.FrameType], None]) -> None:

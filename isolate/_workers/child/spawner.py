@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from isolate._system import pipes, processes, tree
@@ -23,7 +24,7 @@ def main(caller: int, *handles: int) -> NoReturn:
     channel = ChildEnd.inherited(*handles)
     processes.become_keeper()
     spawner = Spawner(channel)
-    signal.signal(signal.SIGTERM, lambda *_: setattr(channel, "ended", True))
+    signal.signal(signal.SIGTERM, lambda *_: setattr(spawner, "is_job_stopped", True))
     try:
         # The pipe is no sure sign of life: a process that the caller forked may hold it open.
         while not channel.ended and processes.is_alive(caller):
@@ -35,7 +36,9 @@ def main(caller: int, *handles: int) -> NoReturn:
 
 class Spawner:
     def __init__(self, channel: ChildEnd) -> None:
+        self.is_job_stopped = False  # it must then outlast the trials that save
         self._channel = channel
+        self._outlived: dict[Any, frozenset[int]] = {}
         self._workers: dict[Any, processes.Tree] = {}
         self._leaving: set[int] = set()  # sentinels that have fired
         self._folder = os.curdir
@@ -51,7 +54,8 @@ class Spawner:
         sentinels = {worker.sentinel for worker in self._workers}
         self._leaving &= sentinels
         ready = wait(
-            [channel.pair.inbound, *sentinels - self._leaving], _PACE / 20 if self._leaving else _PACE
+            [channel.pair.inbound, *sentinels - self._leaving],
+            _PACE / 20 if len(self._leaving) > len(self._outlived) else _PACE,
         )
         self._leaving |= sentinels.intersection(ready)
         for worker in [worker for worker in self._workers if worker.exitcode is not None]:
@@ -80,21 +84,25 @@ class Spawner:
         return orders.ForkReply(order.ticket, worker.pid)
 
     def _reap(self, worker: Any) -> None:
+        code, known = processes.exit_code(worker.exitcode), self._outlived.pop(worker, None)
+        members = _members([self._workers[worker]]) if code == -signal.SIGTERM else ()
+        if alive := frozenset(filter(processes.is_alive, members)):
+            self._outlived[worker] = alive
+            if alive != known:
+                self._channel.send(orders.Outlived(worker.pid, alive))
+            return
         with contextlib.closing(self._workers.pop(worker)) as family:
-            survivors = _end([family], _KILL_LIMIT)
-        self._channel.send(orders.Reaped(worker.pid, processes.exit_code(worker.exitcode), bool(survivors)))
+            survivors = tree.end(lambda: _members([family]), grace=0.5, limit=_KILL_LIMIT)
+        self._channel.send(orders.Reaped(worker.pid, code, bool(survivors)))
         worker.close()
 
     def end_everything(self) -> None:
-        _end(list(self._workers.values()), limit=3)
+        tree.abandon(lambda: _members(self._workers.values()), self.is_job_stopped)
 
 
-def _end(families: list[processes.Tree], limit: float) -> list[int]:
-    def find() -> set[int]:
-        members = [pid for family in families for pid in family.members()]
-        return set(tree.family(members) if members else ())
-
-    return tree.end(find, grace=0.5, limit=limit)
+def _members(families: Iterable[processes.Tree]) -> set[int]:
+    members = [pid for family in families for pid in family.members()]
+    return set(tree.family(members) if members else ())
 
 
 def _work(folder: str, *connections: Any) -> None:

@@ -41,7 +41,7 @@ class Template:
         while not channel.ended:
             ready = self._reaper.wait(IDLE_LIMIT, fd)
             self._reaper.reap()
-            if not ready and not self._reaper.workers:
+            if not ready and self._reaper.is_idle:
                 return
             if fd in ready:
                 channel.read()

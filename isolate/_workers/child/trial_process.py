@@ -16,7 +16,7 @@ from isolate._workers.wire.blob import Descriptor
 from isolate._workers.wire.frames import End
 from isolate._workers.wire.sightings import ObservedTrial
 
-from . import environment
+from . import environment, patches
 from .frameworks import Frameworks, Seeds
 from .imports import ImportHook
 
@@ -31,6 +31,8 @@ class TrialProcess:
         self._settings = Settings(**settings)
         self._frameworks = Frameworks([], [], self._settings, len)
         self._observer: Observer | None = None
+        self._is_stopping = False
+        patches.watch_sigterm(lambda: self.send(messages.Stopping()))
 
     def _take_device(
         self,
@@ -74,6 +76,7 @@ class TrialProcess:
 
     def send(self, message: object) -> None:
         if os.getpid() == self._pid:  # a forked child shares the socket, and would garble it
+            self._is_stopping |= type(message) is messages.Stopping
             with self._sending:
                 self._channel.send(message)
 

@@ -131,7 +131,8 @@ class Worker(TrialProcess):
             with self._receiving:  # a thread that the trial left behind must not take the next message
                 self._running = False
             self.send(self.host.complete(done) if self.host else done)
-            run = self._channel.receive() if self.setup.linger and not done.error else None
+            lingers = self.setup.linger and not (done.error or self._is_stopping)
+            run = self._channel.receive() if lingers else None
 
     def let_go(self) -> None:
         self._function, self._fixed, self._cells = None, {}, {}

@@ -76,6 +76,7 @@ class Job(NamedTuple):
     is_recorded: bool = False  # the sweep has a store, so it needs to know what trials read
     may_differ: tuple[str, ...] = ()
     pruning: Pruning | None = None
+    stop_timeout: float | None = None
 
 
 class WorkerStart(NamedTuple):
@@ -150,6 +151,13 @@ class Answer(NamedTuple):
 
 class Leave(NamedTuple):
     pass
+
+
+class Stopping(NamedTuple):
+    """A SIGTERM has come. A worker says so of its own, and the supervisor tells a node of the caller's.
+
+    A node passes on only those that it did not send itself.
+    """
 
 
 class Ready(NamedTuple):

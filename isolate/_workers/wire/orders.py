@@ -74,6 +74,13 @@ class Reaped(NamedTuple):
     stuck: bool  # something that it started cannot be killed
 
 
+class Outlived(NamedTuple):
+    """A worker has died of SIGTERM, and these may still be saving. The caller knows when their time is up."""
+
+    pid: int
+    by: frozenset[int]
+
+
 class Importing(NamedTuple):
     module: str | None  # None: done
     variables: dict[str, str]  # set by the imports so far
