@@ -71,11 +71,15 @@ class CommandRun:
         """Run it to its end."""
         children = _started_here()
         with contextlib.ExitStack() as owner:
-            process = self._process = Process(owner)
+            process = self._process = Process(
+                owner, self._host.setup.job.stop_timeout if self._host else None
+            )
             self._start(process, owner)
             if self._host:
                 owner.enter_context(process.standing_in(self._host.stacks_fd))
             code = process.follow(self._on_output, self._on_message)
+            if self._host:
+                process.see_out(code, self._on_output)
         if self._pruned:
             raise self._pruned
         if code:
@@ -185,6 +189,8 @@ class CommandRun:
                 self._warn(text)
             case messages.Paused() | messages.StartAgain():
                 self._send(message)
+            case messages.Stopping() if host and not self._pruned:  # or the signal was ours
+                self._send(message)
             case Saw(sightings) if observer.active:
                 observer.active.add(sightings)
             case messages.Imported(modules):
@@ -204,7 +210,7 @@ class CommandRun:
             messages.Pruned
         ) as pruned:  # raised once the program has ended, and its last words are in the log
             self._pruned = pruned
-            self._process.end()
+            self._process.ask_to_end()
 
     def _failure(self, code: int) -> TrialError:
         exception, fault = self._ended.error, self._ended.fault
