@@ -9,6 +9,7 @@ import selectors
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -28,6 +29,8 @@ _PACE = 0.1  # between looks at a process whose children hold its pipes open
 # After the exit, a filter such as `tee` may still have lines to pass on, and a daemon may never close the pipes.
 # So reading ends at a silence whose length, in seconds, depends on the time since the exit.
 _SILENCES = {0.0: 2.0, 10.0: 0.25, 60.0: 0.0}
+_DOUBT = 0.3  # how long a program's exit may be ahead of our own SIGTERM
+_OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class _Started(Protocol):
@@ -64,10 +67,15 @@ class Process:
 
     _started: _Started
 
-    def __init__(self, owner: contextlib.ExitStack, output: Output) -> None:
+    def __init__(self, owner: contextlib.ExitStack, output: Output, stop_timeout: float | None) -> None:
         self.channel: WatchedEnd | None = None  # to a Python script
         self._owner, self._output = owner, output
         self._theirs = [output.stdout, output.stderr]
+        self._is_standing_in = False
+        self._grace = tree.GRACE if stop_timeout is None else stop_timeout
+        self._ending: threading.Thread | None = None
+        self._sigterms: list[int] = []  # that the worker has had meanwhile
+        self._began = time.monotonic()
 
     def start_program(
         self, words: Sequence[str], environment: Mapping[str, str], keep: Sequence[int] = ()
@@ -108,10 +116,18 @@ class Process:
         for descriptor in self._theirs:
             descriptor.close()
 
-    def end(self) -> None:
-        if self._started.poll() is None:
+    def ask_to_end(self) -> None:
+        """It does not wait: a process that saves may print, and must be read."""
+        if not self._ending and self._started.poll() is None:
             family = tree.family([self._started.pid])
-            tree.end(lambda: family, grace=1.0, limit=3.0)
+            arguments = (lambda: family, self._grace, self._grace + 2)
+            self._ending = threading.Thread(target=tree.end, args=arguments, daemon=True)
+            self._ending.start()
+
+    def end(self) -> None:
+        self.ask_to_end()
+        if self._ending:
+            self._ending.join()
             self._started.poll()
 
     def follow(self, on_output: Callable[[int, bytes], None], on_message: Callable[[Any], None]) -> int:
@@ -135,22 +151,32 @@ class Process:
 
             while (self._output.is_open or (channel and not channel.ended)) and self._started.poll() is None:
                 listen(0.001 if channel and channel.flush() else _PACE)
-            exited = heard = time.monotonic()
-            while self._output.is_open:
-                if listen(_PACE):
-                    heard = time.monotonic()
-                now = time.monotonic()
-                if now - heard >= min(
-                    silence for after, silence in _SILENCES.items() if now - exited >= after
-                ):
-                    break
+            code = processes.exit_code(self._started.wait())
+            self._read_on(listen, code)
         if channel:
             channel.expect_end()
             while not channel.ended and _pass_on(channel, on_message):
                 pass
         for stream in (1, 2):
             on_output(stream, b"")
-        return processes.exit_code(self._started.wait())
+        return code
+
+    def _read_on(self, listen: Callable[[float], bool], code: int) -> None:
+        """After the exit. If it was told to stop, it may be a wrapper, which dies before what it ran has saved."""
+        exited = heard = time.monotonic()
+        # Only a Python script says that it had a SIGTERM. Another program may exit with 0, and ours is the only sign.
+        doubt = 0 if self.channel else min(_DOUBT, 10 * (exited - self._began))
+        deadline = exited + (tree.SPREAD if code in _OF_SIGTERM else doubt)
+        while self._is_standing_in and not (self._sigterms or self._ending) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        while self._output.is_open:
+            if listen(_PACE):
+                heard = time.monotonic()
+            now = time.monotonic()
+            is_saving = self._sigterms or (self._ending and self._ending.is_alive())
+            silence = min(length for after, length in _SILENCES.items() if now - exited >= after)
+            if now - heard >= silence and not is_saving:
+                break
 
     def standing_in(self, stacks_fd: int) -> contextlib.AbstractContextManager[None]:
         """In a worker: show the process's stack for ours."""
@@ -159,7 +185,8 @@ class Process:
             if not (self.channel and not self.channel.ended and stacks.request(self._started.pid)):
                 os.write(stacks_fd, b"It is another program, which shows no stack.\n")
 
-        return stacks.standing_in(stacks_fd, show_stack)
+        self._is_standing_in = True
+        return stacks.standing_in(stacks_fd, show_stack, self._sigterms)
 
 
 def _pass_on(channel: WatchedEnd, on_message: Callable[[Any], None]) -> bool:

@@ -73,7 +73,8 @@ class CommandRun:
         children = _started_here()
         with contextlib.ExitStack() as owner:
             output = self._output = Output(owner, is_ordered=bool(self._patterns))
-            process = self._process = Process(owner, output)
+            stop_timeout = self._host.setup.job.stop_timeout if self._host else None
+            process = self._process = Process(owner, output, stop_timeout)
             self._start(process, owner)
             if self._host:
                 owner.enter_context(process.standing_in(self._host.stacks_fd))
@@ -188,6 +189,8 @@ class CommandRun:
                 self._warn(text)
             case messages.Paused() | messages.StartAgain():
                 self._send(message)
+            case messages.Stopping() if host and not self._pruned:  # or the signal was ours
+                self._send(message)
             case Saw(sightings) if observer.active:
                 observer.active.add(sightings)
             case messages.Imported(modules):
@@ -203,11 +206,10 @@ class CommandRun:
     def _report(self, metrics: dict[str, Any]) -> None:
         try:
             _context.report(**metrics)
-        except (
-            messages.Pruned
-        ) as pruned:  # raised once the program has ended, and its last words are in the log
+        except messages.Pruned as pruned:
+            # It is raised once the program has ended, and its last words are in the log.
             self._pruned = pruned
-            self._process.end()
+            self._process.ask_to_end()
 
     def _failure(self, code: int) -> TrialError:
         exception, fault = self._ended.error, self._ended.fault

@@ -131,7 +131,8 @@ class Worker(TrialProcess):
             with self._receiving:  # a thread that the trial left behind must not take the next message
                 self._running = False
             self.send(self.host.complete(done) if self.host else done)
-            run = self._channel.receive() if self.setup.linger and not done.error else None
+            lingers = self.setup.linger and not (done.error or self._is_stopping)
+            run = self._channel.receive() if lingers else None
 
     def let_go(self) -> None:
         self._function, self._fixed, self._cells = None, {}, {}
@@ -311,7 +312,7 @@ class Worker(TrialProcess):
     def _ask_verdict(self, report: GoalReport) -> bool:
         # A signal handler may have cut in, and would wait for the call that it has interrupted.
         is_busy = self._receiving.locked() or self._sending._is_owned()  # type: ignore[attr-defined]
-        return not is_busy and bool(self.ask(report, "goal"))
+        return not (is_busy or self._is_stopping) and bool(self.ask(report, "goal"))
 
     def _leave_pruned(self) -> None:
         script.flush_output()
