@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 NUMBER = re.compile(r"\s*[-+\u2212]?[\d.,]*\d\.?([eE][-+]?\d+)?\s*")
-_NO_VALUE = re.compile(r"|-|#[A-Z/0]+[!?A]|(?i:totals?|sum|mean|average):?")
+_TOTAL = re.compile(r"(?i:(grand )?totals?):?")
+_NO_VALUE = re.compile(r"|-|#[A-Z/0]+[!?A]|(?i:totals?|sum|mean|average):?|[\d.,eE+-]+\s+#.*")
 _SIGN, _EXPONENT = r"[-+\u2212]?", r"[eE][-+]?\d+"
 _WITH_COMMA = re.compile(rf"{_SIGN}\d+,\d+({_EXPONENT})?")
 _WITH_POINT = re.compile(rf"{_SIGN}\d*\.\d+({_EXPONENT})?")
@@ -19,7 +20,7 @@ _SURELY_DECIMAL = re.compile(rf"{_SIGN}(0,\d+|\d+,\d+{_EXPONENT})")  # and no li
 _MAY_BE_THOUSANDS = re.compile(rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}")
 _THOUSANDS = re.compile(
     rf"{_SIGN}[1-9]\d{{0,2}}(([\u00a0\u202f'\u2019]\d{{3}})+([.,]\d+)?|(\.\d{{3}})+,\d+|(,\d{{3}})+\.\d+|\.\d{{3}}(\.000)+"
-    r"|([, ]\d{3})*[, ]000)"
+    r"|(,\d\d)*([, ]\d{3})*[, ]000)"
 )
 _AS_JSON = "If it is meant as it is, write the points as JSON."
 
@@ -37,6 +38,8 @@ class Row(NamedTuple):
 def clean(rows: list[Row], names: Collection[str], separator: str, say: Callable[[str], None]) -> None:
     """Give the numbers in those columns the spelling that programs read. Raises BadLine."""
     numeric = [name for name in names if _is_numeric(rows, name)]
+    if rows[1:] and (total := next(filter(_TOTAL.fullmatch, rows[-1].point.values()), None)):
+        raise BadLine(rows[-1].line, f"this row says {total!r}. Remove it. {_AS_JSON}")
     cells = [row.point[name] for row in rows for name in numeric]
     has_points = any(_WITH_POINT.fullmatch(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell) for cell in cells)
     is_sure = any(map(_SURELY_DECIMAL.fullmatch, cells))
@@ -75,7 +78,7 @@ def _is_numeric(rows: list[Row], name: str) -> bool:
         line, point = others[0]
         raise BadLine(
             line,
-            f"{name} is {point[name]!r} here, and a number in other rows. Fill it in or remove the row. {_AS_JSON}",
+            f"{name} is {point[name]!r} here, and a number in other rows. Make it a number or remove the row. {_AS_JSON}",
         )
     is_list = any(
         row.point[name].count(",") > 1 and not _THOUSANDS.fullmatch(row.point[name]) for row in rows

@@ -37,11 +37,11 @@ def points(text: str, placeholders: Collection[str]) -> tuple[list[Row], str]:
 
 def _refuse_comments(numbers: list[int], lines: list[str]) -> None:
     """A column may also hold colours or channels, in which case every row begins so."""
-    marked = [number for number in numbers if re.match(r"\s*#(?![A-Z/0]+[!?A])", lines[number - 1])]
+    marked = [number for number in numbers if re.match(r"\s*(#(?![A-Z/0]+[!?A])|//)", lines[number - 1])]
     if 0 < len(marked) < len(numbers):
         raise BadLine(
             marked[0],
-            "this row begins with #. To leave it out, put a space after the #. If it is a value, quote it.",
+            "this row looks commented out. To leave it out, begin it with # and a space. If it is a value, quote it.",
         )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from isolate._api.grid import expand, read_whole
 from isolate._commands import placeholders, shell_lines
 from isolate._notes import Note
-from isolate._text import brief, listing
+from isolate._text import brief, escaped, listing
 
 from . import point_numbers, point_table
 
@@ -52,13 +52,13 @@ def _unquoted(value: str, name: str) -> str:
 
 
 def commands_in(path: str) -> Points:
+    text = _read(path)
     points = [
-        (f"{_name(path)}, line {number}", {"command": line})
-        for number, line in shell_lines.lines_of(_read(path))
+        (f"{_name(path)}, line {number}", {"command": line}) for number, line in shell_lines.lines_of(text)
     ]
     if not points:
         raise ValueError(f"{_name(path)} has no commands")
-    shell_lines.check_all((where, point["command"]) for where, point in points)
+    shell_lines.check_all(((where, point["command"]) for where, point in points), text.startswith("#!"))
     return points
 
 
@@ -103,7 +103,7 @@ def _mark_notes(points: Points, used: Collection[str], say: Callable[[str], None
 
 
 def _name(path: str) -> str:
-    return "standard input" if path == "-" else path
+    return "standard input" if path == "-" else escaped(path)
 
 
 def _read(path: str) -> str:
@@ -140,6 +140,7 @@ def _json_points(text: str, name: str, spread: Collection[str]) -> Iterator[tupl
     if len(documents) == 1 and not name.endswith(".jsonl"):
         whole = documents[0][1]
         try:
+            _refuse_other_layouts(whole)
             listed = read_whole(expand(whole)) if isinstance(whole, (list, dict)) else [whole]
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
@@ -148,6 +149,21 @@ def _json_points(text: str, name: str, spread: Collection[str]) -> Iterator[tupl
         if not isinstance(point, dict):
             raise ValueError(f'{where}: a point is an object, such as {{"lr": 0.1}}; got {brief(point)}')
         yield where, {key: value if key in spread else _as_written(value) for key, value in point.items()}
+
+
+def _refuse_other_layouts(whole: Any) -> None:
+    """In an object of axes, W&B describes a parameter by an object, and so does pandas a column."""
+    objects = (
+        {name: each for name, each in whole.items() if isinstance(each, dict)}
+        if isinstance(whole, dict)
+        else {}
+    )
+    for name, each in objects.items():
+        if len(objects) == len(whole) or each.keys() & {"value", "values"} or each.keys() >= {"min", "max"}:
+            raise ValueError(
+                f"{name} is {brief(each)}, as in a W&B sweep or pandas' to_json(). Write an axis as the list of its "
+                '"values" alone, or use orient="records". If the object is meant as it is, put it in a list.'
+            )
 
 
 def _as_written(value: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from isolate._results.reports import unpack
 from isolate._results.results import Trial
 from isolate._text import brief
+
+_PUNCTUATED = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?[,;)\]}]")
 
 
 class MetricKinds:
@@ -23,7 +26,13 @@ class MetricKinds:
                 matches = [report.metrics.get(name) for report in unpack(trial._reports)]
             if any(isinstance(match, (int, float)) for match in matches):
                 self._numeric.add(name)
-            if name in self._numeric and name in self._texts:
+            if isinstance(last, str) and _PUNCTUATED.fullmatch(last):
+                self.names.remove(name)
+                yield (
+                    f"The metric {name!r} is the text {brief(last)}, and no number. Fix: leave the {last[-1]!r} out of "
+                    "its group, as ([^\\s,\\]]+) does in a progress bar."
+                )
+            elif name in self._numeric and name in self._texts:
                 self.names.remove(name)
                 yield (
                     f"The metric {name!r} is {self._texts[name]}, where other matches are numbers. "

@@ -22,7 +22,7 @@ _HARMLESS = frozenset({"echo", "printf", "pwd", "test", "[", "[[", "true", "fals
 _RUNNING = frozenset({"exec", "command", "eval"})  # whatever follows
 _DECLARING = frozenset({"export", "declare", "typeset", "readonly", "local", "read"})
 _FUNCTION = re.compile(r"module |\w+ (de)?activate\b|deactivate\b")  # which a user's own shell has
-Kind = Literal["program", "assignment", "builtin", "loop", "function"]
+Kind = Literal["program", "harmless", "assignment", "builtin", "loop", "function"]
 
 
 class Step(NamedTuple):
@@ -100,4 +100,4 @@ def _step(words: list[str]) -> Step | None:
     runs_more = first in _RUNNING and arguments not in ([], ["?"])  # not `eval "$(conda shell.bash hook)"`
     if _FUNCTION.match(text) or (_kind_of(first) == "builtin" and first not in _HARMLESS and not runs_more):
         return Step("builtin", first)
-    return Step("program", first)
+    return Step("harmless" if first in _HARMLESS else "program", first)

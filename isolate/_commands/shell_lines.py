@@ -22,7 +22,7 @@ _PLAIN = re.compile(
 _COMMENT = re.compile(rf"({placeholders.QUOTED})|(?<!\S)#.*")
 _PASTED = re.compile("(?<!\\S)[\u2013\u2014]\\w|[\u00a0\u2018\u201c]")
 _ALONE = "each line runs in a shell of its own"
-_EXPORT = "Export it before you start isolate, pass it with --env, or write its value on each line."
+_EXPORT = "Write its value on each line, or export it before you start isolate."
 
 
 class ShellLines(Command):
@@ -54,30 +54,65 @@ class ShellLines(Command):
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """Yield each command with the number of its first line, without comments."""
-    begun, first = "", 0
+    begun, first, last = "", 0, text.count("\n") + 1
     for number, line in enumerate([*text.split("\n"), ""], 1):
         first = first if begun else number
         command = _COMMENT.sub(lambda match: match[1] or "", begun + line).strip(" \t")
         goes_on = placeholders.PIECE.findall(command)[-1:] == ["\\"]
         begun = command[:-1] if goes_on else ""
-        if command and not goes_on:
+        if command.endswith(("&&", "|")) and number <= last:
+            begun = command + " "
+        elif command and not goes_on:
             yield first, command
 
 
-def check_all(lines: Iterable[tuple[str, str]]) -> None:
-    """Refuse a line that would not do what it does in a shell script. Each comes after the words for its place."""
+def check_all(lines: Iterable[tuple[str, str]], is_script: bool) -> None:
+    """Refuse a line that would not do what it does in a shell script. Each comes after the words for its place.
+
+    `is_script` is whether the file says that it was written for a shell.
+    """
     assigned: dict[str, str] = {}  # where, by the variable's name
+    lasting: dict[str, str] = {}  # where, by what would reach every later line of a script
     for where, line in lines:
         try:
-            own = {name for step in _checked_steps(line) for name in step.assigned}
+            steps = _checked_steps(line)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
-        unquoted = "".join(piece for piece in placeholders.PIECE.findall(line) if piece[0] not in "'\\")
-        for name in re.findall(r"\$\{?(\w+)", unquoted):
+        own, here = {name for step in steps for name in step.assigned}, where.rpartition(", ")[2]
+        for name in _variables_in(line):
             if name in assigned and name not in own:
-                user = where.rpartition(", ")[2]
-                raise ValueError(f"{assigned[name]}: {_ALONE}, so {user} would not get its {name}. {_EXPORT}")
+                raise ValueError(f"{assigned[name]}: {_ALONE}, so {here} would not get its {name}. {_EXPORT}")
+        for what in sorted(lasting.keys() - own - {step.word for step in steps}):
+            fix = "Do that on each line, before you start isolate, or in brackets if it is for one line only."
+            if what == "exit":
+                raise ValueError(
+                    f"{lasting[what]}: {_ALONE}, so {here} would run all the same. Comment it out."
+                )
+            raise ValueError(f"{lasting[what]}: {_ALONE}, so its {what} would not reach {here}. {fix}")
         assigned |= dict.fromkeys(own, where)
+        lasting |= dict.fromkeys(
+            ["exit"] if line in ("exit", "exit 0") else _lasting(steps, is_script), where
+        )
+
+
+def _variables_in(line: str) -> list[str]:
+    expanded = "".join(piece for piece in placeholders.PIECE.findall(line) if piece[0] not in "'\\")
+    return re.findall(r"(?<!\\)\$\{?([A-Za-z_]\w*|[\d@*])", expanded)
+
+
+def _lasting(steps: list[Step], is_script: bool) -> Iterator[str]:
+    """In a plain list, `cd a && ./run` is meant for its own line."""
+    words = [step.word for step in steps]
+    for at, step in enumerate(steps):
+        if step.word == "export":
+            yield from step.assigned
+        elif step.kind == "builtin" and step.word not in ("wait", ":", "popd", "deactivate"):
+            is_undone = (
+                words.count("cd") > 1 if step.word == "cd" else "popd" in words or "deactivate" in words
+            )
+            is_used = any(later.kind == "program" for later in steps[at:])
+            if not is_undone and (is_script or not is_used):
+                yield step.word
 
 
 def _checked_steps(line: str) -> list[Step]:
@@ -94,6 +129,16 @@ def _checked_steps(line: str) -> list[Step]:
     if kinds[:1] == ["loop"]:
         raise ValueError(
             "each line is one trial, so a loop would not make several. Write a line for each turn, or use --grid."
+        )
+    if re.search(r"(?<!<)<<(?!<)", unquoted) and "((" not in unquoted:
+        raise ValueError("a here-document spans lines, and each line is a trial. Put it in a script.")
+    if scripts := [name for name in _variables_in(line) if not name.isidentifier() or name == "BASH_SOURCE"]:
+        raise ValueError(
+            f"{_ALONE}, and not as a part of this file, so it has no ${scripts[0]}. Write its value."
+        )
+    if line == "wait":
+        raise ValueError(
+            "lines run at the same time, and none waits for another. Remove this, or join them with &&."
         )
     if why:
         raise ValueError(
@@ -120,4 +165,4 @@ def _is_for_later_lines(steps: list[Step]) -> bool:
         return False
     *before, last = steps
     is_tidying = last.word in ("wait", ":") or any(step.kind == "builtin" for step in before)
-    return not (is_tidying and any(step.kind == "program" for step in before))
+    return not (is_tidying and any(step.kind in ("program", "harmless") for step in before))

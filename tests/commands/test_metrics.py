@@ -67,6 +67,8 @@ print("acc: 0.9")
 def test_text_among_numbers_is_pointed_out(tmp_path):
     with pytest.warns(isolate.IsolateWarning, match="'acc' is the text 'improved' in trial 0"):
         trial_of(tmp_path, "words.sh", "echo acc: 0.9; echo acc: improved")
+    with pytest.warns(isolate.IsolateWarning, match="leave the ']' out"):
+        trial_of(tmp_path, "words.sh", "echo [acc: 0.9]")
 
 
 def last_of(pattern, text, piece=4096):

@@ -75,8 +75,11 @@ def test_a_points_file_as_people_save_it(run, text):
         ("lr;name\n1;10.000\n", "thousands separator"),
         ("lr;name\n1;1\u202f000,5\n", "thousands separator"),
         ('lr,name\n0.1,"10,000"\n', "thousands separator"),
+        ("lr,name\n1,a\n2 # best,b\n", "line 3: lr is '2 # best' here"),
+        ("name,lr\na,1\nTotal,1\n", "line 3: this row says 'Total'"),
+        ('{"lr": {"0": 1, "1": 2}, "name": {"0": "a", "1": "b"}}', "pandas"),
         ("lr   name\n1    a\n", "line 1: the columns are separated by spaces"),
-        ("lr,name\n1,a\n#2,b\n", "line 3: this row begins with #"),
+        ("lr,name\n1,a\n#2,b\n", "line 3: this row looks commented out"),
         (
             '{"method": "grid", "parameters": {"lr": {"values": [1]}, "name": {"value": 2}}}',
             "as in a W&B sweep",
@@ -190,6 +193,13 @@ def test_a_list_of_commands(run):
         ('[ -n "$A" ] || A=1', "this variable"),
         ('if [ -z "$A" ]; then A=1; fi', "this variable"),
         ("export A=1 && true\necho ${A}", "line 4 would not get its A"),
+        ("export A=1 && ls\nls", "its A would not reach line 4"),
+        ("cd .. || exit 1\nls", "its cd would not reach line 4"),
+        ("source env.sh && echo done\nls", "its source would not reach line 4"),
+        ("exit 0\nls", "line 4 would run all the same"),
+        ('ls "$(dirname "$0")"', "has no $0"),
+        ("cat <<END", "here-document"),
+        ("wait", "none waits for another"),
         ("((n++))", "a shell of its own"),
         ("shopt -s nullglob", "a shell of its own"),
         ("set -e; umask 077", "a shell of its own"),
@@ -249,6 +259,9 @@ def test_commands_from_standard_input_and_ctrl_c(tmp_path):
         "cd .. && ls && cd -",
         "export A=$HOME && printenv A",
         "(cd .. && A=1 && ls)",
+        "cd .. && ls\nls",
+        "cd .. && echo a\ncd .. && echo b",
+        "ls | awk '{print $1}'",
         "ls > out 2>&1 || exit 1",
         "ls | while read name; do echo $name; done",
         "ls & ls & wait",
@@ -327,3 +340,14 @@ def test_escape_codes_stay_text(run):
     assert "\x1b" not in out + err and "runs\\x1b]0;title\\x07/trial-" in out and "\\x07/trial-" in err
     log = next(Path(folder).glob("*/trial.log")).read_text()
     assert log.count("\x1b") == 1 and "isolate: trial 0" in log  # the program's own output has every byte
+
+
+def test_a_file_for_bash_is_read_as_bash_would(run):
+    assert run("--dry-run", "--commands", "file", file="ls &&\n  # then\n  ls |\n  wc\n")[1].split() == [
+        "ls",
+        "&&",
+        "ls",
+        "|",
+        "wc",
+    ]
+    assert "line 2: each line runs" in run("--commands", "file", file="#!/bin/bash\ncd .. && ls\nls\n")[2]
