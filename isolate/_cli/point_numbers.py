@@ -78,7 +78,7 @@ def _is_numeric(rows: list[Row], name: str) -> bool:
         line, point = others[0]
         raise BadLine(
             line,
-            f"{name} is {point[name]!r} here, and a number in other rows. Make it a number or remove the row. {_AS_JSON}",
+            f"{name} is {point[name]!r} here, and a number in other rows. Mend or remove the row. {_AS_JSON}",
         )
     is_list = any(
         row.point[name].count(",") > 1 and not _THOUSANDS.fullmatch(row.point[name]) for row in rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import difflib
 import functools
 import itertools
 import json
@@ -20,10 +21,11 @@ from isolate._api.map import map as run_sweep
 from isolate._api.options import Options, parse, spelt
 from isolate._api.sampling import sample
 from isolate._api.search import search
-from isolate._commands import locating, shell_lines
+from isolate._commands import locating, reading, shell_lines
 from isolate._commands.command import Command
 from isolate._commands.metrics import checked
 from isolate._commands.plan import environment_of
+from isolate._commands.scripts import PythonScript
 from isolate._errors import GoalError, IsolateError, StateError, require
 from isolate._results.abridging import abridged, best_first
 from isolate._results.results import Results, SweepError
@@ -232,23 +234,32 @@ def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _check(command: Command, points: Points, options: Options) -> None:
     """Do as `map` will, but say where the point is written."""
     find = functools.cache(functools.partial(locating.locate, environment=environment_of(options)))
-    may_report = bool(options.cluster)
+    goal, may_report = options.goal, bool(options.cluster)
+    unmatched = goal.name if goal and goal.name not in command.metrics else ""
+    is_alike = bool(difflib.get_close_matches(unmatched, command.metrics, cutoff=0.75))
     for where, point in points:
         try:
             if both := point.keys() & options.fixed.keys():
                 raise ValueError(f"{min(both)!r} is both a parameter and in --fixed")
             command.check(params := {**options.fixed, **point})
             if (head := command.first_program(params)) and not options.cluster:
-                may_report |= find(head) is not None
+                may_report |= _may_report(find(head), is_alike)
             else:
                 may_report = True
         except (ValueError, OSError) as error:
             is_the_commands = isinstance(error, OSError) and command.words and command.head({})
             raise ValueError(f"{where}: {error}" if where and not is_the_commands else error) from None
-    # Only a script in our own Python can call `isolate.report`. Whether it does, its trials will show.
-    if (goal := options.goal) and goal.name not in command.metrics and not may_report:
+    if goal and unmatched and not may_report:
         hint = suggestion(goal.name, command.metrics) or f" Give --metric '{goal.name}=REGEX'."
         raise ValueError(f"--{goal.option} {goal.name} names no metric.{hint}")
+
+
+@functools.cache
+def _may_report(script: PythonScript | None, is_goal_like_a_metric: bool) -> bool:
+    """Only a script in our own Python can call `isolate.report`. In doubt, its trials will show whether it does."""
+    if script is None or not is_goal_like_a_metric:
+        return script is not None
+    return any(b"isolate" in text for _, text in reading.read(script, [])[0].sources)
 
 
 def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:

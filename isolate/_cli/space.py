@@ -29,6 +29,8 @@ def dimension(text: str) -> tuple[str, Dimension]:
         raise ValueError(
             f"{name}: {call[1]!r} is no distribution.{hint} {_FORMS} Put a value with brackets in double quotes."
         )
+    if rest.startswith("["):
+        raise ValueError(f"{name} takes no brackets. {_FORMS} Put a value that has some in double quotes.")
     name, values = axis(text)
     if len(values) == 1 and re.fullmatch(r"(log)?uniform.*|randint.*|[\d.e-]+(:|\.\.)[\d.:e-]+", rest):
         raise ValueError(f"{name} would be the text {rest!r} in every trial. {_FORMS}")

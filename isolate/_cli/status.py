@@ -12,10 +12,9 @@ from typing import Any
 
 from isolate._errors import IsolateError
 from isolate._goal import VALUE
-from isolate._results.abridging import told_apart
 from isolate._results.ranking import shown_ranking, shown_score
 from isolate._results.table_row import TableRow, count_states
-from isolate._results.varying import Varying
+from isolate._results.wording import labels_of
 from isolate._store import known
 from isolate._store.status import SweepStatus, read_status
 from isolate._system import conventions
@@ -174,9 +173,9 @@ def _table(rows: Sequence[TableRow], sweep: SweepStatus) -> Iterable[str]:
         Column("trial", [str(row.index) for row in rows], need=3),
         Column("state", ["pruned" if row.pruned else row.state for row in rows], need=3),
         Column("note", [_notes(row) for row in rows]),
-        Column("where", [_where(row, sweep.host) for row in rows], need=1),
-        Column("time", [row.time_cell for row in rows], need=1),
-        Column("parameters", _parameters([row.params for row in rows])),
+        Column("where", [_where(row, sweep.host) for row in rows], need=0),
+        Column("time", [row.time_cell for row in rows], need=0),
+        Column("parameters", _parameters(rows, sweep)),
         Column(
             sweep.goal.name if sweep.goal else "", ["" if score is None else brief(score) for score in scores]
         ),
@@ -209,7 +208,6 @@ def _where(row: TableRow, host: str) -> str:
     return device if row.node == host else f"{one_line(row.node or '')} {device}"
 
 
-def _parameters(points: list[Any]) -> list[str]:
-    varying = Varying()
-    varying.note(points)
-    return told_apart([keywords(varying.first(point), 1000) for point in points], 80)
+def _parameters(rows: Sequence[TableRow], sweep: SweepStatus) -> list[str]:
+    """Those that vary. The first trials help to tell which do, where few are shown."""
+    return labels_of([row.params for row in (*rows, *sweep.rows[:_MOST_RUNNING])], 64)[: len(rows)]

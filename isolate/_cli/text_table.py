@@ -12,7 +12,7 @@ from isolate._results.abridging import told_apart
 from isolate._text import one_line
 
 _GAP = "  "
-_NARROW = 30  # that a column is cut to before another is left out
+_NARROW = 56  # that a column is cut to before another is left out
 _NARROWEST = 12  # which any number fits in
 
 

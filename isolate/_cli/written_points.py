@@ -43,6 +43,8 @@ def _unquoted(value: str, name: str) -> str:
         raise ValueError(f'{name} has an empty value: remove the spare comma, or write "" if it is meant')
     if value.startswith('"'):
         raise ValueError(f"the quote in {name}'s value {value!r} does not close at the value's end")
+    if re.match(r"(uniform|loguniform|randint)\(", value):
+        raise ValueError(f"a grid samples nothing: give {name} to --search, with --trials")
     if sum(map(value.count, "([{")) > sum(map(value.count, ")]}")):
         raise ValueError(
             f"a comma ends {name}'s value {value!r} inside its brackets. Put such a value in double quotes, "

@@ -10,7 +10,7 @@ from typing import Any
 
 from isolate._errors import TrialCancelled, TrialError
 from isolate._results.replay import completed
-from isolate._results.reports import ReportLog, pack
+from isolate._results.reports import ReportLog, pack, unpack
 from isolate._results.results import AttemptRecord
 from isolate._text import Once
 from isolate._workers.protocol import Notice, Output
@@ -107,16 +107,23 @@ class OpenTrials:
             self.failed_to_start = trial
         _, cap = attempt.slot.share
         rank = failure.rank if failure else 0
+        reports, metrics = pack(begun.reports.lines.values()), evidence.metrics
+        if (
+            begun.first_report and not failure
+        ):  # it may have gone on from its last checkpoint, with nothing to report
+            metrics = {
+                name: value for each in unpack(reports) for name, value in each.metrics.items()
+            } | metrics
         so_far = Outcome(
             trial=trial,
             values=values,
             failure=failure,
             history=begun.history,
             peak=outcome.peak,
-            metrics=evidence.metrics,
+            metrics=metrics,
             where=evidence.where,
             replay=completed(task.replay, attempt.number, attempt.failures, cap, rank, evidence.ranks, trial),
-            reports=pack(begun.reports.lines.values()),
+            reports=reports,
             directory=task.directory,
             pruned=evidence.is_pruned and not failure,
             changes=evidence.returned[0].changes if 0 in evidence.returned else (),

@@ -123,9 +123,10 @@ def _end_mark(row: TableRow) -> dict[str, Any]:
 def _styles(number: int, taken: int) -> list[dict[str, Any]]:
     """`taken` counts the lines that the Axes has already."""
     from matplotlib import colormaps, rcParams
+    from matplotlib.colors import to_rgb
 
     colors = rcParams["axes.prop_cycle"].by_key().get("color", [])
-    colors = [color for color in colors if color != "#7f7f7f"] if number < len(colors) else colors  # not grey
+    colors = [color for color in colors if len(set(to_rgb(color))) > 1]  # grey is for the rest
     if number > len(colors) * len(_DASHES):
         colors = [colormaps["turbo"](at / number) for at in range(number)]
     styles = [{"color": color, "linestyle": dash} for dash in _DASHES for color in colors]

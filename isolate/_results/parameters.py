@@ -77,6 +77,7 @@ class Mean(NamedTuple):
     mean: float
     std: float
     trials: int  # that count; a pruned or failed one does not
+    has_pruned: bool  # then only its lucky trials count
 
 
 def means(rows: Sequence[TableRow], over: Sequence[str], key: Key, mode: Mode | None) -> list[Mean]:
@@ -99,7 +100,7 @@ def means(rows: Sequence[TableRow], over: Sequence[str], key: Key, mode: Mode | 
         raise why_none_has(rows, key)
     if mode:
         sign = 1 if mode == "min" else -1
-        found.sort(key=lambda each: math.inf if math.isnan(each.mean) else sign * each.mean)
+        found.sort(key=lambda each: (math.isnan(each.mean), each.has_pruned, sign * each.mean))
     return found
 
 
@@ -113,4 +114,4 @@ def _mean(setting: dict[str, Any], rows: list[TableRow], key: Key) -> Mean:
             scores.append(number)
     mean = sum(scores) / len(scores) if scores else math.nan
     std = statistics.stdev(scores) if len(scores) > 1 and math.isfinite(mean) else math.nan
-    return Mean(setting, mean, std, len(scores))
+    return Mean(setting, mean, std, len(scores), any(row.pruned for row in rows))

@@ -73,9 +73,15 @@ def _item(value: Any, key: str | int) -> Any:
         return getattr(value, key)
     if key == VALUE:
         return value
-    with contextlib.suppress(TypeError, LookupError, ValueError):
-        return None if isinstance(value, str) else value[key]
+    if not isinstance(value, str) and (isinstance(key, int) or _may_have_names(value)):
+        with contextlib.suppress(TypeError, LookupError, ValueError):
+            return value[key]
     return None
+
+
+def _may_have_names(value: Any) -> bool:
+    """A tensor has none, and warns if it is asked for one."""
+    return not hasattr(value, "__dlpack__") or bool(getattr(value.dtype, "names", None))
 
 
 def _fields(value: Any) -> Sequence[str]:
@@ -141,7 +147,9 @@ def names_in(rows: Iterable[Scored]) -> list[str]:
 
 def what_they_have(name: str, names: Sequence[str]) -> str:
     if not names:
-        return "Return it in a dict, or pass it to isolate.report()."
+        return (
+            "Return it in a dict, or pass it to isolate.report(). For a command, see to its metric's pattern."
+        )
     return f"There is only {listing(names)}.{suggestion(name, names)}"
 
 

@@ -26,6 +26,7 @@ _MOST_TICKS = 8
 _LOOKS: dict[str, dict[str, Any]] = {
     "pruned, at its last report": {"marker": "x", "color": "0.6", "s": 20, "linewidths": 1},
     "off the scale": {"marker": "D", "color": "C3", "s": 16, "clip_on": False},
+    "NaN or infinite": {"marker": "s", "color": "C3", "s": 16, "clip_on": False},
     "finished": {"marker": "o", "color": "C0", "s": 24},
     "best": {"marker": "*", "color": "C1", "s": 160},
 }
@@ -54,6 +55,11 @@ def plot_params(trials: Sequence[Trial], key: Key, mode: Mode | None) -> Any:
         for at, dot in enumerate(dots):
             if not limits.hold(dot.score):
                 dots[at] = _Dot(dot.position, min(max(dot.score, limits.low), limits.high), "off the scale")
+    scores = [dot.score for dot in dots] or [0.0]
+    edge = min(scores) if mode == "max" else max(scores)
+    for position, row in enumerate(rows):  # where training blows up is worth seeing
+        if row.ok and not math.isfinite(shown_score(row, key) or 0):
+            dots.append(_Dot(position, edge, "NaN or infinite"))
     across = min(len(columns), _ACROSS)
     down = math.ceil(len(columns) / across)
     size = (max(3.2 * across, 6), 2.8 * down + 0.6)
@@ -67,7 +73,13 @@ def plot_params(trials: Sequence[Trial], key: Key, mode: Mode | None) -> Any:
         figure.axes[0].set_ylim(*limits)
     handles = {each.get_label(): each for ax in figure.axes for each in ax.collections}
     if len(handles) > 1:
-        figure.legend(handles=list(handles.values()), loc="outside upper center", ncols=4, frameon=False)
+        figure.legend(
+            handles=list(handles.values()),
+            loc="outside upper center",
+            ncols=5,
+            fontsize="small",
+            frameon=False,
+        )
     return figure
 
 
@@ -93,7 +105,9 @@ def _places(ax: Any, cells: list[Any]) -> list[float]:
     numbers = [number for number in found if number is not None and math.isfinite(number)]
     if numbers and len(numbers) == len(cells):
         distinct = sorted(set(numbers))
-        if _suits_log(distinct):
+        if distinct[0] == 0 and distinct[2:] and _suits_log(distinct[1:]):  # a weight decay, say
+            ax.set_xscale("symlog", linthresh=distinct[1])
+        elif _suits_log(distinct):
             ax.set_xscale("log")
         if len(distinct) <= _MOST_TICKS:
             ax.set_xticks(distinct, [f"{number:.3g}" if number % 1 else f"{number:g}" for number in distinct])

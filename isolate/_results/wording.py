@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -30,12 +31,22 @@ def cell_text(value: Any) -> str:
     return one_line(value)
 
 
+def few_digits(cells: list[Any]) -> list[Any]:
+    """Round sampled parameters where room is short, unless they differ only in their later digits."""
+    short = {cell: float(f"{cell:.3g}") for cell in cells if isinstance(cell, float) and math.isfinite(cell)}
+    if len(set(short.values())) < 0.75 * len(short):
+        return cells
+    return [short.get(cell, cell) if isinstance(cell, float) else cell for cell in cells]
+
+
 def labels_of(points: Sequence[Any], width: int) -> list[str]:
     """Return `name=value, ...` for each, of the parameters that vary, in about `width` characters."""
     columns = columns_of(points)
     columns = varying(columns) or columns
     room = max(width // max(len(columns), 1), _NARROWEST)
-    texts = {name: told_apart(list(map(cell_text, cells)), room) for name, cells in columns.items()}
+    texts = {
+        name: told_apart(list(map(cell_text, few_digits(cells))), room) for name, cells in columns.items()
+    }
     labels = []
     for at, point in enumerate(points):
         present = [name for name in columns if columns[name][at] is not MISSING]

@@ -77,7 +77,7 @@ class Recorded(Records):
             locations.append(Location(Path(options.resume), folder=None))
         unstarted = undo.enter_context(contextlib.ExitStack())
         for where in locations:
-            store = Store(where, kind.name, kind.total, options.goal, self._notice)
+            store = Store(where, kind.name, kind.total, options.ranking, self._notice)
             unstarted.callback(store.close, "interrupted")
             ledger = Ledger(store, files, kind.concludes, is_remote=bool(options.cluster))
             self._planner.choosers.append(

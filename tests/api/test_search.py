@@ -83,6 +83,23 @@ def test_halving_judges_the_second_report_however_steps_are_numbered(counting):
     assert [trial.index for trial in results.top(9)] == [2, 0]
 
 
+def test_several_reports_in_an_epoch_are_judged_by_their_steps():
+    def train(level):
+        for step in range(100, 900, 100):
+            isolate.report(epoch=0, step=step, loss=level)
+
+    assert lengths(isolate.map(train, [1, 5], prune=True, **OPTIONS)) == [8, 2]
+
+
+def test_a_retry_with_no_epoch_left_keeps_its_score():
+    def train(level):
+        if isolate.current().attempt == 1:
+            isolate.report(loss=level)
+            assert level > 1
+
+    assert isolate.map(train, [2, 1], retries=1, **OPTIONS).best().metrics == {"loss": 1}
+
+
 def test_a_pruner_of_the_users_sees_the_reported_steps():
     seen = []
 
@@ -214,6 +231,7 @@ def test_in_optimize_the_studys_pruner_judges_the_reports():
     isolate.optimize(study, lambda trial: descend(trial.suggest_float("level", 0, 9))["loss"], 2, **OPTIONS)
     states = [(trial.state.name, len(trial.intermediate_values), trial.value) for trial in study.trials]
     assert states == [("COMPLETE", 9, 1.0), ("PRUNED", 4, 5.25)]
+    assert isolate.last_results().mean_over("level")["mean"].iloc[0] == study.best_value
     assert isolate.last_results().best().index == 0 and isolate.last_results().trials[1].pruned
     with pytest.raises(ValueError, match="direction='maximize'"):
         isolate.optimize(study, abs, 1, maximize="loss")

@@ -187,7 +187,7 @@ def test_a_list_of_commands(run):
         ("cd elsewhere", "a shell of its own"),
         ("conda activate ml", "a shell of its own"),
         ("A=1", "this variable"),
-        ('OUT="$(dirname "$0")/a b"', "this variable"),
+        ('OUT="$(dirname "$PWD")/a b"', "this variable"),
         ("SEEDS+=(1 2)", "this variable"),
         ("declare -A sizes", "this variable"),
         ('[ -n "$A" ] || A=1', "this variable"),

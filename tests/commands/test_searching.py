@@ -172,3 +172,9 @@ def test_csv_has_exact_numbers_and_no_formula():
             ("0.3", "3"),
             ("0.1", "6"),
         ]
+
+
+def test_a_misspelt_goal_is_refused_for_a_script_that_cannot_report_it():
+    assert "Did you mean 'loss'" in cli(
+        "run", *SEARCH, "--trials", "1", "--minimize", "los", *COMMAND, code=2
+    )

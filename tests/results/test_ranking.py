@@ -60,6 +60,11 @@ def test_means_have_a_row_for_each_setting_best_first():
     trials = [trial(index, *each) for index, each in enumerate(points)]
     trials.append(trial(6, {"layers": [1], "seed": 2, "same": 0}, 0, pruned=True))
     table = Results(trials, LOSS).mean_over("seed")
+    assert list(Results(trials, ("loss", "max")).mean_over("seed").index) == [
+        (2, 2),
+        (1,),
+        (3,),
+    ]  # one was pruned
     assert list(table.index) == [(2, 2), (1,), (3,)] and table.index.names == ["layers"]
     assert table.iloc[:2].to_dict("list") == {"mean": [2, 5], "std": [2**0.5] * 2, "count": [2, 2]}
     assert math.isnan(table["mean"].iloc[2])

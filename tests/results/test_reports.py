@@ -148,7 +148,7 @@ def test_the_plot_has_one_whole_curve_for_each_trial(monkeypatch):
             trial(2, {"size": 8, "name": "c"}),
         ]
     )
-    first, second = "0: name='$\\\\bad{$'", "1: name='b' (pruned)"
+    first, second = "0: name=$\\bad{$", "1: name=b (pruned)"
     assert lines(results, "loss", x="epoch") == {first: [[0, 5], [1, 5], [2, 4], [3, 4]], second: [[0, 1]]}
     assert lines(results, "loss") == {first: [[0, 5], [1, 5], [2, 4], [3, 4]], second: [[0, 9], [1, 1]]}
     assert lines(results, "loss", x="time")[second] == [[0, 9], [2, 1]]

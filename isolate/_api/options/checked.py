@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from isolate._backend import Backend
-from isolate._goal import Goal
+from isolate._goal import VALUE, Goal
 from isolate._system import conventions
 from isolate._text import suggestion
 
@@ -76,6 +76,7 @@ class Options:
     resume: str | None
 
     def __init__(self, **checked: Any) -> None:
+        self.is_ranked_by_value = False  # whatever metric its pruner goes by, as a study is
         self.by_point = {name: checked.pop(name) for name in _SIZES if callable(checked.get(name))}
         defaults = {name: option.default for name, option in OPTIONS.items()}
         vars(self).update(defaults | {"fixed": {}, "env": {}} | checked)
@@ -86,6 +87,12 @@ class Options:
         if self.minimize:
             return Goal(self.minimize, "min")
         return Goal(self.maximize, "max") if self.maximize else None
+
+    @property
+    def ranking(self) -> Goal | None:
+        """What makes a trial the best."""
+        goal = self.goal
+        return goal._replace(name=VALUE) if goal and self.is_ranked_by_value else goal
 
     def with_sizes(self, caller: str, given: Mapping[str, Any]) -> Options:
         """Return these options with other sizes. None leaves one as it is."""

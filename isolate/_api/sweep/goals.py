@@ -39,7 +39,7 @@ class Goalkeeper:
         self._typed = as_typed(goal.option, one_line(goal.name))
         self._is_seen = False
         self._lacking = self._with_others = (
-            0  # trials that ended without it; those of them with other numbers
+            0  # trials that ended without it; those of them with something else
         )
         self._replayed: set[int] = set()
         self._once = Once()
@@ -109,11 +109,12 @@ class Goalkeeper:
     def _lacks(self, trial: Trial) -> None:
         names = [name for name in names_in([trial]) if name != self._goal.name]
         self._lacking += 1
-        self._with_others += bool(names)
+        has_others = bool(names) or trial.value is not None
+        self._with_others += has_others
         advice = what_they_have(self._goal.name, names)
         if self._with_others >= _ENOUGH:
             raise GoalError(
                 f"{count(self._lacking, 'trial')} have ended, and none has the goal, {self._typed}. {advice}"
             )
-        if (names or self._lacking >= _ENOUGH) and self._once.is_new("lacking"):
+        if (has_others or self._lacking >= _ENOUGH) and self._once.is_new("lacking"):
             warn(f"Trial {trial.index} has ended without the goal, {self._typed}. {advice}")

@@ -569,7 +569,7 @@ class Sweep:
                 self._builder.open_files.close()
                 for error in self.differences.values():
                     ran = [trial for trial in self._left_over.values() if trial.history]
-                    error.results = Results(ran, self.options.goal)
+                    error.results = Results(ran, self.options.ranking)
                 self._display.close(self._supervisor.status)
         return list(self._left_over.values())
 

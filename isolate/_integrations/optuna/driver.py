@@ -51,7 +51,7 @@ class Driver:
         self._writer = StudyWriter(study)
         self._running: dict[int, _Running] = {}  # by the sweep's index, which is the trial's first number
         self._ended: dict[int, Trial] = {}
-        self._results = functools.partial(_results, self._ended, plan.options.goal)  # keeps no study alive
+        self._results = functools.partial(_results, self._ended, plan.options.ranking)  # keeps no study alive
         self._steps = Steps()
         self._streak = 0
         self._began = time.monotonic()

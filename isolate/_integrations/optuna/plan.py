@@ -75,4 +75,5 @@ def make_plan(
             f"{goal.option}={goal.name!r} needs a study with direction={goal.option!r}, or its pruner would stop "
             f"the best trials. This one has {', '.join(map(repr, ways))}."
         )
+    settings.is_ranked_by_value = True
     return Plan(objective, n_trials, timeout, kinds, hooks, bool(collect), bool(bar), settings)

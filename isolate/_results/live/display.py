@@ -42,7 +42,7 @@ class Display:
         self._streams = Streams()
         self._cells: dict[int, contextvars.Context] = {}  # tell a notebook where held lines belong
         self._varying = Varying()
-        self._tally = Tally(options.goal)
+        self._tally = Tally(options.ranking)
         self._failures, self._retries, self._left_out = FailureLimit(), FailureLimit(), FailureLimit()
         self._output = OutputLimit(self._screen.trial_limit, self._screen.sweep_limit)
         self._unshown = 0
