@@ -176,10 +176,12 @@ class TensorFlowBackend(Backend):
     def diagnose_output(self, text: str) -> Fault | None:
         if any(sign in text for sign in _NO_ROOM):
             return xla.exhausted()
-        if found := re.search(r"ResourceExhaustedError: (.*(OOM|memory|allocat).*)", text, re.DOTALL):
+        if found := re.search(
+            r"ResourceExhaustedError: (.*(OOM|memory|allocat|command buffer).*)", text, re.DOTALL
+        ):
             cause = found[1]
             on_host = re.search(r"by allocator (mkl)?cpu", cause) or ("CPU:" in cause and "GPU" not in cause)
-            return Fault("host_memory") if on_host else xla.exhausted()
+            return Fault("host_memory") if on_host else xla.exhausted(cause)
         return xla.diagnose(text)
 
     def reduce(self, obj: Any, returning: bool) -> Any:

@@ -28,6 +28,8 @@ _COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
 _MOST_COMPILE_THREADS = 32  # Inductor's own limit
 # cuDNN says the same when no plan's workspace fits and when there is no plan at all.
 _PERHAPS_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
+# On MIG and Jetson the allocator trips over NVML while it words its out-of-memory error.
+_UNWORDED = re.compile(r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator")
 _SHARE_FROM = 1 << 16
 # Only the usual width of each kind, since any other would be read as the same numbers and share a seed.
 _READ_AS = {"float32": "float64", "int64": "int64", "bool": "bool"}
@@ -49,6 +51,8 @@ class TorchBackend(Backend):
         "torch.*set_detect_anomaly",
         "torch.serialization.add_safe_globals",
         "torch.backends.cuda.enable_*_sdp",
+        "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp",
+        "torch.backends.cuda.preferred_blas_library",
         "torch.multiprocessing.set_sharing_strategy",
         "torch.set_autocast_*",
         "torch.*inference_mode",
@@ -145,7 +149,9 @@ class TorchBackend(Backend):
 
     def inputs(self, names: Collection[str]) -> Mapping[str, Any]:
         harmless = ("anomalies", "printing", "sharing", "safe globals")
-        return {name: value for name, value in self.capture().items() if name not in harmless}
+        state = {name: value for name, value in self.capture().items() if name not in harmless}
+        usual = torch_settings.USUAL.items()
+        return {name: value for name, value in state.items() if (name, value) not in usual}
 
     def reveal_files(self) -> None:
         import torch
@@ -194,6 +200,8 @@ class TorchBackend(Backend):
             return Fault("host_memory")
         if (start := text.rfind("CUDA out of memory")) >= 0:
             return Fault("gpu_memory", requested(text[start:]))
+        if _UNWORDED.search(text):
+            return Fault("gpu_memory")
         return Fault("gpu_memory", certain=False) if any(hint in text for hint in _PERHAPS_MEMORY) else None
 
     def reduce(self, obj: Any, returning: bool) -> Any:

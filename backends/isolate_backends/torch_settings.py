@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 _entered: list[Any] = []  # a mode ends when its object is dropped
+# With these values they are no input of a result, so records that do not name them stay valid.
+USUAL = {"math reduction": False, "blas": "cublas"}
 
 
 def read() -> dict[str, Any]:
@@ -78,6 +81,11 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
             ],
             lambda state: saving.add_safe_globals(state),
         ),
+        "math reduction": (
+            lambda: cuda.fp16_bf16_reduction_math_sdp_allowed(),
+            lambda on: cuda.allow_fp16_bf16_reduction_math_sdp(on),
+        ),
+        "blas": (lambda: cuda.preferred_blas_library().name.lower(), _set_blas),
         "autocast cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         **{f"autocast {kind}": autocast(kind) for kind in ("cpu", "cuda")},
         **{
@@ -90,6 +98,14 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
             if hasattr(cuda, f"{kernel}_sdp_enabled")
         },
     }
+
+
+def _set_blas(name: str) -> None:
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the call is experimental, which the caller has heard
+        torch.backends.cuda.preferred_blas_library(name)
 
 
 def _set_determinism(mode: int) -> None:

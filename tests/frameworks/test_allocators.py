@@ -9,7 +9,7 @@ from gpusim import MIB
 from isolate import Fault, Settings, _context
 from isolate._gpu import faults
 from isolate._workers.child.frameworks import Frameworks
-from isolate_backends import BUILT_IN, JaxBackend, TensorFlowBackend, TorchBackend
+from isolate_backends import BUILT_IN, CuPyBackend, JaxBackend, TensorFlowBackend, TorchBackend
 
 GIB = 1 << 30
 CAPPED = {"gpus": ("GPU-a",), "memory_limit": 4 * GIB, "memory_total": 16 * GIB}
@@ -37,6 +37,14 @@ TEXTS = {
     "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`": HANDLE,
     "CUDA error: no kernel image is available for execution on the device": Fault("hardware"),
     "CUDA error: CUDA-capable device(s) is/are busy or unavailable": Fault("hardware"),
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":1154': CLEAR,
+    "ResourceExhaustedError: Failed to load in-memory CUBIN: CUDA_ERROR_OUT_OF_MEMORY: out of memory": DRIVER,
+    "RESOURCE_EXHAUSTED: Underlying backend ran out of memory trying to instantiate command buffer": DRIVER,
+    "ResourceExhaustedError: Shared memory size limit exceeded: requested 131072, available: 101376": None,
+    "Out of memory allocating 2,048 bytes (allocated so far: 1,024 bytes, limit set to: 3,000 bytes).": Fault(
+        "gpu_memory", 3072
+    ),
+    "Out of memory allocating 2,048 bytes (allocated so far: 1,024 bytes, limit set to: 4,096 bytes).": DRIVER,
     "The server is busy or unavailable": None,
     "429 RESOURCE_EXHAUSTED: Quota exceeded": None,
 }
@@ -92,6 +100,15 @@ def test_a_clear_cause_outranks_a_doubtful_one_and_the_cpu_has_no_doubts():
 def test_another_programs_torch_is_capped_by_the_variable_that_it_reads(inherited, changed):
     assert TorchBackend().program_environment(Settings(**CAPPED), inherited) == changed
     assert TorchBackend().program_environment(Settings(gpus=("GPU-a",)), inherited) == {}
+
+
+@pytest.mark.parametrize(
+    ("own", "limit"), [("0", 4 * GIB), ("1024", 1024), ("12.5%", 2 * GIB), ("90%", 4 * GIB), ("1GB", 4 * GIB)]
+)
+def test_cupy_gets_the_cap_or_the_users_own_lower_limit(monkeypatch, own, limit):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", own)
+    assert CuPyBackend().environment(Settings(**CAPPED)) == {"CUPY_GPU_MEMORY_LIMIT": str(limit)}
+    assert CuPyBackend().environment(Settings(gpus=("GPU-a",))) == {}
 
 
 def test_jax_grows_only_while_it_is_measured():
