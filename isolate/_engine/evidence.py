@@ -12,7 +12,7 @@ from isolate._engine.scheduler.slots import AttemptOutcome, Kind, Slot
 from isolate._errors import TrialCrashed, TrialError, TrialFailed, TrialOutOfMemory
 from isolate._gpu import faults
 from isolate._results.lines import Tail
-from isolate._text import MIB, size
+from isolate._text import size
 from isolate._workers.protocol import Exited, Output, Squeezed
 from isolate._workers.wire.messages import Raised, Returned
 
@@ -21,8 +21,6 @@ from .events import Failure
 _TAIL_BYTES = 8192
 _TAIL_LINES = 20
 _STEADY = 2  # equal samples in a row, after which a trial's memory counts as known
-_WATCH_LEEWAY = 32 * MIB
-_WARNING_LEEWAY = 192 * MIB  # a context may be somewhat larger than its first allowance
 _RERUN_ADVICE = (
     "A launcher ran the script again to get more processes. Pass ranks=N, and isolate starts them."
 )
@@ -67,34 +65,35 @@ class Evidence:
         self._tail.add((output.rank, output.stream), output.data)
 
     def holds_steady(self, held: int) -> bool:
-        """Take a sample of its GPU memory. Tell whether that has just stopped growing."""
+        """Take a sample of its GPU memory. Tell whether that has stopped growing."""
         self._repeats = self._repeats + 1 if held <= self._held * 1.02 else 1
         self._held, self._most_held = held, max(self._most_held, held)
-        return self._repeats == _STEADY
+        return self._repeats >= _STEADY
 
-    def past_booking(self) -> Failure | None:
-        """Return the failure of a watched trial, if it holds more than its booking."""
-        if not self._exceeds(_WATCH_LEEWAY):
-            return None
-        cause = f"held {size(self._held)} of GPU memory, more than its booking of {size(self._slot.share.booking)}"
-        return Failure(TrialOutOfMemory, cause, self._cap_advice())
-
-    def overdraft(self, trial: int) -> str | None:
-        """Return a warning, if the trial holds more than its booking."""
-        return (
-            (
-                f"Trial {trial} holds {size(self._held)} of {self.where}, more than its booking of "
-                f"{size(self._slot.share.booking)}, so its neighbours may run out. A cap does not cover libraries "
-                "with their own allocator, such as CuPy and XGBoost, or child processes. "
-                "Fix: book that memory with context_overhead=."
-            )
-            if self._exceeds(_WARNING_LEEWAY)
-            else None
-        )
-
-    def _exceeds(self, leeway: int) -> bool:
+    def past_booking(self, held: int) -> Failure:
+        """Return the failure of a trial that holds room which others have booked."""
         booking, cap = self._slot.share
-        return cap is not None and self._held > booking + leeway
+        cause = f"held {size(held)} of GPU memory, more than its booking of {size(booking)}"
+        advice = "The rest of the GPU was booked or in use, so it was ended."
+        if cap and self._slot.request.memory is not None:
+            advice += (
+                f" Its cap was {size(cap)}, set by memory=. Fix: raise memory=, or book what no cap covers, "
+                "such as XGBoost and child processes, with context_overhead=."
+            )
+        return Failure(TrialOutOfMemory, cause, advice)
+
+    def refusal_warning(self, trial: int) -> str | None:
+        """Say so if a trial that caught an out-of-memory error did not have all of its booking."""
+        if self.squeezed:
+            how, fix = self.squeezed.how, "give memory="
+        elif self._slot.shorted:
+            how, fix = "another trial was above its booking", "book what no cap covers with context_overhead="
+        else:
+            return None
+        return (
+            f"Trial {trial} was refused GPU memory and went on, while {how}. "
+            f"Alone it might have got it. Fix: {fix}."
+        )
 
     def values(self) -> list[bytes]:
         """Return each rank's value, or that of the one which was pruned; none if the trial has failed."""

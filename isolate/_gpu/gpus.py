@@ -14,7 +14,7 @@ from . import visibility
 from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, SweepBookings
 from .listing import lineage
 from .queue import Queue
-from .readings import NOISE, GpuReading, Reader
+from .readings import LEEWAY, NOISE, GpuReading, Reader
 
 
 class Gpus:
@@ -94,6 +94,29 @@ class Gpus:
             if not our_turn or not all(_fits(gpu, booking, kept.values(), solo) for gpu in gpus):
                 return False
             self._bookings = kept | {slot: booking}
+            self._publish()
+        return True
+
+    def overdrafts(self) -> dict[int, int]:
+        """Return what each slot holds that was well above its booking at the last reading, the least first."""
+        held = {slot: self.usage(slot) for slot, booking in self._bookings.items() if not booking.whole}
+        excesses = sorted((size - self._bookings[slot].size, slot) for slot, size in held.items())
+        return {slot: held[slot] for excess, slot in excesses if excess > LEEWAY}
+
+    def grow(self, slot: int, size: int) -> bool | None:
+        """Raise a booking if nobody has booked that room. Return None if it is another sweep's turn."""
+        booking = self._bookings[slot]._replace(size=size)
+        with self._files.turn() if self._files else contextlib.nullcontext(True) as our_turn:
+            if not our_turn:
+                return None
+            others = self._others()
+            gpus = [self._readers[uuid].read(self._bookings, others) for uuid in booking.gpus]
+            # Any other overdraft will be booked in its turn, or ended.
+            gpus = [gpu._replace(foreign=gpu.foreign - gpu.overdrawn) for gpu in gpus]
+            kept = [each for number, each in self._bookings.items() if number != slot]
+            if not all(_fits(gpu, booking, kept, solo=False) for gpu in gpus):
+                return False
+            self._bookings[slot] = booking
             self._publish()
         return True
 

@@ -28,7 +28,8 @@ class Listing:
             pid: nvml.is_mps_server(pid) if pid in new else self._is_server[pid] for pid in listed
         }
         self.held = {pid: size for pid, size in listed.items() if not self._is_server[pid]}
-        self.lineages = {pid: lineage(pid) for pid in self.held}
+        known = self.lineages  # on Windows each step of a walk lists all processes
+        self.lineages = {pid: known[pid] if pid in known else lineage(pid) for pid in self.held}
         self._newcomers.extend(self._is_known(pid) for pid in new if pid in self.held)
 
     @property

@@ -11,6 +11,7 @@ import pynvml
 
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _MPS_SERVER = "nvidia-cuda-mps-server"
+_HOSTS_SHARE = 0.15  # of unified memory, counted as used: a host whose GPU has taken it all freezes
 
 
 class BrokenDriver(Exception):
@@ -111,7 +112,8 @@ def memory(gpu: Gpu) -> Memory | None:
     import psutil
 
     ram = psutil.virtual_memory()
-    return Memory(ram.total, ram.total - ram.available, measured=False)
+    free = max(0, ram.available - int(ram.total * _HOSTS_SHARE))
+    return Memory(ram.total, ram.total - free, measured=False)
 
 
 def processes(gpu: Gpu) -> dict[int, int]:
@@ -121,6 +123,12 @@ def processes(gpu: Gpu) -> dict[int, int]:
     listed = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or []
     clients = _query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, gpu.handle) or []
     return {process.pid: process.usedGpuMemory or 0 for process in (*listed, *clients)}
+
+
+def drawing(gpu: Gpu) -> set[int]:
+    """Return the pids of the programs that draw on it."""
+    listed = _query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu.handle) if gpu.handle else None
+    return {process.pid for process in listed or ()}
 
 
 def is_mps_server(pid: int) -> bool:

@@ -13,6 +13,7 @@ from .bookings import Booking, SweepBookings
 from .listing import Listing
 
 NOISE = 32 * MIB  # readings move a little between a survey and the start it leads to
+LEEWAY = 192 * MIB  # above a booking, since a context may be somewhat larger than its first allowance
 _IDLE_USE = 512 * MIB  # a desktop, say; more than this with no process listed means a hidden user
 _USUAL_CONTEXT = 640 * MIB
 
@@ -34,6 +35,7 @@ class GpuReading(NamedTuple):
     utilization: float | None = None  # the busy share of the last moments, if the driver tells
     context: int = _USUAL_CONTEXT  # to book for a trial's context, until that has been measured
     caller_unsized: bool = False  # the caller holds some of `foreign`, and the driver does not say how much
+    overdrawn: int = 0  # the part of `foreign` that trials, of any sweep, hold well above their bookings
 
 
 class Reader:
@@ -55,7 +57,9 @@ class Reader:
         if memory is None:
             return GpuReading(uuid, index, self.total, lost=True)
         self.total = total = memory.total
-        (listing := self._listing).update(listed)
+        # Windows lists every program on the desktop as computing, and gives no sizes.
+        desktop = nvml.drawing(gpu).intersection(listed) if listed and not any(listed.values()) else set()
+        (listing := self._listing).update({pid: size for pid, size in listed.items() if pid not in desktop})
         used, held, lineages = memory.used, listing.held, listing.lineages
         exclusive = gpu.exclusive and not listing.has_mps  # under MPS that binds the server only
         if self._outer and not self._outer.whole:
@@ -75,7 +79,10 @@ class Reader:
             return total if booking.whole else booking.size
 
         traceable = listing.is_reliable or (bool(everyone) and all(map(usage, everyone)))
+        overdrawn = 0
         if traceable or not everyone:
+            excesses = (usage(booking) - limit(booking) for booking in everyone)
+            overdrawn = sum(excess for excess in excesses if excess > LEEWAY)
             foreign = used - sum(min(usage(booking), limit(booking)) for booking in everyone)
             self.usage = {slot: usage(booking) for slot, booking in ours.items()}
         else:
@@ -93,7 +100,8 @@ class Reader:
             caller, unsized = foreign, False
         if not exclusive:
             unexplained += os.getpid() in guests or bool(caller or unsized)
-        hidden = memory.measured and foreign - caller > max(_IDLE_USE, total // 20)
+        idle_use = max(_IDLE_USE, total // (4 if desktop else 20))
+        hidden = memory.measured and foreign - overdrawn - caller > idle_use
         self.strangers = hidden or len(guests) > unexplained
         whole = any(booking.whole for booking in theirs)
         return GpuReading(
@@ -109,6 +117,7 @@ class Reader:
             utilization=nvml.utilization(gpu),
             context=_first_allowance(self._generation, memory.total),
             caller_unsized=unsized,
+            overdrawn=overdrawn,
         )
 
 

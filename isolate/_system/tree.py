@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 import psutil
@@ -38,6 +39,34 @@ def family(roots: Iterable[int], children: Children | None = None) -> list[int]:
     for pid in members:
         members += children(pid)
     return members
+
+
+class Census:
+    """Follows every process's parent, reading only what has changed: a busy server has thousands.
+
+    It misses a pid that is used again between two looks, so it serves to measure, and never to signal.
+    """
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int | None] = {}
+
+    def children_now(self) -> Children:
+        pids = set(psutil.pids())
+        gone = self._parents.keys() - pids
+        known = {pid: parent for pid, parent in self._parents.items() if parent not in gone}
+        self._parents = {pid: known[pid] if pid in known else _parent(pid) for pid in pids}
+        children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            children[parent].append(pid)
+        return lambda pid: children.pop(
+            pid, ()
+        )  # once each: on Windows an orphan's old parent can make a loop
+
+
+def _parent(pid: int) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).ppid()
+    return None
 
 
 def wait(pids: Collection[int], limit: float) -> None:

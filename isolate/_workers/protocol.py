@@ -17,17 +17,13 @@ class Placement(NamedTuple):
     booking: int  # bytes on each GPU: the cap plus the context
     cap: int | None
     solo: bool  # refuse if another sweep has booked one of the GPUs
+    is_whole: bool  # it may take whatever its GPUs have free
     ranks: int  # 0: one process that is in no process group
     threads: int
     measure: bool  # whether the worker is to measure its context's overhead
     measuring: bool  # whether per_device="auto" has yet to learn what trials need
     imports: StaticImports
     run: Run
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it may take whatever its GPUs have free."""
-        return self.solo and self.cap is None
 
 
 class Survey(NamedTuple):
@@ -83,6 +79,14 @@ class Sample(NamedTuple):
     gpu: int | None  # bytes on its fullest GPU, context included
 
 
+class Overdraft(NamedTuple):
+    """The slot holds more than its booking, by means that no cap covers."""
+
+    slot: int
+    held: int  # bytes on its fullest GPU
+    is_booked: bool  # there was room, and `held` is its booking now
+
+
 class Squeezed(NamedTuple):
     """The node itself uses a part of this slot's booking."""
 
@@ -115,7 +119,20 @@ class Notice(NamedTuple):
     warning: bool = False
 
 
-Event = Survey | NodeLost | Refused | Said | Output | Forked | Sample | Squeezed | Stacks | Exited | Notice
+Event = (
+    Survey
+    | NodeLost
+    | Refused
+    | Said
+    | Output
+    | Forked
+    | Sample
+    | Overdraft
+    | Squeezed
+    | Stacks
+    | Exited
+    | Notice
+)
 
 
 class Node(Protocol):

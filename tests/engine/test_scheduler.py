@@ -22,7 +22,7 @@ from isolate._engine.scheduler.slots import (
     Retire,
     Start,
 )
-from isolate._workers.protocol import GpuReading, Notice, Survey
+from isolate._workers.protocol import GpuReading, Notice, Overdraft, Survey
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT = 500 * MIB
@@ -182,6 +182,7 @@ def play(world, trials, start=0.15, failing=0.05):
         else:
             heapq.heappush(events, (now + 0.5, -1, None))
             for slot in [slot for slot, (at, _) in steady.items() if at <= now]:
+                world.scheduler.reported(slot)
                 world.scheduler.holding(slot, steady.pop(slot)[1] + CONTEXT)
         begun = world.decide()
     return now
@@ -210,6 +211,7 @@ STEPS = [
     "refuse",
     "stick",
     "hold",
+    "overdraw",
     "others",
     "lose",
     "lose node",
@@ -271,7 +273,10 @@ def disturb(world, rng):
     elif step == "stick" and rng.random() < 0.3:
         world.end(slot, "failed", stuck=True)
     elif step == "hold":
+        scheduler.reported(slot)
         scheduler.holding(slot, rng.randrange(GIB, 4 * GIB))
+    elif step == "overdraw" and world.live[slot].share.cap:
+        scheduler.overdrew(Overdraft(slot, world.live[slot].share.booking + GIB, rng.random() < 0.5))
     world.decide()
 
 
@@ -522,6 +527,75 @@ def test_the_context_is_measured_for_each_model_of_card():
     }
 
 
+# Passing a booking
+
+
+def overdraw(world, slot, held, is_booked):
+    """Play the node, whose survey counts what is not booked as foreign."""
+    excess = held - world.live[slot].share.booking
+    world.change(0, foreign=excess, overdrawn=excess)
+    world.scheduler.overdrew(Overdraft(slot, held, is_booked))
+    world.change(0, foreign=0, overdrawn=0)
+
+
+def test_a_booking_that_has_grown_keeps_others_out_until_its_trial_ends():
+    world = World([16], per_device=4)
+    world.add()
+    overdraw(world, 0, 11 * GIB, is_booked=True)
+    assert len(world.add(9)) == 1 and not world.notices
+    world.end(0)
+    assert len(world.decide()) == 3
+
+
+@pytest.mark.parametrize("figures", [{"by_driver": True}, {}])
+def test_room_that_was_missing_outside_the_cap_is_given_outside_it(figures):
+    world = World([16], per_device=4)
+    first = world.add(4)[0].slot.share
+    if not figures:
+        overdraw(world, 0, 7 * GIB, is_booked=False)
+    world.end(0, "gpu_memory", **figures)
+    world.finish()
+    booking, cap = world.starts[-1].slot.share
+    assert cap == first.cap and (6 if figures else 7) * GIB <= booking < 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("options", "held", "attempts"), [({}, 9, 1), ({}, 8, 2), ({"context_overhead": "640MB"}, 8, 1)]
+)
+def test_under_the_users_cap_only_a_guessed_allowance_is_forgiven(options, held, attempts):
+    world = World([16], memory="7GB", **options)
+    world.add(2)
+    overdraw(world, 0, held * GIB, is_booked=False)
+    world.end(0, "gpu_memory")
+    world.finish()
+    assert [start.trial for start in world.starts].count(0) == attempts
+
+
+@pytest.mark.parametrize("options", [{"memory": "7GB"}, {"per_device": 2}])
+@pytest.mark.parametrize("certain", [True, False])
+def test_the_neighbour_of_an_overdraft_runs_again_on_the_same_terms(options, certain):
+    world = World([16], **options)
+    share = world.add(2)[1].slot.share
+    overdraw(world, 0, 12 * GIB, is_booked=False)
+    world.end(1, "gpu_memory", certain=certain, peak=7 * GIB, requested=GIB)
+    [again] = world.decide()
+    assert (again.trial, again.failures, again.slot.share) == (1, 0, share)
+
+
+@pytest.mark.parametrize("options", [{"memory": "2GB"}, {"per_device": 8}])
+@pytest.mark.parametrize("certain", [True, False])
+def test_a_trial_that_the_driver_refuses_beside_others_fails_only_alone(options, certain):
+    world = World([16], **options)
+    world.add(200)
+    while 0 not in world.outcomes:  # as if a neighbour passed its booking each time, and was never seen
+        slot = next(iter(world.running))
+        is_refused = world.running[slot] == 0 and len(world.running) > 1
+        figures = {"by_driver": True, "certain": certain, "peak": 2 * GIB}
+        world.end(slot, "gpu_memory", **figures) if is_refused else world.end(slot)
+        world.decide()
+    assert world.outcomes[0] == "ok"
+
+
 # Admission
 
 
@@ -550,6 +624,7 @@ def test_memory_that_others_free_is_not_booked_beside_an_uncapped_trial():
     world = World([16], per_device="auto", n_jobs=8)
     world.change(0, foreign=15 * GIB)
     assert [start.slot.share.cap for start in world.add(5)] == [None]
+    world.scheduler.reported(0)
     world.scheduler.holding(0, GIB)
     world.change(0, foreign=0)
     assert not world.decide()
@@ -643,6 +718,7 @@ def test_a_limit_that_admits_no_process_gives_the_sweep_up():
 def test_auto_fills_the_card_while_its_first_trial_still_runs():
     world = World([16], per_device="auto")
     assert len(world.add(50)) == 1
+    world.scheduler.reported(0)
     world.scheduler.holding(0, GIB)
     world.decide()
     assert world.counts()[0] >= 10
@@ -683,7 +759,7 @@ def busy_for(world, seconds, duty, length=4):
         for slot in list(world.running):
             world.scheduler.ready(slot)
             if world.now >= began.setdefault(slot, world.now) + length:
-                world.end(slot, peak=GIB // 4, seconds=length)
+                world.end(slot, peak=384 * MIB, seconds=length)
             else:
                 world.scheduler.holding(slot, GIB)
         world.decide()
@@ -707,6 +783,59 @@ def test_auto_adds_trials_while_there_is_idle_time(duty, counts, why):
     seen = busy_for(world, 120, duty)[20:]
     assert set(seen) <= counts and statistics.mean(seen) > 0.9 * max(counts)
     assert world.said(why) and len(world.notices) <= 3
+
+
+def compiling_first(world, seconds, compiling, duty, length, blip=0.0):
+    """Play trials that hold little and leave the card idle at first. Return how many ran, each half second."""
+    counts, began, worked = [], {}, Counter()
+    world.change(0, utilization=0.02)  # a desktop
+    world.add(2000)
+    for _ in range(2 * seconds):
+        world.now += 0.5
+        ages = {slot: world.now - began.setdefault(slot, world.now) for slot in world.running}
+        busy = sum(duty if age > compiling else blip * (age == 1.5) for age in ages.values())
+        world.change(0, utilization=min(1.0, 0.02 + busy))
+        for slot, age in ages.items():
+            world.scheduler.ready(slot)
+            worked[slot] += 0.5 / max(1.0, busy) * (age > compiling)
+            if worked[slot] >= length:
+                world.end(slot, peak=GIB, seconds=age)
+            elif not compiling < age < compiling + 1:
+                world.scheduler.holding(slot, 2 * GIB if age > compiling else GIB)
+        world.decide()
+        counts.append(len(world.running))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("compiling", "duty", "length", "most", "mean"),
+    [
+        (8, 1.0, 100, 2, 1),
+        (25, 1.0, 100, 3, 1),
+        (8, 0.15, 1000, 7, 5.5),
+        (8, 1.0, 2, 99, 3),
+        (0, 0.0, 4, 99, 20),
+    ],
+)
+def test_auto_does_not_take_compiling_for_idleness(compiling, duty, length, most, mean):
+    world = World([40], per_device="auto")
+    counts = compiling_first(world, 120, compiling, duty, length, blip=0.2 * bool(duty))
+    assert set(counts[: 2 * min(compiling, 9)]) <= {1}
+    assert max(counts) <= most and statistics.mean(counts[-120:]) >= mean, counts
+
+
+@pytest.mark.parametrize("utilization", [0.0, None])
+def test_auto_sizes_no_cap_by_a_trial_that_has_not_trained(utilization):
+    world = World([16], per_device="auto")
+    world.add(50)
+    for _ in range(100):
+        world.now += 0.5
+        world.change(0, utilization=utilization)
+        for slot in world.running:
+            world.scheduler.ready(slot)
+            world.scheduler.holding(slot, GIB)
+        world.decide()
+    assert {start.slot.share.booking for start in world.starts} == {4 * GIB}
 
 
 def test_auto_follows_trials_that_get_heavier_and_lighter():

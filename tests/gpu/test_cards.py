@@ -169,10 +169,10 @@ def test_a_card_without_memory_figures_is_packed_by_the_hosts_memory(script, mac
             meet(2)
             return isolate.current().memory_limit
         tell(isolate.map(work, range(2), per_device=2, context_overhead="64MB"))
-        tell(psutil.virtual_memory().total)
+        tell(psutil.virtual_memory().available)
     """
     caps, ram = script(code, on=box).finish()
-    assert min(caps) > 0 and sum(caps) < ram
+    assert min(caps) > 0 and sum(caps) < 0.9 * ram
 
 
 @pytest.mark.parametrize(

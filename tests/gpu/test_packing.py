@@ -51,6 +51,7 @@ def test_auto_measures_running_trials_that_use_no_framework(script, machine):
         from client import hold
         def work(number):
             hold(256 * MIB)
+            isolate.report(step=1)
             meet(6)
         results = isolate.map(work, range(6), per_device="auto", n_jobs=8)
         tell(results.trials[0].peak_memory)
@@ -123,6 +124,7 @@ def test_auto_fills_cards_early_and_never_overbooks_them(script, machine, tmp_pa
         import random
         def long(number):
             held = take(GIB // 2)
+            isolate.report(step=1)
             meet(6)  # more than the first guess, before any trial has ended
         isolate.map(long, range(6), per_device="auto", n_jobs=8, devices=[0])
 

@@ -9,6 +9,7 @@ from gpusim import Card
 from isolate._gpu import nvml
 from isolate._gpu.bookings import Booking
 from isolate._gpu.readings import Reader
+from isolate._system import tree
 from support import wait_for
 
 STRANGER = """
@@ -57,7 +58,7 @@ def test_the_cap_is_not_blamed_for_a_failure_below_it(script, machine):
         def train(text):
             raise RuntimeError(text)
         texts = ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "CUDA out of memory.", "CUBLAS_STATUS_NOT_INITIALIZED"]
-        for trial in isolate.map(train, texts, memory="2GB", on_error="keep").trials:
+        for trial in isolate.map(train, texts, memory="2GB", n_jobs=1, on_error="keep").trials:
             tell([type(trial.error).__name__, trial.attempts, "was not the cause" in str(trial.error)])
     """
     assert script(code, on=machine([16384])).finish() == [
@@ -80,6 +81,30 @@ def test_trials_above_their_booking_get_one_warning_and_are_no_strangers(script,
     running = script(code, on=machine([card]), env=ENV)
     running.finish()
     assert running.stderr.count("more than its booking of 1.6 GiB") == 1
+
+
+@pytest.mark.parametrize(("used_mib", "is_free"), [(1500, True), (9000, False)])
+def test_a_windows_desktop_does_not_make_a_card_taken(script, machine, used_mib, is_free):
+    code = """
+        from isolate._gpu.gpus import Gpus
+        tell(not Gpus("free", print).read()[0].shared)
+        other = stranger(1)
+        tell(not Gpus("free", print).read()[0].shared)
+        other.communicate()
+    """
+    card = Card(16384, process_info="desktop", used_mib=used_mib)
+    assert script(STRANGER + code, on=machine([card]), env=ENV).finish() == [is_free, False]
+
+
+def test_watching_processes_reads_only_the_new_and_the_orphaned(monkeypatch):
+    parents, read = {1: 0, 10: 1, 11: 10, 12: 11, 20: 1}, []
+    monkeypatch.setattr(tree.psutil, "pids", lambda: list(parents))
+    monkeypatch.setattr(tree, "_parent", lambda pid: read.append(pid) or parents[pid])
+    census = tree.Census()
+    assert tree.family([10], census.children_now()) == [10, 11, 12]
+    del parents[11], read[:]
+    parents |= {12: 10, 13: 12}
+    assert tree.family([10], census.children_now()) == [10, 12, 13] and sorted(read) == [12, 13]
 
 
 @pytest.mark.parametrize("process_info", ["foreign_pids", "zero_memory", "no_memory", "none"])
@@ -135,7 +160,7 @@ def test_auto_packs_an_idle_card_and_not_a_busy_one_and_the_default_says_so(scri
             client.hold(GIB // 2)
             Path(f"began-{busy}-{i}").touch()
             while not (Path("enough").exists() if busy else len(list(Path().glob("began-False-*"))) > 2):
-                client.work(0.2) if busy else time.sleep(0.05)
+                client.work(0.2) if busy else (client.work(0.01), time.sleep(0.09))
                 if busy and "idle time decides" in Path("script_0.err").read_text():
                     tell(len(list(Path().glob("began-True-*"))))
                     Path("enough").touch()

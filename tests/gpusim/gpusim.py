@@ -38,7 +38,7 @@ _MAX_SLICES = 64
 _MAX_SLICES_PER_CARD = 7
 # In the order of the enums in state.h.
 _DRIVERS = ("ok", "mismatch", "no_cuda")
-_PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids", "zero_memory")
+_PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids", "zero_memory", "desktop")
 _MPS_SERVER_MIB = 30  # as in state.h
 _COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _PRELOADS = {major: f"libgpusim_cudart{major}.so" for major in (13, 12)}
@@ -72,7 +72,7 @@ class Card:
     """Sizes of its MIG slices, in MiB. With any, only the slices can be used."""
     memory_info: bool = True
     """Whether NVML answers memory queries."""
-    process_info: Literal["full", "none", "no_memory", "foreign_pids", "zero_memory"] = "full"
+    process_info: Literal["full", "none", "no_memory", "foreign_pids", "zero_memory", "desktop"] = "full"
     """NVML lists processes: fully, not at all, without sizes, by another namespace's pids, or with size 0."""
     mps: bool = False
     """Whether every process on it is a client of an MPS server."""

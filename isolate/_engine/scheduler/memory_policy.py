@@ -135,9 +135,11 @@ class MemoryPolicy:
         is_enough = cap >= _SMALLEST_CAP or isinstance(request.memory, int)
         return Share(max(asked, min(asked + slack, free(gpu))), cap) if is_enough else None
 
-    def share(self, gpu: GpuReading, slots: int, floor: int, largest: int, needs_cap: bool) -> Share | None:
-        """Return what a trial that needs a cap of at least `floor` gets here; None if it does not belong."""
-        overhead = self.overhead(gpu)
+    def share(
+        self, gpu: GpuReading, slots: int, floor: int, slack: int, largest: int, needs_cap: bool
+    ) -> Share | None:
+        """Return the share for a cap of at least `floor` and `slack` around it; None if it does not belong here."""
+        overhead = self.overhead(gpu) + slack
         if floor and floor + overhead > _ALONE_FROM * largest:
             return self._all_of(gpu, needs_cap) if free(gpu) >= 0.95 * largest else None
         if floor + overhead > free(gpu):

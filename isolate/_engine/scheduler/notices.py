@@ -57,6 +57,15 @@ class Notices:
             text = f"A trial ran out of GPU memory, and waits up to {seconds:g} s for another process to free some"
             self._notices.append(Notice(f"{text}. {'; '.join(map(describe, self._readings()))}."))
 
+    def outgrown(self, trial: int, held: int, booking: int) -> None:
+        if self._once.is_new("outgrown"):
+            text = (
+                f"Trial {trial} holds {size(held)} of GPU memory, more than its booking of {size(booking)}. "
+                "The GPU had the room; where it has not, such a trial fails. Fix: raise memory=, or book what "
+                "no cap covers, such as XGBoost and child processes, with context_overhead=."
+            )
+            self._notices.append(Notice(text, warning=True))
+
     def left_idle(self, idleness: Idleness) -> None:
         self._notices.append(
             Notice(

@@ -18,11 +18,12 @@ from isolate._workers.protocol import GpuReading, Survey
 
 from .health import Health
 from .memory_policy import MemoryPolicy, Share, free
-from .pacing import Pace
+from .pacing import WINDOW, Pace
 from .sizing import FIRST_GUESS
 from .slots import QueuedTrial, Slot
 
 _SURVEYS_PER_PROBE = 20  # about ten seconds
+_LONGEST_START = 60.0  # seconds, assumed where the driver gives no utilisation
 _DRIFT = 64 * MIB  # between readings of a GPU on which nothing has changed
 
 
@@ -64,11 +65,31 @@ class Placer:
             slots = self.slots_on_gpu(gpu.uuid)
             for slot in slots:
                 slot.least_free = min(slot.least_free, free(gpu))
-                slot.crowded |= self._room(gpu) < -_DRIFT
-            if self.policy.auto and gpu.utilization is not None:
-                # Until a trial has got as far as the GPU, its idleness says nothing.
-                begun = any(s.ready for s in slots) and (gpu.used > gpu.foreign or not self.policy.guessing)
-                self.paces[gpu.uuid].observe(len(slots) if begun else 0, gpu.utilization, now)
+                if self._room(gpu) < -_DRIFT:
+                    slot.crowded = True
+                    slot.shorted |= gpu.overdrawn > 0
+                slot.had_neighbours |= gpu.promised > 0
+            if self.policy.auto:
+                self._pace(gpu, slots, now)
+
+    def _pace(self, gpu: GpuReading, slots: list[Slot], now: float) -> None:
+        """Judge the GPU's idle time, and which of its trials are past starting."""
+        ages = {}
+        for slot in (slot for slot in slots if slot.ready):
+            slot.ready_since = now if slot.ready_since is None else slot.ready_since
+            ages[slot] = now - slot.ready_since
+        if gpu.utilization is None:
+            trained = [slot for slot, age in ages.items() if age >= _LONGEST_START]
+        else:
+            have_reported = all(slot.has_reported for slot in slots)
+            pace = self.paces[gpu.uuid]
+            working = pace.observe(len(slots) if ages else 0, gpu.utilization, now, have_reported)
+            oldest = sorted(ages, key=ages.__getitem__, reverse=True)[:working]
+            trained = [
+                slot for slot in oldest if ages[slot] >= WINDOW
+            ]  # or else it was its forerunner's work
+        for slot in trained:
+            slot.has_trained = True
 
     def forget(self, node: str) -> None:
         self.surveys.pop(node, None)
@@ -92,6 +113,15 @@ class Placer:
     def begin(self, slot: Slot, queued: QueuedTrial) -> None:
         gpus = [gpu for gpu in self.surveys[slot.node].gpus if gpu.uuid in slot.gpus]
         slot.queued, slot.crowded, slot.least_free = queued, False, min(map(free, gpus), default=0)
+        slot.shorted = slot.has_trained = slot.has_reported = False
+        slot.ready_since, slot.had_neighbours = None, any(gpu.promised for gpu in gpus)
+        for other in (other for uuid in slot.gpus for other in self.slots_on_gpu(uuid) if other is not slot):
+            slot.had_neighbours = other.had_neighbours = True
+
+    def rebook(self, slot: Slot, booking: int) -> None:
+        self._count(slot, -1)
+        slot.share = slot.share._replace(booking=booking)
+        self._count(slot, 1)
 
     def release(self, number: int, stuck: bool) -> None:
         slot = self.slots.pop(number)
@@ -127,6 +157,8 @@ class Placer:
         return close and not queued.slack and (slot.share.cap or slot.share.booking) >= queued.floor
 
     def must_yield(self, slot: Slot) -> bool:
+        if slot.overdraft:
+            return True
         usable = self.usable(slot.node, slot.request) if slot.node in self.surveys else None
         return usable is None or not {gpu.uuid for gpu in usable if not gpu.wanted}.issuperset(slot.gpus)
 
@@ -209,7 +241,7 @@ class Placer:
             if free(gpu) >= queued.wants and (lenient or not self._is_doubtful(gpu, queued)):
                 slots = policy.slots(gpu, survey, gpus, request)
                 if request.memory is None:
-                    share = policy.share(gpu, slots, queued.floor, largest, queued.needs_cap)
+                    share = policy.share(gpu, slots, queued.floor, queued.slack, largest, queued.needs_cap)
                 else:
                     share = policy.share_as_asked(gpu, request, queued.slack)
                 if share:

@@ -24,8 +24,9 @@ def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
         if others:
             return True
     lost_gpu = not placer.health.set_aside.isdisjoint(slot.gpus)
+    lacked_its_booking = (outcome.squeezed or slot.shorted) and not slot.overdraft
     ours = outcome.kind in ("stale", "limit", "blameless") or (
-        outcome.kind == "gpu_memory" and outcome.squeezed
+        outcome.kind == "gpu_memory" and lacked_its_booking
     )
     if (ours or lost_gpu) and queued.mishaps < _FREE_RETRIES:
         queued.mishaps += 1
@@ -65,25 +66,45 @@ def _make_room(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
     booking, cap = slot.share
     if not slot.gpus or queued.growth > _GROWTH_STEPS + 1:
         return False
+    # A neighbour can pass its booking and be gone between two surveys. Only a run alone rules that out.
+    suspects_neighbour = outcome.by_driver and slot.had_neighbours
     if queued.request.memory is not None:
-        return outcome.certain and slot.failed_below_cap(outcome) and _clear_around(placer, slot, queued)
+        if slot.overdraft:
+            return _may_be_its_context(placer, slot, queued) and _clear_around(placer, slot, queued)
+        is_memory = outcome.certain or suspects_neighbour
+        return is_memory and slot.failed_below_cap(outcome) and _clear_around(placer, slot, queued)
     always_capped = placer.policy.confined or queued.needs_cap
     alone = cap is None or (always_capped and booking >= 0.95 * placer.largest(queued.request))
+    overhead = placer.policy.overhead(slot.readings[0])
     if not outcome.certain:
-        if alone or queued.had_benefit_of_doubt:
+        if alone or (queued.had_benefit_of_doubt and not suspects_neighbour):
             return False
         queued.had_benefit_of_doubt = True
-    elif placer.policy.auto and not slot.crowded:
-        placer.policy.sizing.observe(queued.trial, max(cap or booking, outcome.need))
+    elif placer.policy.auto and (slot.overdraft or not slot.crowded):
+        need = slot.overdraft - overhead if slot.overdraft else max(cap or booking, outcome.need)
+        placer.policy.sizing.observe(queued.trial, need)
         placer.policy.sizing.time(outcome.seconds, finished=False)
     queued.growth += 1
     if alone:
         return _find_roomier(placer, slot, queued, outcome) or _lift_reserve(slot, queued, outcome)
-    # One large request says how much is missing; a small one says only that the cap was reached.
     had = cap or booking
-    floor = max(with_margin(outcome.need), int(had * (1.3 if outcome.requested > had // 2 else 2)))
-    queued.floor = floor if queued.growth < _GROWTH_STEPS else _EVERYTHING
+    if queued.growth >= _GROWTH_STEPS:
+        queued.floor = _EVERYTHING
+    elif slot.overdraft or outcome.by_driver:
+        # The room was missing outside the cap, and a framework might take all of a larger one.
+        wanted = max(with_margin(slot.overdraft), int(1.5 * booking))
+        queued.floor, queued.slack = had, max(0, wanted - had - overhead)
+    else:
+        # One large request says how much is missing; a small one says only that the cap was reached.
+        queued.floor = max(with_margin(outcome.need), int(had * (1.3 if outcome.requested > had // 2 else 2)))
     return True
+
+
+def _may_be_its_context(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:
+    """The allowance for a context is isolate's guess, so a trial does not fail for up to as much again."""
+    allowance = placer.policy.overhead(slot.readings[0])
+    is_guessed = placer.options.context_overhead is None
+    return is_guessed and not queued.slack and slot.overdraft <= (slot.share.cap or 0) + 2 * allowance
 
 
 def _clear_around(placer: Placer, slot: Slot, queued: QueuedTrial) -> bool:

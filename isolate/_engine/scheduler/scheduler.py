@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from isolate._api.options import Options, Request
 from isolate._errors import DeviceError
-from isolate._workers.protocol import GpuReading, Notice, Survey
+from isolate._workers.protocol import GpuReading, Notice, Overdraft, Survey
 
 from . import retrying
 from .health import Health
@@ -97,12 +97,27 @@ class Scheduler:
     def holding(self, number: int, used: int) -> None:
         """A running trial's memory, context included, has stopped growing."""
         slot = self._slots[number]
-        if slot.queued and slot.gpus and self._policy.chooses(slot.request):
+        # Before its first step a trial holds its weights at most.
+        if slot.queued and slot.gpus and slot.has_trained and self._policy.chooses(slot.request):
             need = used - self._policy.overhead(slot.readings[0])
             # Unless it was asked to grow, a framework may take its whole share at once.
             cap = slot.share.cap
             if need > 0 and (slot.measuring or (cap and not 0.8 * cap <= need <= 1.2 * cap)):
                 self._policy.sizing.observe(slot.queued.trial, need)
+
+    def reported(self, number: int) -> None:
+        slot = self._slots[number]
+        slot.has_reported = slot.has_trained = True
+
+    def overdrew(self, overdraft: Overdraft) -> None:
+        slot = self._slots[overdraft.slot]
+        if not overdraft.is_booked:
+            slot.overdraft = max(slot.overdraft, overdraft.held)
+            return
+        if slot.queued and slot.request.memory is not None:
+            self._notices.outgrown(slot.queued.trial, overdraft.held, slot.share.booking)
+        self._placer.rebook(slot, overdraft.held)
+        slot.has_grown = True
 
     def refused(self, number: int) -> None:
         """The node did not start the slot, since its room had been taken."""
@@ -267,8 +282,11 @@ class Scheduler:
         if slot.node in self._placer.ceilings:
             self._placer.ceilings[slot.node] += _RECOVERY
         if self._policy.chooses(slot.request) and slot.gpus:
-            self._policy.sizing.observe(queued.trial, outcome.peak or 0)
+            grown_to = slot.share.booking - self._policy.overhead(slot.readings[0]) if slot.has_grown else 0
+            self._policy.sizing.observe(queued.trial, max(outcome.peak or 0, grown_to))
             self._policy.sizing.time(outcome.seconds, finished=True)
+            for uuid in slot.gpus:
+                self._placer.paces[uuid].finished()
         if outcome.peak and slot.gpus:
             self._idleness.took(
                 (outcome.peak + self._policy.overhead(slot.readings[0])) / slot.readings[0].total

@@ -21,7 +21,10 @@ class Sizing:
         self._chosen: dict[tuple[int, int, int], int] = {}  # costing every count anew is slow
 
     def observe(self, trial: int, need: int) -> None:
-        self.needs[trial] = max(need, self.needs.pop(trial, 0))
+        if need <= self.needs.get(trial, -1):
+            return
+        self.needs.pop(trial, None)
+        self.needs[trial] = need
         if len(self.needs) > _MEMORY:
             del self.needs[next(iter(self.needs))]
         self._chosen.clear()

@@ -42,7 +42,7 @@ class QueuedTrial:
     mishaps: int = 0
     growth: int = 0
     floor: int = 0  # the smallest cap worth trying
-    slack: int = 0  # to book beyond the user's cap and the context
+    slack: int = 0  # to book beyond the cap and the context
     wants: int = 0  # the least free memory that a GPU worth trying has
     wanting_since: float | None = None  # no GPU has had that much
     avoid: frozenset[str] = frozenset()  # GPUs that it calls broken
@@ -69,6 +69,13 @@ class Slot:
     measuring: bool = False  # its trial's memory must grow on demand, so that it can be seen
     least_free: int = 0  # outside any booking, during this attempt
     crowded: bool = False  # during this attempt a GPU of its had less room than was booked
+    shorted: bool = False  # and then some trial was seen above its booking
+    had_neighbours: bool = False  # during this attempt; one may have passed its booking between two surveys
+    has_grown: bool = False  # its booking has, to what it was seen to hold
+    overdraft: int = 0  # all that it held, when there was no room to book that
+    ready_since: float | None = None  # the first survey at which this attempt was under way
+    has_trained: bool = False  # as far as can be told, it is past starting and compiling
+    has_reported: bool = False
 
     @property
     def gpus(self) -> tuple[str, ...]:
@@ -76,8 +83,9 @@ class Slot:
 
     def failed_below_cap(self, outcome: AttemptOutcome) -> bool:
         """Tell whether it was the GPU that was full, and not the cap."""
-        cap = self.share.cap
-        if cap is None or (outcome.peak or 0) > cap:
+        booking, cap = self.share
+        # Without a framework the peak is the driver's figure, which counts the context.
+        if cap is None or (outcome.peak or 0) > (booking if outcome.by_driver else cap):
             return False
         return outcome.by_driver or (1.02 * outcome.need < cap if outcome.requested else self.crowded)
 

@@ -7,12 +7,14 @@ import ctypes
 import fcntl
 import os
 import stat
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 _T = TypeVar("_T")
 SQLITE_WITHOUT_LOCKS = "unix-none"
+_MFD_CLOEXEC = 1
 libc = ctypes.CDLL(None)
 
 
@@ -28,6 +30,15 @@ def try_lock(fd: int, *, exclusive: bool) -> bool:
 def when_free(operation: Callable[[], _T]) -> _T:
     """Read or replace a file that another process may be replacing or reading."""
     return operation()
+
+
+def anonymous() -> int:
+    """Return the descriptor of a file with no name, in memory where the system can do that."""
+    # Through libc, since some builds of Python lack os.memfd_create.
+    if hasattr(libc, "memfd_create") and (fd := int(libc.memfd_create(b"isolate", _MFD_CLOEXEC))) >= 0:
+        return fd
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def read_at(fd: int, size: int, offset: int) -> bytes:
