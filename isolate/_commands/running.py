@@ -107,8 +107,6 @@ class CommandRun:
         if observer.active:
             observer.active.command_starts([*self._words, *self._variables.values()], script is not None)
         if script is None:
-            if host:
-                self._send(messages.Watch())
             if conventions.UNWATCHED and self._settings.get("memory_limit"):
                 self._warn(
                     f"{self._words[0]} is held to its cap only if its framework reads one from a variable: "

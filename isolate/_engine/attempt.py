@@ -56,12 +56,6 @@ class Holding(NamedTuple):
     used: int
 
 
-class Overdrawn(NamedTuple):
-    """A warning that the trial holds more than its booking."""
-
-    text: str
-
-
 class TakingTurns(NamedTuple):
     """A notice that the trial waits for another's file."""
 
@@ -80,18 +74,7 @@ class Released(NamedTuple):
 
 
 Instruction = (
-    Do
-    | Holding
-    | Overdrawn
-    | TakingTurns
-    | Ended
-    | Released
-    | Asked
-    | Hung
-    | Observed
-    | Reported
-    | Shown
-    | node.Notice
+    Do | Holding | TakingTurns | Ended | Released | Asked | Hung | Observed | Reported | Shown | node.Notice
 )
 
 
@@ -110,7 +93,6 @@ class Attempt:
         self._suspicion: str | None = None  # why it looks hung
         self._returned_at: float | None = None
         self._exit_deadline = math.inf
-        self._is_watched = False
 
     def handle(self, event: node.Event | Cue | Interrupt, now: Moment) -> list[Instruction]:
         return [] if self.state is State.GONE else list(self._handle(event, now))
@@ -148,7 +130,10 @@ class Attempt:
             case node.Sample(_, cpu, gpu):
                 if cpu is not None:
                     signs.sampled(cpu, now.watched)
-                yield from self._weigh(gpu) if gpu else ()
+                if gpu and evidence.holds_steady(gpu):
+                    yield Holding(gpu)
+            case node.Overdraft(_, held, is_booked=False) if state in _WORKING:
+                yield from self._interrupt("gpu_memory", evidence.past_booking(held))
             case node.Squeezed():
                 evidence.squeezed = event
             case Cue.ANSWERED:
@@ -166,15 +151,6 @@ class Attempt:
                 yield from self._kill()
             case node.Stacks(_, stacks) if self._suspicion and state in _WORKING:
                 yield Hung(self.trial, evidence.where, self._suspicion, stacks)
-
-    def _weigh(self, held: int) -> Iterator[Instruction]:
-        if self.evidence.holds_steady(held):
-            yield Holding(held)
-        if not self._is_watched:
-            if text := self.evidence.overdraft(self.trial):
-                yield Overdrawn(text)
-        elif self.state is State.RUNNING and (failure := self.evidence.past_booking()):
-            yield from self._interrupt("gpu_memory", failure)
 
     def _hear(self, rank: int, message: object, now: Moment) -> Iterator[Instruction]:
         evidence = self.evidence
@@ -197,8 +173,6 @@ class Attempt:
                     yield Reported(self.trial, self.number, now.wall, metrics)
             case messages.Shown(dict(bundle)):
                 yield Shown(self.trial, rank, bundle)
-            case messages.Watch():
-                self._is_watched = True
             case messages.Question(data, topic):
                 if rank == 0:
                     self._signs.asked = now.watched
@@ -227,12 +201,9 @@ class Attempt:
 
     def _returned(self, rank: int, returned: messages.Returned, now: Moment) -> Iterator[Instruction]:
         self.evidence.returned.setdefault(rank, returned)
-        if (squeezed := self.evidence.squeezed) and returned.was_refused_memory and not returned.error:
-            yield node.Notice(
-                f"Trial {self.trial} was refused GPU memory and went on, while {squeezed.how}. "
-                "Alone it might have got it. Fix: give memory=.",
-                warning=True,
-            )
+        if returned.was_refused_memory and not returned.error:
+            if warning := self.evidence.refusal_warning(self.trial):
+                yield node.Notice(warning, warning=True)
         if len(self.evidence.returned) < self.evidence.ranks:
             yield from self._kill() if returned.error or returned.pruned else ()
         elif self.state in _WORKING:

@@ -32,7 +32,6 @@ from .attempt import (
     Ended,
     Holding,
     Interrupt,
-    Overdrawn,
     Released,
     State,
     TakingTurns,
@@ -251,6 +250,7 @@ class Supervisor:
             booking=booking,
             cap=None if o.backend is None else cap,
             solo=cap is None or o.devices == "free",
+            is_whole=cap is None,
             ranks=slot.request.ranks,
             threads=slot.threads,
             measure=start.measure,
@@ -279,6 +279,8 @@ class Supervisor:
             elif attempt := self._attempts.get(event.slot):
                 if isinstance(event, node.Output):
                     self._trials.printed(attempt.trial, event)
+                elif isinstance(event, node.Overdraft):
+                    self._scheduler.overdrew(event)
                 self._tell(attempt, event)
 
     def _tell(self, attempt: Attempt, event: node.Event | Cue | Interrupt, now: Moment | None = None) -> None:
@@ -289,6 +291,7 @@ class Supervisor:
             match instruction:
                 case events.Reported():
                     self._trials.reported(instruction)
+                    self._scheduler.reported(slot)
                 case events.Observed():
                     self._trials.record(instruction)
                 case events.Shown():
@@ -304,8 +307,6 @@ class Supervisor:
                     self._scheduler.ready(slot)
                 case Do.REQUEUE:
                     self._scheduler.refused(slot)
-                case Overdrawn(text):
-                    self._trials.warn(text, topic=Overdrawn)
                 case TakingTurns(text):
                     self._trials.warn(text, topic=TakingTurns, is_warning=False)
                 case Holding(used):

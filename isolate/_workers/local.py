@@ -19,7 +19,7 @@ from . import template_handle, variables
 from .fork_launcher import ForkLauncher
 from .next_workers import NextWorkers
 from .pool_policy import Launcher, PoolPolicy
-from .protocol import Event, Exited, Forked, Notice, Placement, Refused, Sample, Stacks, Survey
+from .protocol import Event, Exited, Forked, Notice, Overdraft, Placement, Refused, Sample, Stacks, Survey
 from .template_handle import TemplateKey
 from .worker_handle import RERUN_VARIABLE, WorkerHandle, never_started
 
@@ -61,6 +61,7 @@ class LocalNode:
         self._cores = cores or resources.usable_cores()
         self._watch_host = watch_host
         self._host_peak = 0
+        self._census = tree.Census()
         self._slots: dict[int, list[WorkerHandle]] = {}
         self._inspections: dict[int, float] = {}
         self._template_keys: dict[tuple[int, int], tuple[TemplateKey, dict[str, str], int | None]] = {}
@@ -81,7 +82,7 @@ class LocalNode:
         """The surveys say all that there is to know."""
 
     def start(self, placement: Placement) -> None:
-        slot, ranks, capped = placement.slot, placement.ranks or 1, placement.cap is not None
+        slot, ranks, capped = placement.slot, placement.ranks or 1, not placement.is_whole
         try:
             if self._slots:
                 resources.require_descriptors(_WORKER_FILES * ranks + _SPARE_FILES + len(self._slots))
@@ -213,13 +214,22 @@ class LocalNode:
             self._next_survey = now + _GPU_INTERVAL
             self._emit(self._survey())
             self._events += [Sample(slot, None, self._gpus.usage(slot)) for slot in self._slots]
+            self._book_overdrafts()
         if now >= self._next_sample:
             self._next_sample = now + _CPU_INTERVAL
             self._events += [Sample(slot, tree.cpu_seconds(pids), None) for slot, pids in self._families()]
 
+    def _book_overdrafts(self) -> None:
+        overdrafts = {slot: held for slot, held in self._gpus.overdrafts().items() if slot in self._slots}
+        for slot, held in overdrafts.items():
+            if (is_booked := self._gpus.grow(slot, held)) is not None:
+                self._emit(Overdraft(slot, held, is_booked))
+        if overdrafts:  # the last survey counted what is booked now as foreign
+            self._emit(self._survey(with_host=False))
+
     def _families(self) -> list[tuple[int, list[int]]]:
         """Return every slot with all of its processes."""
-        children = processes.children_now() if self._slots else None
+        children = self._census.children_now() if self._slots else None
         return [
             (slot, tree.family([w.pid for w in workers if w.pid and not w.finished], children))
             for slot, workers in self._slots.items()

@@ -411,17 +411,20 @@ def test_another_program_is_pinned_watched_and_retried(write, script, machine):
     code = """
         import client, os, sys, time
         client.hold(int(sys.argv[1]) << 20)
-        while int(sys.argv[1]) > 2000 and not os.path.exists(f"again.{sys.argv[2]}"):
-            open(f"again.{sys.argv[2]}", "w").close()
+        mark = f"pid.{sys.argv[2]}"
+        if int(sys.argv[1]) > 2000 and not os.path.islink(mark):
+            os.symlink(f"/proc/{os.getpid()}", mark)
             time.sleep(600)
+        while not os.path.islink(mark) or os.path.exists(mark):  # its booking leaves the other no room
+            time.sleep(0.01)
         print("on", os.environ["CUDA_VISIBLE_DEVICES"])
     """
     write("hold.py", code)
     caller = """
         hold = isolate.command("env python hold.py {mib} {name}", metrics={"gpu": r"on (.+)"})
-        for name, options in (("chosen", {"per_device": 4}), ("given", {"memory": "1GB"})):
+        for name, options in (("chosen", {"per_device": 2}), ("given", {"memory": "3GB"})):
             options |= {"fixed": {"name": name}, "devices": [1], "on_error": "keep"}
-            results = isolate.map(hold, {"mib": [100, 3000]}, **options)
+            results = isolate.map(hold, {"mib": [100, 5000]}, **options)
             tell([[trial.value, [each.outcome for each in trial.history]] for trial in results.trials])
         says = isolate.command(["sh", "-c", "test -e said || { touch said; echo $0 >&2; exit 1; }", "{text}"])
         text = "CUDA out of memory. Tried to allocate 2.00 GiB"

@@ -165,7 +165,7 @@ def test_a_trial_too_quick_to_time_still_sets_the_pace():
 
 def test_memory_counts_as_known_when_it_stops_growing():
     life = Life.running()
-    assert life(*(Sample(0, None, held) for held in (100, 200, 200, 200, 400))) == [Holding(200)]
+    assert life(*(Sample(0, None, held) for held in (100, 200, 200, 400))) == [Holding(200)]
 
 
 def test_the_first_rank_to_fail_is_the_cause():

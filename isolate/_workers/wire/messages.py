@@ -170,10 +170,6 @@ class Shown(NamedTuple):
     bundle: dict[str, Any]
 
 
-class Watch(NamedTuple):
-    """No backend holds this trial's cap: end it if it is seen above its booking."""
-
-
 # A call on an Optuna trial; a variable of a reference import; whether a report of the goal ends the trial
 Topic = Literal["study", "reference", "goal"]
 
