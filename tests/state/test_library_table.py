@@ -53,6 +53,12 @@ CALLS = {
             f"torch.backends.cuda.enable_{kernel}_sdp(False)": f"torch.backends.cuda.{kernel}_sdp_enabled()"
             for kernel in ("flash", "math", "mem_efficient", "cudnn")
         },
+        "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)": (
+            "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()"
+        ),
+        "torch.backends.cuda.preferred_blas_library('cublaslt')": (
+            "torch.backends.cuda.preferred_blas_library().name"
+        ),
         "torch.multiprocessing.set_sharing_strategy('file_system')": "torch.multiprocessing.get_sharing_strategy()",
         "torch.set_autocast_enabled('cpu', True)": "torch.is_autocast_enabled('cpu')",
         "torch.set_autocast_dtype('cpu', torch.float16)": "torch.get_autocast_dtype('cpu')",

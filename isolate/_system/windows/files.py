@@ -8,6 +8,7 @@ import mmap
 import msvcrt
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -47,6 +48,12 @@ def when_free(operation: Callable[[], _T]) -> _T:
             return operation()
         time.sleep(0.005)
     return operation()
+
+
+def anonymous() -> int:
+    """Return the descriptor of a file that is deleted once it is closed."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def read_at(fd: int, size: int, offset: int) -> bytes:

@@ -6,12 +6,13 @@ import contextlib
 import mmap
 import os
 import pickle
-import tempfile
 import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from isolate._system import files
 
 _ALIGNMENT = 64
 _CHUNK = 1 << 20
@@ -67,10 +68,7 @@ def _carrying(descriptors: Sequence[Descriptor]) -> Iterator[None]:
 
 def memory_file() -> Descriptor:
     """Return a file with no name: nothing to clean up, and no limit from a small /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return Descriptor(os.memfd_create("isolate"))
-    with tempfile.TemporaryFile() as file:
-        return Descriptor(os.dup(file.fileno()))
+    return Descriptor(files.anonymous())
 
 
 _stored: weakref.WeakValueDictionary[tuple[tuple[int, int], ...], Descriptor] = weakref.WeakValueDictionary()
