@@ -145,10 +145,10 @@ def replayed(curves, first, factor):
         for index in list(running):
             running[index] += 1
             epochs, error = epochs + 1, curves[index][running[index] - 1]
-            if pruner.is_behind(index, GoalReport(error, running[index], {})):
-                del running[index]
-            elif running[index] == EPOCHS:
-                finals.append(error)
+            is_pruned = pruner.is_behind(index, GoalReport(error, running[index], {}))
+            if is_pruned or running[index] == EPOCHS:
+                finals += [] if is_pruned else [error]
+                pruner.ended(isolate.Trial(index, {}, pruned=is_pruned))
                 del running[index]
     return epochs / EPOCHS / len(curves), min(finals) - min(curve[-1] for curve in curves)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_NAMED = 20  # in the legend, without a goal
 _SMALL = 10  # trials, which are all named even with a goal
 _TOP = 8
+_BESIDE = 45  # characters of a label that leave room for the plot beside it
 _MOST_MARKED = 30  # points on a curve
 _DASHES = ("-", "--", ":", "-.")
 _GREY = {"color": "0.75", "linewidth": 0.8, "zorder": 1}
@@ -54,11 +55,12 @@ def plot_curves(
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(figsize=(9, 4.5), layout="constrained")[1]
+        ax = pyplot.subplots(figsize=(9, 5.5), layout="constrained")[1]
     has_others = ax.has_data()
     lines = _draw(ax, curves, named)
     title = f"{title} {len(named)} of {len(curves)}" if len(named) < len(curves) else ""
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    is_below = len(lines) <= _SMALL and max(len(line.get_label()) for line in lines) > _BESIDE
+    place = {"loc": "upper left", "bbox_to_anchor": (0, -0.2) if is_below else (1, 1)}
     legend = ax.legend(handles=lines, title=title or None, frameon=False, fontsize="small", **place)
     for text in legend.get_texts():
         text.set_parse_math(False)

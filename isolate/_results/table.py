@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # or Jupyter typesets whatever lies between two dollar signs
 _MOST_COLUMNS = 20
-_WIDEST = 60
+_WIDEST = 40
 _RED = "color:#e5534b"  # readable on white and on black
 _TextColumns = list[tuple[str, list[str]]]
 

@@ -91,6 +91,15 @@ def test_several_reports_in_an_epoch_are_judged_by_their_steps():
     assert lengths(isolate.map(train, [1, 5], prune=True, **OPTIONS)) == [8, 2]
 
 
+def test_halving_spares_a_trial_at_the_epoch_where_others_have_ended():
+    def train(late):
+        for epoch in range(6):
+            isolate.report(epoch=epoch, loss=late if epoch > 1 else -late)
+        return late
+
+    assert isolate.map(train, [1, 2], prune=True, **OPTIONS) == [1, 2]
+
+
 def test_a_retry_with_no_epoch_left_keeps_its_score():
     def train(level):
         if isolate.current().attempt == 1:

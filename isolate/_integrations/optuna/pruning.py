@@ -65,4 +65,8 @@ class Halving(optuna.pruners.BasePruner):  # type: ignore[misc]
         shifted.intermediate_values = {
             trial.last_step + self._shift: trial.intermediate_values[trial.last_step]
         }
-        return bool(self._halving.prune(study, shifted))
+        if not self._halving.prune(study, shifted):
+            return False
+        # Where others have ended, so will this one: nothing is saved, and a trained model would be lost.
+        complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+        return all(other.last_step != trial.last_step for other in complete)
