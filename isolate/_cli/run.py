@@ -4,40 +4,31 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import difflib
-import functools
-import itertools
 import json
 import os
 import shlex
-import shutil
 import sys
 import warnings
 from typing import Any
 
-from isolate._api.grid import MOST_POINTS, expand
 from isolate._api.map import last_results
 from isolate._api.map import map as run_sweep
 from isolate._api.options import Options, parse, spelt
-from isolate._api.sampling import sample
 from isolate._api.search import search
-from isolate._commands import locating, reading, shell_lines
+from isolate._commands import shell_lines
 from isolate._commands.command import Command
-from isolate._commands.metrics import checked
-from isolate._commands.plan import environment_of
-from isolate._commands.scripts import PythonScript
-from isolate._errors import GoalError, IsolateError, StateError, require
+from isolate._errors import GoalError, IsolateError, StateError
 from isolate._results.abridging import abridged, best_first
 from isolate._results.results import Results, SweepError
 from isolate._results.table_row import TableRow, row_of, totals
 from isolate._results.wording import left_out
 from isolate._store.database import Location
 from isolate._store.status import read_status, status_of_results
-from isolate._text import count, escaped, printable, suggestion
+from isolate._text import count, escaped, printable
 
 from . import flags, report, space, written_points
+from .run_plan import command_and_points
 from .text_table import room_on_screen, show, table_lines
-from .written_points import Points
 
 _EXAMPLES = """examples:
   isolate run --grid lr=1e-3,1e-2 --per-device 4 -- python train.py --lr {lr} --out {directory}
@@ -96,9 +87,7 @@ def _run(args: argparse.Namespace) -> int:
     given["on_error"] = "stop" if given.get("on_error") == "stop" else "keep"
     try:
         options = parse("isolate run", given)
-        _check_search(args, options)
-        command, points = _sweep_of(args, options)
-        _check(command, points, options)
+        command, points = command_and_points(args, options, _show_warning)
     except (TypeError, ValueError, ImportError) as error:
         return _refuse(error)
     if args.dry_run:
@@ -128,11 +117,8 @@ def _run(args: argparse.Namespace) -> int:
         return _refuse(error)
     with contextlib.suppress(BrokenPipeError):
         if args.json:
-            print(
-                json.dumps(
-                    status_of_results(results, options.directory, interrupted or bool(problem)), indent=2
-                )
-            )
+            status = status_of_results(results, options.directory, interrupted or bool(problem))
+            print(json.dumps(status, indent=2))
         else:
             _show([row_of(trial) for trial in results.trials], options)
     if problem:
@@ -140,23 +126,6 @@ def _run(args: argparse.Namespace) -> int:
     if interrupted:
         return 130
     return 0 if all(trial.ok for trial in results.trials) else 1
-
-
-def _check_search(args: argparse.Namespace, options: Options) -> None:
-    if not args.search and (args.trials or args.sampler):
-        raise ValueError(
-            "--trials and --sampler belong to --search, such as --search 'lr=loguniform(1e-4,1e-1)'"
-        )
-    if args.search and not args.trials:
-        raise ValueError("--search needs --trials, the number of points to sample")
-    if args.sampler == "tpe":
-        if not options.goal:
-            raise ValueError("--sampler tpe needs a goal: give --minimize NAME or --maximize NAME")
-        if args.grid or args.points:
-            raise ValueError(
-                "--sampler tpe takes no --grid or --points: give those values to --search or --fixed"
-            )
-        require("optuna", "--sampler tpe")
 
 
 def _search(command: Command, dimensions: dict[str, Any], trials: int, options: Options) -> Results:
@@ -184,84 +153,6 @@ def _refuse(error: Exception) -> int:
     return 2
 
 
-def _sweep_of(args: argparse.Namespace, options: Options) -> tuple[Command, Points]:
-    words = args.words[1:] if args.words[:1] == ["--"] else args.words
-    if words is args.words and "--" in words:
-        raise ValueError(
-            f"{words[0]!r} belongs to no option. The command comes after --, and values are separated by "
-            "commas: --grid lr=1,2"
-        )
-    metrics, axes = _distinct("--metric", args.metric), _distinct("--grid", args.grid)
-    dimensions = _distinct("--search", args.search)
-    if args.commands:
-        if words or axes or dimensions or args.points or "fixed" in args:
-            raise ValueError(
-                "--commands has whole commands: give no other, and no --grid, --search, --points or --fixed"
-            )
-        return shell_lines.ShellLines((), checked(metrics)), written_points.commands_in(args.commands)
-    if not words:
-        raise ValueError(
-            "give the command after --, as in `isolate run --grid lr=1,2 -- python train.py {lr}`"
-        )
-    is_one_string = len(words) == 1 and not shutil.which(words[0])
-    command = Command.of(words[0] if is_one_string else words, metrics)
-    rows: Points = [("", {})]
-    if args.points:
-        rows = written_points.points_in(args.points, command.words, _show_warning)
-    sources = {
-        "--search": set(dimensions),
-        "--grid": set(axes),
-        args.points: {name for _, row in rows for name in row},
-    }
-    for (one, names), (other, others) in itertools.combinations(sources.items(), 2):
-        if both := names & others:
-            raise ValueError(f"{min(both)!r} is both in {one} and in {other}")
-    grid = expand(axes)
-    if (total := (grid.total or 1) * len(rows) * (args.trials or 1)) > MOST_POINTS:
-        raise ValueError(f"a sweep takes up to {MOST_POINTS:,} points, and this one has {total:,}")
-    # The samples come first, so that more --trials only add to the end.
-    parts = itertools.product(sample(dimensions, args.trials or 1, options.seed or 0), rows, grid.points)
-    return command, [(where, drawn | row | combination) for drawn, (where, row), combination in parts]
-
-
-def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise ValueError(f"{flag} {twice} is given twice")
-    return dict(pairs)
-
-
-def _check(command: Command, points: Points, options: Options) -> None:
-    """Do as `map` will, but say where the point is written."""
-    find = functools.cache(functools.partial(locating.locate, environment=environment_of(options)))
-    goal, may_report = options.goal, bool(options.cluster)
-    unmatched = goal.name if goal and goal.name not in command.metrics else ""
-    is_alike = bool(difflib.get_close_matches(unmatched, command.metrics, cutoff=0.75))
-    for where, point in points:
-        try:
-            if both := point.keys() & options.fixed.keys():
-                raise ValueError(f"{min(both)!r} is both a parameter and in --fixed")
-            command.check(params := {**options.fixed, **point})
-            if (head := command.first_program(params)) and not options.cluster:
-                may_report |= _may_report(find(head), is_alike)
-            else:
-                may_report = True
-        except (ValueError, OSError) as error:
-            is_the_commands = isinstance(error, OSError) and command.words and command.head({})
-            raise ValueError(f"{where}: {error}" if where and not is_the_commands else error) from None
-    if goal and unmatched and not may_report:
-        hint = suggestion(goal.name, command.metrics) or f" Give --metric '{goal.name}=REGEX'."
-        raise ValueError(f"--{goal.option} {goal.name} names no metric.{hint}")
-
-
-@functools.cache
-def _may_report(script: PythonScript | None, is_goal_like_a_metric: bool) -> bool:
-    """Only a script in our own Python can call `isolate.report`. In doubt, its trials will show whether it does."""
-    if script is None or not is_goal_like_a_metric:
-        return script is not None
-    return any(b"isolate" in text for _, text in reading.read(script, [])[0].sources)
-
-
 def _as_typed(command: Command, params: dict[str, Any], index: int) -> str:
     """The folder and the seed are known only once the sweep runs."""
     if isinstance(command, shell_lines.ShellLines):
@@ -283,20 +174,18 @@ def _show(every_row: list[TableRow], options: Options) -> None:
     if first_error := next((row.error for row in every_row if row.state == "failed"), None):
         print(f"\n{printable(first_error.text)}", file=sys.stderr, flush=True)
     goal, record = options.goal, options.directory or options.resume
-    rows = abridged(every_row, goal)
-    if len(rows) < len(every_row) and not (record and goal):  # it may be their only list
-        rows = [row for row in best_first(every_row, goal) if row.state != "cancelled"]
-        rows = rows if goal else sorted(rows, key=lambda row: row.index)
+    rows, where_the_rest_is = abridged(every_row, goal), ""
+    if record and goal:
+        where_the_rest_is = (
+            f"; `isolate results {_quoted(record.removeprefix(os.getcwd() + os.sep))}` lists all"
+        )
+    elif len(rows) < len(every_row):  # this may be their only list
+        rows = [
+            row for row in (best_first(every_row, goal) if goal else every_row) if row.state != "cancelled"
+        ]
     lines = ["", *table_lines(report.columns_of(rows, every_row, goal), room_on_screen())]
     if len(rows) < len(every_row):
-        where = (
-            f"; `isolate results {_quoted(record.removeprefix(os.getcwd() + os.sep))}` lists all"
-            if record and goal
-            else ""
-        )
-        lines.append(f"Not shown: {left_out(every_row, rows)}{where}")
-    parts = (
-        f"{number} {'succeeded' if name == 'ok' else name}" for name, number in totals(every_row).items()
-    )
-    lines.append(", ".join([count(len(every_row), "trial"), *parts]))
+        lines.append(f"Not shown: {left_out(every_row, rows)}{where_the_rest_is}")
+    counts = {"succeeded" if name == "ok" else name: number for name, number in totals(every_row).items()}
+    lines.append(", ".join([count(len(every_row), "trial"), *(f"{n} {name}" for name, n in counts.items())]))
     show([*lines, *report.settings_lines(every_row), *report.best_lines(every_row, goal)])

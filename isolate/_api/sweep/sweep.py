@@ -12,13 +12,11 @@ import contextvars
 import errno
 import itertools
 import os
-import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from isolate import _context
 from isolate._api.options import Options
 from isolate._backend import installed_plugins
 from isolate._engine.events import (
@@ -42,8 +40,7 @@ from isolate._results.live import Display, error_text
 from isolate._results.replay import Replays
 from isolate._results.results import Results, Trial
 from isolate._state.pickles import pickling
-from isolate._state.pickles.parcel import check, pack
-from isolate._state.snapshot import reference
+from isolate._state.pickles.parcel import check
 from isolate._state.text.code import name_of
 from isolate._state.writes.lost_writes import WatchedValues
 from isolate._store.inputs.points import Points
@@ -59,6 +56,7 @@ from .backends import SweepBackends
 from .goals import Goalkeeper, Judge, pruner_for
 from .interrupts import interrupt_deferred
 from .job import JobBuilder, PackedCall
+from .questions import Questions
 from .roles import GRID, Role
 from .sizes import Sizer, Sizes
 from .values import Conclusion
@@ -180,6 +178,7 @@ class Sweep:
             self._records.open(undo)
             node = undo.enter_context(contextlib.closing(_node_for(options, job)))
             self._supervisor = Supervisor(options, node, self._records.recorder, role.on_demand)
+            self.questions = Questions(self._supervisor, self._builder.backends, self._goal, self.notice)
             self._sizer = Sizer(options, self._supervisor.expect)
             undo.callback(self.interrupt)
             self._supervisor.open()
@@ -386,9 +385,6 @@ class Sweep:
             self._params[index] = params
             self._records.chose(index, params)
 
-    def answer(self, asked: Asked, value: Any) -> None:
-        self._supervisor.answer(asked, pack({"answer": value}, self._builder.backends))
-
     def poll(self, timeout: float = _REFRESH) -> Iterator[Trial | Asked | Vacancy]:
         """Wait up to `timeout`, and yield what has happened.
 
@@ -412,7 +408,7 @@ class Sweep:
                     self.review(trial)
                     del trial  # its value may be large
             elif type(event) is Asked and not (self._study and event.topic == "study"):
-                self._serve(event)
+                self.questions.serve(event, is_too_late=self._stopping or event.trial not in self._params)
             elif type(event) is Asked or (type(event) is Vacancy and event.submitted == self.submitted):
                 yield event
             else:
@@ -473,26 +469,6 @@ class Sweep:
     def _show_the_records_notices(self) -> None:
         while notice := self._records.take_notice():
             self._show(notice)
-
-    def _serve(self, asked: Asked) -> None:
-        if asked.topic == "study":
-            self._pass_on(asked)
-        elif self._stopping or asked.trial not in self._params:
-            self.answer(asked, None)
-        elif asked.topic == "reference":
-            self.answer(asked, reference.answer(pickle.loads(asked.data)))
-        elif self._goal:
-            self.answer(asked, self._goal.is_behind(asked.trial, pickle.loads(asked.data)))
-
-    def _pass_on(self, asked: Asked) -> None:
-        """Serve a trial that uses the Optuna trial within which this sweep runs."""
-        if _context.worker:
-            self.answer(asked, _context.worker.ask(pickle.loads(asked.data)))
-        else:
-            self._display.notice(
-                f"Trial {asked.trial} used an Optuna trial that has ended, and is cancelled."
-            )
-            self._supervisor.cancel(asked.trial)
 
     def _in_context(self, trial: int, show: Callable[..., None], *args: Any) -> None:
         if trial in self._contexts:

@@ -156,7 +156,7 @@ class Driver:
         if running.server is None or running.attempt != (asked.attempt, asked.slot):
             running.attempt = asked.attempt, asked.slot
             running.server = Server(
-                self._study, running.trial, lambda: self._begin(running), self._sweep.answer
+                self._study, running.trial, lambda: self._begin(running), self._sweep.questions.answer
             )
         running.server.serve(asked)
         self._sweep.set_params(asked.trial, running.trial.params)
