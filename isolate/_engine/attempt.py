@@ -18,7 +18,6 @@ from isolate._api.options import Options
 from isolate._engine.scheduler.slots import AttemptOutcome, Kind, Start
 from isolate._errors import TrialCrashed, TrialTimeout
 from isolate._results.results import AttemptRecord
-from isolate._system.tree import SPREAD
 from isolate._workers import protocol as node
 from isolate._workers.wire import messages
 from isolate._workers.wire.sightings import Saw
@@ -46,6 +45,7 @@ ENDED = (State.IDLE, State.RETIRING, State.GONE)
 _WORKING = (State.LOADING, State.RUNNING)
 _LEAVING = (State.EXITING, State.RETIRING)
 
+_SPREAD = 1.0  # for a SIGTERM that a trial has had to reach the caller too
 _TOLD_TO_STOP = Failure(
     TrialCrashed, "was stopped by SIGTERM", "isolate did not send it.", code=-signal.SIGTERM
 )
@@ -269,7 +269,7 @@ class Attempt:
             yield node.Notice(warning, warning=True)
         evidence.exits[end.rank] = end
         if not others and self._cause == ("failed", _TOLD_TO_STOP):
-            self.state, self._exit_deadline = State.TERMINATED, now.watched + SPREAD
+            self.state, self._exit_deadline = State.TERMINATED, now.watched + _SPREAD
         elif not others:
             yield from self._finish(now)
         elif not returned:

@@ -52,6 +52,7 @@ class Supervisor:
     ) -> None:
         self.mailbox = Mailbox()
         self.status = events.Status()
+        self.is_letting_save = False  # trials have been stopped, and their questions still need answers
         self._options, self._node, self._on_demand = options, machine, on_demand
         self._scheduler = Scheduler(options, confined=_context.current().memory_limit is not None)
         self._trials = OpenTrials(self.mailbox, recorder, stream=options.output == "stream")
@@ -165,7 +166,7 @@ class Supervisor:
         if self._options.stop_timeout is None and not self._is_job_stopping():
             return
         self._route(self._node.poll(0))  # results that have arrived are kept
-        is_from_outside = self._is_job_stopping()
+        self.is_letting_save, is_from_outside = True, self._is_job_stopping()
         for slot, attempt in list(self._attempts.items()):
             if is_from_outside:
                 self._node.send(slot, 0, messages.Stopping())

@@ -133,7 +133,7 @@ class ForkLauncher:
                 if not is_rehearsal:
                     template.has_served, template.usable = True, False
             case orders.TemplateDied(code, adopted):
-                if code != -signal.SIGKILL or self._policy.is_failing:
+                if code not in (-signal.SIGKILL, -signal.SIGTERM) or self._policy.is_failing:
                     self._leave_to_workers(template)
                 for pid in template.workers.keys() - set(adopted):
                     template.workers.pop(pid).gone(None, blameless=True)  # only the template knew how

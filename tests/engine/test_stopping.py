@@ -183,6 +183,36 @@ def test_stop_timeout_holds_for_our_own_signal(sweep, tmp_path, why):
     assert saved(tmp_path) == dict.fromkeys(["function", "script", "wrapper"], "told 1")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_objective_that_saves_can_still_use_its_trial(sweep, tmp_path, number):
+    run = sweep("""
+        import optuna
+
+        def objective(trial):
+            train.train("function", 0)
+            trial.set_user_attr("checkpoint", "function.saved")
+            Path("asked.saved").write_text(trial.user_attrs["checkpoint"])
+            return 1
+
+        isolate.optimize(optuna.create_study(), objective, n_trials=3, n_jobs=1, stop_timeout=200)
+    """)
+    wait_until_up(tmp_path, 1)
+    os.kill(run.pid, number)
+    run.finish(-number, limit=20)
+    assert saved(tmp_path) == {"function": "told 1", "asked": "function.saved"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["caller only", "caller last"])
+def test_a_rank_that_has_saved_does_not_cut_the_others_short(sweep, tmp_path, order):
+    run = sweep("isolate.launch(lambda: train.train(rank := isolate.current().rank, 2 * rank), ranks=2)")
+    wait_until_up(tmp_path, 2)
+    terminate(run, order)
+    run.finish(-signal.SIGTERM, limit=20)
+    assert saved(tmp_path) == {"0": "told 1", "1": "told 1"}
+
+
 def test_a_second_ctrl_c_does_not_wait(script, tmp_path):
     run = script("""
         import signal

@@ -241,12 +241,12 @@ VICTIMS = [
     ("template", signal.SIGKILL),
     ("template", signal.SIGSTOP),
     ("keeper", signal.SIGKILL),
-    ("keeper", signal.SIGTERM),
+    ("keeper", signal.SIGHUP),
     ("keeper template", signal.SIGKILL),
 ]
 
 
-@pytest.mark.parametrize(("victims", "number"), VICTIMS)
+@pytest.mark.parametrize(("victims", "number"), [*VICTIMS, ("keeper template", signal.SIGTERM)])
 def test_the_sweep_goes_on_if_its_machinery_dies_while_trials_run(script, tmp_path, victims, number):
     run = script(
         with_tree("""
@@ -267,7 +267,7 @@ def test_the_sweep_goes_on_if_its_machinery_dies_while_trials_run(script, tmp_pa
     )
     trees = noted(tmp_path / "tree0") + noted(tmp_path / "tree1")
     strike(psutil.Process(trees[0]).ppid(), victims, number)
-    unwatched = victims == "keeper template"
+    unwatched = (victims, number) in [("keeper template", signal.SIGKILL), ("keeper", signal.SIGHUP)]
     wait_for(lambda: not unwatched or not is_alive(trees[0]))
     (tmp_path / "gate").touch()
     wait_for(lambda: (tmp_path / "done").exists() or run.process.poll() is not None)
@@ -308,7 +308,7 @@ tell([results, [t.attempts for t in results.trials]])
 """
 
 
-@pytest.mark.parametrize(("victims", "number"), VICTIMS)
+@pytest.mark.parametrize(("victims", "number"), [*VICTIMS, ("template", signal.SIGTERM)])
 def test_the_sweep_goes_on_if_its_machinery_dies_in_an_import(script, slow_import, victims, number):
     env, importer = slow_import
     run = script(IMPORTING, env=env)

@@ -323,6 +323,35 @@ def test_other_drivers_wait_are_stopped_and_bring_their_modules(confined, tmp_pa
     assert "lost its node" in orphan and not restarted
 
 
+def test_trials_save_when_the_caller_is_stopped(confined, tmp_path):
+    (tmp_path / "sweep.py").write_text(
+        PRELUDE
+        + textwrap.dedent("""
+        import signal
+
+        def trial(_):
+            told = []
+            signal.signal(signal.SIGTERM, lambda *_: told.append(1))
+            Path("up").touch()
+            wait_for(lambda: told)
+            time.sleep(4)
+            Path("saved").touch()
+
+        isolate.map(trial, [0, 1], directory="runs", cluster="ray")
+        """)
+    )
+    run = confined("""
+        with ray_sandbox.cluster(node("a", num_cpus=1)) as cluster:
+            caller = subprocess.Popen([sys.executable, "sweep.py"], env=os.environ | {"RAY_ADDRESS": cluster.address})
+            wait_for(Path("up").exists)
+            caller.terminate()
+            tell([caller.wait(60) != 0, Path("saved").exists()])
+            tell([[each.outcome for each in t.history] for t in isolate.load("runs").trials])
+            wait_until_all_is_given_back()
+    """)
+    assert run.finish() == [[True, True], [["TrialCancelled"], []]]
+
+
 def test_without_a_cluster_none_is_started(confined):
     # Ray looks for a cluster in the process table, where other tests' would show.
     run = confined(

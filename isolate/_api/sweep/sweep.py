@@ -537,10 +537,10 @@ class Sweep:
             for _ in self.poll():
                 pass
 
-    def stop(self) -> list[Trial]:
+    def stop(self, serve: Callable[[Asked], None] | None = None) -> list[Trial]:
         """End everything now. Returns the trials that had not been dealt with, finished ones too.
 
-        If Ctrl-C cuts it short, another call returns them all.
+        If Ctrl-C cuts it short, another call returns them all. `serve` answers a study's trials while they save.
         """
         if os.getpid() != self._pid:
             return []
@@ -551,6 +551,8 @@ class Sweep:
                 for event in self.poll():
                     if type(event) is Trial:
                         self._left_over[event.index] = event
+                    elif type(event) is Asked and serve and self._supervisor.is_letting_save:
+                        serve(event)
             self._supervisor.join(1)
         finally:
             self.hurry()  # after a second Ctrl-C

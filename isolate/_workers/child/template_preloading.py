@@ -35,8 +35,13 @@ class TemplatePreloader(Preloader):
         super().settle()
 
     def _load_all(self, order: orders.Preload) -> bool:
-        with hugepages.gathering() as self._own_threads:
-            return super()._load_all(order)
+        # An import sees no blocked signal, as in a script. If SIGTERM ends it, the keeper takes over.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        try:
+            with hugepages.gathering() as self._own_threads:
+                return super()._load_all(order)
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
     def _load_one(self, name: str, order: orders.Preload) -> bool:
         if name in order.doubtful and not self._rehearse(name, order):
