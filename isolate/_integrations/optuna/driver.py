@@ -229,7 +229,7 @@ class Driver:
     def _wind_up(self, reason: str) -> None:
         """Stop what runs. A trial that had ended by itself keeps its result."""
         try:
-            for ended in self._sweep.stop():
+            for ended in self._sweep.stop(self._serve):
                 running = self._running.get(ended.index)
                 if (
                     running
