@@ -179,8 +179,8 @@ def said(fn, points):
         (lambda C, kernel="rbf": 0, [{"C": [1, 10], "kernel": ["a", "b"]}], "ParameterGrid"),
         (lambda **p: 0, [{"C": [1, 10], "kernel": ["a"]}, {"C": [1], "kernel": ["b"]}], "ParameterGrid"),
         (typed, [{"C": [1, 10]}], "ParameterGrid"),
-        (lambda C: 0, {"C": Prior()}, "ParameterSampler"),
-        (lambda C: 0, [{"C": Prior()}], "ParameterSampler"),
+        (lambda C: 0, {"C": Prior()}, "isolate.sample"),
+        (lambda C: 0, [{"C": Prior()}], "isolate.sample"),
     ],
 )
 def test_scikit_learns_spellings_are_named(fn, points, fix):

@@ -64,7 +64,8 @@ def test_a_type_checker_finds_each_mistake_and_nothing_else(tmp_path, checker):
 @pytest.mark.parametrize("name", ["map", "imap", "Pool", "launch", "optimize"])
 def test_signatures_and_help_have_the_options_that_apply(name):
     entry = getattr(isolate, name)
-    applying = OPTIONS.keys() - (set() if name.endswith("map") else {"unpack", "on_error", "resume"})
+    applying = OPTIONS.keys() - (set() if name.endswith("map") else {"unpack", "on_error", "resume", "prune"})
+    applying -= {"minimize", "maximize"} if name in ("Pool", "launch") else set()
     assert inspect.signature(entry).parameters.keys() & OPTIONS.keys() == applying
     assert "per_device: Trials at once on each GPU" in pydoc.render_doc(entry)
 
