@@ -86,18 +86,22 @@ def check_all(lines: Iterable[tuple[str, str]], is_script: bool) -> None:
             fix = "Do that on each line, before you start isolate, or in brackets if it is for one line only."
             if what == "exit":
                 raise ValueError(
-                    f"{lasting[what]}: {_ALONE}, so {here} would run all the same. Comment it out."
+                    f"{lasting[what]}: {_ALONE}, so {here} would run all the same. Remove one of the two."
                 )
             raise ValueError(f"{lasting[what]}: {_ALONE}, so its {what} would not reach {here}. {fix}")
         assigned |= dict.fromkeys(own, where)
-        lasting |= dict.fromkeys(
-            ["exit"] if line in ("exit", "exit 0") else _lasting(steps, is_script), where
-        )
+        lasting |= dict.fromkeys(["exit"] if _is_guard(line, steps) else _lasting(steps, is_script), where)
 
 
 def _variables_in(line: str) -> list[str]:
     expanded = "".join(piece for piece in placeholders.PIECE.findall(line) if piece[0] not in "'\\")
     return re.findall(r"(?<!\\)\$\{?([A-Za-z_]\w*|[\d@*])", expanded)
+
+
+def _is_guard(line: str, steps: list[Step]) -> bool:
+    """Tell a line that is there only to end a script, such as `test -d data || exit 1`."""
+    is_test = len(steps) > 1 and all(step.kind == "harmless" for step in steps) and "||" in line
+    return line in ("exit", "exit 0") or (is_test and any(step.word == "exit" for step in steps))
 
 
 def _lasting(steps: list[Step], is_script: bool) -> Iterator[str]:

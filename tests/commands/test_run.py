@@ -196,6 +196,7 @@ def test_a_list_of_commands(run):
         ("export A=1 && ls\nls", "its A would not reach line 4"),
         ("cd .. || exit 1\nls", "its cd would not reach line 4"),
         ("source env.sh && echo done\nls", "its source would not reach line 4"),
+        ("test -d data || exit 1\nls", "line 4 would run all the same"),
         ("exit 0\nls", "line 4 would run all the same"),
         ('ls "$(dirname "$0")"', "has no $0"),
         ("cat <<END", "here-document"),
