@@ -18,21 +18,22 @@ STEP = 0.1
 COMMON = {"threads": 1, "progress": False}
 
 
-def trial(number, steps, busy):
+def trial(number, steps, busy, share):
     import torch
 
     import client
 
     held = torch.empty(256 << 20, dtype=torch.uint8, device=isolate.device())
     for _ in range(steps):
-        client.work(STEP * busy)
+        client.work(STEP * busy, share=share)
         time.sleep(STEP * (1 - busy))
     return held.numel()
 
 
-def sweep(trials, steps, busy, **options):
+def sweep(trials, steps, busy, share=1.0, **options):
+    fixed = {"steps": steps, "busy": busy, "share": share}
     began = time.perf_counter()
-    results = isolate.map(trial, range(trials), fixed={"steps": steps, "busy": busy}, **COMMON, **options)
+    results = isolate.map(trial, range(trials), fixed=fixed, **COMMON, **options)
     return time.perf_counter() - began, results.trials
 
 
@@ -73,7 +74,28 @@ def idle_time(trials):
     )
 
 
-PARTS = {"contexts": (contexts, [16384, 16384], 0.8), "idle": (idle_time, [16384], 0.0)}
+def overlap(trials):
+    auto = {"per_device": "auto", "n_jobs": 8}
+    plain = trials // 4 / sweep(trials // 4, 20, 1.0, 0.2, **auto)[0]
+    seconds, overlapping = sweep(trials, 20, 1.0, 0.2, mps=True, **auto)
+    gain = trials / seconds / plain
+    gains = verdict(
+        f'"auto" with mps=True, {trials} two-second trials that keep the card busy and need a fifth of it: '
+        f"{gain:.2f} times the trials per hour without, with up to {most_at_once(overlapping)} at once (at least 2.5)",
+        gain >= 2.5,
+    )
+    limits = {"trial_timeout": lambda number: 60 if number else 1, "on_error": "keep"}
+    first, *others = sweep(5, 30, 1.0, 0.2, mps=True, per_device=5, **limits)[1]
+    harmed = sum(each.error is not None or each.attempts > 1 for each in others)
+    is_met = isinstance(first.error, isolate.TrialTimeout) and not harmed
+    return verdict(f"Neighbours that a timeout under MPS cost an attempt: {harmed} of 4", is_met) and gains
+
+
+PARTS = {
+    "contexts": (contexts, [16384, 16384], 0.8),
+    "idle": (idle_time, [16384], 0.0),
+    "mps": (overlap, [16384], 0.0),
+}
 
 
 def main():
@@ -92,7 +114,9 @@ def main():
     missed = False
     for name, (_, cards, context_seconds) in PARTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            machine = Machine(Path(folder, "machine"), cards, context_seconds=context_seconds)
+            machine = Machine(
+                Path(folder, "machine"), cards, context_seconds=context_seconds, mps_control=True
+            )
             env = {key: value for key, value in machine.env().items() if key != "CUDA_VISIBLE_DEVICES"}
             env |= {"ISOLATE_STATE_DIR": folder, "PYTHONPATH": str(GPUSIM)}
             command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]

@@ -98,7 +98,22 @@ def with_spawn(trial, window):
         return sum(threads.map(keep_one_running, range(PACKED)))
 
 
-def ways():
+def why_no_mps():
+    """Try it once, which also warms the template that it uses."""
+    if KIND == "cpu":
+        return "it needs a GPU"
+    try:
+        with isolate.Pool(mps=True, progress=False) as pool:
+            first = pool.submit(train, models.MODELS[0], 1)
+            if not concurrent.futures.wait([first], 30).done and first.cancel():
+                return "someone else computes on the card"
+            first.result()
+    except isolate.IsolateError as error:  # such as the lack of the control program
+        return str(error)
+    return ""
+
+
+def ways(with_mps):
     packed = {"n_jobs": PACKED} if KIND == "cpu" else {"per_device": PACKED}
     found = {
         "one per card": functools.partial(with_isolate, n_jobs=1),
@@ -107,6 +122,9 @@ def ways():
         f"{PACKED} per card, reuse=True": functools.partial(with_isolate, **packed, reuse=True),
         f"spawn pool of {PACKED}, a process for each trial": with_spawn,
     }
+    if with_mps:
+        found[f"{PACKED} per card, mps=True"] = functools.partial(with_isolate, **packed, mps=True)
+        found['"auto", mps=True'] = functools.partial(with_isolate, per_device="auto", mps=True)
     return found | ({f"joblib, {PACKED} reused workers": with_joblib} if find_spec("joblib") else {})
 
 
@@ -119,7 +137,9 @@ def compare():
     with isolate.Pool(n_jobs=1, reuse=True, progress=False) as pool:
         steps = {name: pool.submit(steps_for_a_trial, name).result() for name in models.MODELS}
     isolate.map(train, {"name": models.MODELS[:1], "steps": [1, 1]}, n_jobs=1, progress=False)  # warms it
-    runs = [(name, way, run) for name in models.MODELS for way, run in ways().items()]
+    if no_mps := why_no_mps():
+        record("mps=True", "skipped", note=no_mps)
+    runs = [(name, way, run) for name in models.MODELS for way, run in ways(not no_mps).items()]
     window = min(LONGEST_WINDOW, max(2.0, (seconds_left() - 10) / len(runs) - USUAL_TAIL))
     note = (
         f"A trial trains for {TRIAL_SECONDS} s alone. With --only throughput, windows are at their longest."

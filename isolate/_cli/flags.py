@@ -13,7 +13,7 @@ from isolate._api.options import OPTIONS, checks
 _T = TypeVar("_T")
 # These hold Python objects, or say how a function is called.
 AS_TEXT = [name for name in OPTIONS if name not in ("initializer", "initargs", "unpack")]
-_SWITCHES = ("reuse", "preload", "progress", "prune")
+_SWITCHES = ("mps", "reuse", "preload", "progress", "prune")
 _MAPPINGS = ("env", "fixed")
 _HELP = {name: option.help for name, option in OPTIONS.items()} | {  # where that speaks of Python's values
     "devices": 'Where trials run: "auto", "free" (GPUs that nobody else uses), "cpu", or GPUs such as 0,1.',

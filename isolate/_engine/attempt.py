@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from isolate._api.options import Options
 from isolate._engine.scheduler.slots import AttemptOutcome, Kind, Start
-from isolate._errors import TrialCrashed, TrialTimeout
+from isolate._errors import TrialCrashed, TrialFailed, TrialTimeout
 from isolate._results.results import AttemptRecord
 from isolate._workers import protocol as node
 from isolate._workers.wire import messages
@@ -149,6 +149,8 @@ class Attempt:
                     yield Holding(gpu)
             case node.Overdraft(_, held, is_booked=False) if state in _WORKING:
                 yield from self._interrupt("gpu_memory", evidence.past_booking(held))
+            case node.Misplaced(_, cause, advice) if state in _WORKING:
+                yield from self._interrupt("failed", Failure(TrialFailed, cause, advice))
             case node.Squeezed():
                 evidence.squeezed = event
             case Cue.ANSWERED:

@@ -111,8 +111,12 @@ class Evidence:
         peak = max(peaks, default=self._most_held or None)
         fault = self._fault() or Fault("gpu_memory")
         nature = (fault.certain, fault.by_driver, fault.keeps_reserve)
+        last_words = (
+            [error.summary for _, error in self._errors()] + [self._output()[-1000:]] if self.failed else []
+        )
+        may_be_shared = any(map(faults.may_be_shared, last_words))
         return AttemptOutcome(
-            kind, seconds, peak, fault.requested, overhead, *nature, self.squeezed is not None
+            kind, seconds, peak, fault.requested, overhead, *nature, self.squeezed is not None, may_be_shared
         )
 
     def _fault(self) -> Fault | None:
@@ -131,6 +135,8 @@ class Evidence:
             failure, started = self._raised(error), error.stage != "starting"
         if self.ranks > 1:
             failure = failure._replace(cause=f"(rank {rank}) {failure.cause}", rank=rank)
+        if faults.UNCONFIRMED in failure.cause:  # the node starts its daemon again
+            return "blameless", failure
         if (fault := self._fault()) and fault.kind != "host_memory" and self._slot.gpus:
             return fault.kind, failure
         return "failed" if started else "start_failed", failure

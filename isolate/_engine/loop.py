@@ -286,7 +286,7 @@ class Supervisor:
             gpus=slot.gpus,
             booking=booking,
             cap=None if o.backend is None else cap,
-            solo=cap is None or o.devices == "free",
+            solo=cap is None or o.shuns_others,
             is_whole=cap is None,
             ranks=slot.request.ranks,
             threads=slot.threads,

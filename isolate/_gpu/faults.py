@@ -31,7 +31,13 @@ _FAULTS = {
     _PERHAPS_REFUSED: Fault("gpu_memory", certain=False, by_driver=True),
 }
 
-
+UNCONFIRMED = "MPS does not confirm that this trial was its client"
+# Under MPS one client's fatal fault, or its sudden death, reaches all on its GPU. Nothing says whose it was.
+_SHARED = re.compile(
+    r"illegal (memory access|instruction|address)|misaligned address|unspecified launch failure|error: unknown error"
+    r"|CUDA_ERROR_(ILLEGAL_|MISALIGNED_|LAUNCH_FAILED|UNKNOWN|MPS_)|cudaError(Illegal|Misaligned|LaunchFailure|Mps)"
+    r"|MPS (client|server)"
+)
 _NO_SUCH_GPU = re.compile(r"invalid device ordinal|CUDA_ERROR_INVALID_DEVICE|on CUDA device \d+ but")
 
 
@@ -42,6 +48,10 @@ def advice_on(text: str) -> str:
         "A trial sees only its own GPU, which is cuda:0 there. Fix: use isolate.device() in place of a GPU's "
         "number, and choose GPUs with devices=."
     )
+
+
+def may_be_shared(text: str) -> bool:
+    return bool(_SHARED.search(text))
 
 
 def of_text(text: str) -> Fault | None:

@@ -9,25 +9,33 @@ from collections.abc import Callable, Iterable
 
 from isolate._errors import DeviceError
 from isolate._system import conventions
+from isolate._text import Once
 
-from . import visibility
+from . import mps, mps_clients, visibility
 from .bookings import ANCESTORS_VARIABLE, UNSEEN, Booking, BookingFiles, SweepBookings
 from .listing import lineage
 from .queue import Queue
-from .readings import LEEWAY, NOISE, GpuReading, Reader
+from .readings import LEEWAY, MPS_CLIENTS, NOISE, GpuReading, Reader
 
 
 class Gpus:
     """Raises DeviceError if those that are `wanted` are not there. False if there are none."""
 
-    def __init__(self, wanted: str | tuple[int | str, ...], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, wanted: str | tuple[int | str, ...], warn: Callable[[str], None], with_mps: bool = False
+    ) -> None:
         seen = visibility.Visible([]) if wanted == "cpu" else visibility.visible(os.environ)
         chosen = _select(seen, wanted, warn)
-        self._by_number = seen.by_number
-        self._only_free = wanted == "free"
-        self._bookings: dict[int, Booking] = {}
-        self._queue = Queue()
         self._ancestors = os.environ.get(ANCESTORS_VARIABLE, "").split()
+        self._mps: mps.Daemon | None = None
+        if with_mps and chosen and not self._ancestors:  # inside a trial, the outer sweep has decided
+            self._mps = mps.Daemon([seen.gpus[i].uuid for i in chosen])
+        self._by_number = seen.by_number and not self._mps
+        self._only_free = wanted == "free" or with_mps
+        self._warn, self._warned = warn, Once()
+        self._bookings: dict[int, Booking] = {}
+        self._claimed: list[str] = []  # for MPS
+        self._queue = Queue()
         self._files: BookingFiles | None = None
         try:
             self._files = BookingFiles(warn) if chosen else None
@@ -35,6 +43,11 @@ class Gpus:
             warn(UNSEEN.format(error))
         self._scope, outer = self._find_outer()
         self._readers = {seen.gpus[i].uuid: Reader(i, seen.gpus[i], outer) for i in chosen}
+        try:
+            self._take_for_mps()
+        except OSError as error:
+            self.close()
+            raise DeviceError(f"MPS cannot be started: {error}") from None
 
     def __bool__(self) -> bool:
         return bool(self._readers)
@@ -50,7 +63,20 @@ class Gpus:
         """Return the variables that show a process these GPUs alone. Many libraries choke on UUIDs."""
         names = [str(self._readers[uuid].gpu.number) if self._by_number else uuid for uuid in uuids]
         order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {}
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names) or conventions.NO_GPUS, **order}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names) or conventions.NO_GPUS, **order, **self.mps_variables}
+
+    @property
+    def mps_variables(self) -> dict[str, str]:
+        """Those that lead to the sweep's own MPS."""
+        return self._mps.variables if self._mps else {}
+
+    def outside_mps(self) -> set[int]:
+        """Return the slots with a process that is on a GPU, and no client of the sweep's MPS."""
+        if not self._mps:
+            return set()
+        slots = {pid: slot for reader in self._readers.values() for pid, slot in reader.slots.items()}
+        self._mps.check(set(slots))
+        return {slot for pid, slot in slots.items() if pid in self._mps.outsiders}
 
     def nesting(self, env: dict[str, str]) -> dict[str, str | None]:
         """Return the variables by which a sweep inside a trial finds that trial's booking."""
@@ -68,7 +94,46 @@ class Gpus:
         if self._queue.since:
             self._queue.review(gpus, now)
             self._publish()
-        return gpus
+        if mps_clients.refusals and self._warned.is_new(answer := mps_clients.refusals.pop()):
+            self._warn(
+                f"MPS refused terminate_client ({answer}), so a trial was ended without it. That can hang or "
+                "corrupt the MPS server and its other clients."
+            )
+        if self._mps and self._claimed and not self._bookings and any(gpu.wanted for gpu in gpus):
+            self._mps.stop()
+            self._claimed = []
+            self._publish()
+        return tuple(map(self._under_mps, gpus)) if self._mps else gpus
+
+    def _under_mps(self, gpu: GpuReading) -> GpuReading:
+        # Exclusive mode binds the server only. While trials run, the daemon cannot take on another GPU.
+        return gpu._replace(
+            overlapping=MPS_CLIENTS,
+            exclusive=gpu.exclusive and bool(gpu.caller),
+            shared=gpu.shared or (bool(self._bookings) and not self._is_served((gpu.uuid,))),
+        )
+
+    def _is_served(self, uuids: Iterable[str]) -> bool:
+        return not self._mps or (set(uuids) <= set(self._mps.gpus) and self._mps.works)
+
+    def _take_for_mps(self) -> None:
+        """While no trial runs, keep other sweeps off every GPU that is free, and have the daemon serve those."""
+        if not self._mps or self._bookings:
+            return
+        with self._turn() as our_turn:
+            if not our_turn:
+                return
+            others = self._others()
+            gpus = (reader.read({}, others) for reader in self._readers.values())
+            self._claimed = [gpu.uuid for gpu in gpus if not (gpu.shared or gpu.lost)]
+            self._publish()
+        if not self._claimed:
+            self._mps.stop()
+        elif self._mps.gpus != self._claimed or not self._mps.works:
+            self._mps.start(self._claimed)
+
+    def _turn(self) -> contextlib.AbstractContextManager[bool]:
+        return self._files.turn() if self._files else contextlib.nullcontext(True)
 
     def book(
         self,
@@ -82,12 +147,15 @@ class Gpus:
     ) -> bool:
         """Book `size` on each GPU if it still fits; with `solo`, only where no other sweep has booked.
 
-        It takes the place of the booking `replacing`.
+        It takes the place of the booking `replacing`. Raises OSError if MPS cannot be started.
         """
         if not uuids:
             return True
         booking = Booking(list(uuids), size, [], whole=solo and not capped)
-        with self._files.turn() if self._files else contextlib.nullcontext(True) as our_turn:
+        self._take_for_mps()
+        if not self._is_served(uuids):
+            return False
+        with self._turn() as our_turn:
             others = self._others()
             gpus = (self._readers[uuid].read(self._bookings, others) for uuid in uuids)
             kept = {number: each for number, each in self._bookings.items() if number != replacing}
@@ -106,7 +174,7 @@ class Gpus:
     def grow(self, slot: int, size: int) -> bool | None:
         """Raise a booking if nobody has booked that room. Return None if it is another sweep's turn."""
         booking = self._bookings[slot]._replace(size=size)
-        with self._files.turn() if self._files else contextlib.nullcontext(True) as our_turn:
+        with self._turn() as our_turn:
             if not our_turn:
                 return None
             others = self._others()
@@ -138,6 +206,8 @@ class Gpus:
         self._publish()
 
     def close(self) -> None:
+        if self._mps:
+            self._mps.close()
         if self._files:
             self._files.close()
 
@@ -165,6 +235,8 @@ class Gpus:
             waiting = queue.awaited(u for u, reader in readers if not (self._only_free and reader.strangers))
             foreign = {uuid: reader.foreign or 0 for uuid, reader in readers}
             bookings = list(self._bookings.values())
+            if self._claimed:  # it has no process, so it needs a pid that is nobody's ancestor
+                bookings.append(Booking(self._claimed, 0, [0], whole=True))
             self._files.publish(
                 SweepBookings(self._scope, bookings, foreign, waiting, queue.since, time.monotonic())
             )

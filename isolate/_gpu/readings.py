@@ -16,6 +16,7 @@ NOISE = 32 * MIB  # readings move a little between a survey and the start it lea
 LEEWAY = 192 * MIB  # above a booking, since a context may be somewhat larger than its first allowance
 _IDLE_USE = 512 * MIB  # a desktop, say; more than this with no process listed means a hidden user
 _USUAL_CONTEXT = 640 * MIB
+MPS_CLIENTS = 48
 
 
 class GpuReading(NamedTuple):
@@ -36,6 +37,7 @@ class GpuReading(NamedTuple):
     context: int = _USUAL_CONTEXT  # to book for a trial's context, until that has been measured
     caller_unsized: bool = False  # the caller holds some of `foreign`, and the driver does not say how much
     overdrawn: int = 0  # the part of `foreign` that trials, of any sweep, hold well above their bookings
+    overlapping: int = 0  # under MPS, the most processes that it serves
 
 
 class Reader:
@@ -47,6 +49,7 @@ class Reader:
         self.foreign: int | None = None
         self.strangers = False  # someone computes here outside any sweep
         self.usage: dict[int, int] = {}  # bytes by slot, where the driver tells
+        self.slots: dict[int, int] = {}  # by the pid of each process that is on the GPU, likewise
         self._index, self._outer = index, outer
         self._generation = nvml.generation(gpu) if gpu.handle else None
         self._listing = Listing()
@@ -78,6 +81,7 @@ class Reader:
         def limit(booking: Booking) -> int:
             return total if booking.whole else booking.size
 
+        self.slots = {pid: slot for slot, booking in ours.items() for pid in members(booking)}
         traceable = listing.is_reliable or (bool(everyone) and all(map(usage, everyone)))
         overdrawn = 0
         if traceable or not everyone:
@@ -118,6 +122,7 @@ class Reader:
             context=_first_allowance(self._generation, memory.total),
             caller_unsized=unsized,
             overdrawn=overdrawn,
+            overlapping=MPS_CLIENTS * listing.has_mps,
         )
 
 

@@ -10,6 +10,7 @@ import socket
 from typing import Any
 
 from isolate._gpu.gpus import Gpus
+from isolate._gpu.mps_clients import OUTSIDE, OUTSIDE_ADVICE
 from isolate._system import conventions, is_portable, pipes, processes, resources, stacks, tree
 from isolate._system.stopwatch import Stopwatch
 from isolate._workers.wire.blob import Descriptor
@@ -23,6 +24,7 @@ from .protocol import (
     Event,
     Exited,
     Forked,
+    Misplaced,
     Notice,
     Overdraft,
     Placement,
@@ -68,7 +70,9 @@ class LocalNode:
         # Trials make it if they need it.
         self._scratch = os.path.join(conventions.temporary_folder(), f"isolate-{os.urandom(8).hex()}")
         self._events: list[Event] = []
-        self._gpus = Gpus(devices, warn=lambda text: self._events.append(Notice(text, warning=True)))
+        self._gpus = Gpus(
+            devices, warn=lambda text: self._events.append(Notice(text, warning=True)), with_mps=job.mps
+        )
         self._stopwatch = Stopwatch()
         self._cores = cores or resources.usable_cores()
         self._watch_host = watch_host
@@ -107,7 +111,12 @@ class LocalNode:
         ready = self._next.offer(placement, key, self._stopwatch.read())
         room = (slot, placement.gpus, placement.booking)
         replacing = ready.slot if ready else None
-        if not self._gpus.book(*room, solo=placement.solo, capped=capped, replacing=replacing):
+        try:
+            is_booked = self._gpus.book(*room, solo=placement.solo, capped=capped, replacing=replacing)
+        except OSError as error:
+            self._events += [never_started(slot, rank, error) for rank in range(ranks)]
+            return
+        if not is_booked:
             self._emit(self._survey())
             return self._emit(Refused(slot))
         self._next.started(placement, key, ready)
@@ -155,6 +164,7 @@ class LocalNode:
                 rendezvous=port,
                 imports=placement.imports,
                 measure=placement.measure,
+                is_mps_client=bool(self._gpus.mps_variables),
                 linger=self._job.reuse or placement.ranks > 0,
                 scratch=os.path.join(self._scratch, f"{token}.{rank}"),
             )
@@ -166,6 +176,7 @@ class LocalNode:
         key = (placement.threads, len(placement.gpus))
         if key not in self._template_keys:
             env, threads = variables.for_sweep(self._job, placement.threads)
+            env |= self._gpus.mps_variables
             template_key = TemplateKey.of(env, self._job.script.path, len(placement.gpus))
             self._template_keys[key] = template_key, env, threads
         return self._template_keys[key]
@@ -198,7 +209,8 @@ class LocalNode:
 
     def expect_successor(self, slot: int) -> None:
         self._launcher.prepare(self._slots.get(slot, ()))
-        self._next.allow(slot)
+        if not self._job.mps:  # it would take a client's place, and trials overlap anyway
+            self._next.allow(slot)
 
     def inspect(self, slot: int) -> None:
         for worker in self._slots.get(slot, ()):
@@ -240,6 +252,7 @@ class LocalNode:
             self._emit(self._survey())
             self._events += [Sample(slot, None, self._gpus.usage(slot)) for slot in self._slots]
             self._book_overdrafts()
+            self._events += [Misplaced(slot, OUTSIDE, OUTSIDE_ADVICE) for slot in self._gpus.outside_mps()]
         if now >= self._next_sample:
             self._next_sample = now + _CPU_INTERVAL
             self._events += [Sample(slot, tree.cpu_seconds(pids), None) for slot, pids in self._families()]

@@ -94,6 +94,14 @@ class Squeezed(NamedTuple):
     how: str  # completes "The trial was refused GPU memory while ..."
 
 
+class Misplaced(NamedTuple):
+    """The slot does not use its GPU in the way that the sweep has asked for."""
+
+    slot: int
+    cause: str  # completes "Trial 3 ..."
+    advice: str
+
+
 class Stacks(NamedTuple):
     slot: int
     by_rank: tuple[str, ...]
@@ -129,6 +137,7 @@ Event = (
     | Sample
     | Overdraft
     | Squeezed
+    | Misplaced
     | Stacks
     | Exited
     | Notice

@@ -177,7 +177,7 @@ class WorkerHandle:
 
     def pass_sigterm_on(self, now: float) -> None:
         if self.asked_at is not None:
-            self._signal(None, now)
+            self._signal(None, now, to_save=True)
 
     def _begin_to_end(self, now: float, default_grace: float) -> None:
         given = self.setup.job.stop_timeout
@@ -186,10 +186,10 @@ class WorkerHandle:
             self._has_sigterm = self._signalled = True
             self.gone(-signal.SIGTERM)  # if it is forked after all, it finds its channel closed
 
-    def _signal(self, children: tree.Children | None, now: float) -> None:
+    def _signal(self, children: tree.Children | None, now: float, to_save: bool = False) -> None:
         if self.pid and not (self._has_sigterm or self.finished):
             self.asked_at, self._has_sigterm, self._signalled = now, True, True
-            processes.ask_to_end(tree.family([self.pid], children))
+            processes.ask_to_end(tree.family([self.pid], children), to_save)
 
     def _got_sigterm(self) -> None:
         if not self._has_sigterm:

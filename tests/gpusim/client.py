@@ -8,6 +8,8 @@ _NAMES = {
     1: "CUDA_ERROR_INVALID_VALUE",
     2: "CUDA_ERROR_OUT_OF_MEMORY",
     46: "CUDA_ERROR_DEVICE_UNAVAILABLE",
+    700: "CUDA_ERROR_ILLEGAL_ADDRESS",
+    810: "CUDA_ERROR_MPS_CLIENT_TERMINATED",
     999: "CUDA_ERROR_UNKNOWN",
 }
 
@@ -21,10 +23,19 @@ def hold(nbytes=1, device=0):
     )
 
 
-def work(seconds, device=0):
-    """Open a context and need the card for that long. It takes longer while others need the card too."""
+def work(seconds, device=0, share=1.0):
+    """Open a context and need the card for that long. It takes longer while others need the card too.
+
+    Clients of MPS overlap, as far as their shares of the card allow.
+    """
     cuda, context = _open(device)
-    _check(cuda.gpusimWork(context, ctypes.c_double(seconds)))
+    _check(cuda.gpusimWork(context, ctypes.c_double(seconds), ctypes.c_double(share)))
+
+
+def fault(device=0):
+    """Read an illegal address. Under MPS, the card's other clients fail too."""
+    cuda, context = _open(device)
+    _check(cuda.gpusimFault(context))
 
 
 def _open(device):

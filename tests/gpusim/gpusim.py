@@ -40,6 +40,7 @@ _MAX_SLICES_PER_CARD = 7
 _DRIVERS = ("ok", "mismatch", "no_cuda")
 _PROCESS_INFO = ("full", "none", "no_memory", "foreign_pids", "zero_memory", "desktop")
 _MPS_SERVER_MIB = 30  # as in state.h
+_LEFTOVERS = ("lost-*", "time-[0-9]*", "terminated-*", "mps-*")
 _COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _PRELOADS = {major: f"libgpusim_cudart{major}.so" for major in (13, 12)}
 # TensorFlow ignores every GPU unless it can open these, so stand-ins are provided.
@@ -121,6 +122,8 @@ class Event:
     init: its first cuInit; detail is the CUDA_VISIBLE_DEVICES it saw, or "(unset)".
     oom: a card refused an allocation (a framework's own cap never gets this far).
     kernel: its first kernel launch.
+    fault: it noticed that a client of MPS had died with work in flight.
+    mps: the control program started a daemon, terminated a client or quit.
     """
 
     pid: int
@@ -143,6 +146,7 @@ class Machine:
         context_seconds: float = 0.0,
         kernels: Literal["error", "skip"] = "error",
         driver: Literal["ok", "mismatch", "no_cuda"] = "ok",
+        mps_control: bool = False,
     ) -> None:
         if len(cards) > _MAX_CARDS:
             raise ValueError(f"at most {_MAX_CARDS} cards are supported")
@@ -175,8 +179,15 @@ class Machine:
         (self.directory / "machine").write_text("\n".join(lines) + "\n", encoding="utf-8")
         (self.directory / "ledger").write_text("")
         (self.directory / "events").write_text("")
-        for leftover in (*self.directory.glob("lost-*"), *self.directory.glob("time-[0-9]*")):
+        for leftover in [file for pattern in _LEFTOVERS for file in self.directory.glob(pattern)]:
             leftover.unlink()
+        self._programs = self.directory / "bin" if mps_control else None
+        if self._programs:
+            self._programs.mkdir(exist_ok=True)
+            program = self._programs / "nvidia-cuda-mps-control"
+            words = [sys.executable, "-I", "-S", str(_SOURCES / "mps_control.py"), str(self.directory)]
+            program.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+            program.chmod(0o755)
 
     def lose(self, index: int) -> None:
         """Make a card fall off the bus, for running processes too.
@@ -198,6 +209,8 @@ class Machine:
         preloads = ":".join(str(libraries / name) for name in _PRELOADS.values())
         for name, first in (("LD_LIBRARY_PATH", libraries), ("LD_PRELOAD", preloads)):
             env[name] = f"{first}:{env[name]}" if env.get(name) else str(first)
+        if self._programs:
+            env["PATH"] = f"{self._programs}:{env.get('PATH', os.defpath)}"
         return env
 
     def ledger(self) -> list[Context]:
@@ -214,7 +227,7 @@ class Machine:
             contexts.append(Context(pid, card, alive, size if alive else 0, peak, piece))
         return contexts
 
-    def events(self, kind: Literal["init", "oom", "kernel"] | None = None) -> list[Event]:
+    def events(self, kind: Literal["init", "oom", "kernel", "fault", "mps"] | None = None) -> list[Event]:
         """Return the events so far, oldest first."""
         text = (self.directory / "events").read_text(encoding="utf-8", errors="replace")
         fields = (line.split(" ", 2) for line in text.split("\n")[:-1])

@@ -13,7 +13,7 @@ from hydra.plugins.launcher import Launcher
 # The options that can be written as text, but for `fixed`: the config is that. A test keeps this in step.
 SETTINGS = (
     *("devices", "per_device", "memory", "context_overhead", "n_jobs", "gpus_per_trial", "ranks", "cluster"),
-    *("backend", "reuse", "preload", "env", "threads", "seed", "may_differ"),
+    *("mps", "backend", "reuse", "preload", "env", "threads", "seed", "may_differ"),
     *("trial_timeout", "stall_timeout", "exit_timeout", "stop_timeout", "retries", "on_error"),
     *("resume", "directory", "on_change", "progress", "output", "log_dir", "minimize", "maximize", "prune"),
 )

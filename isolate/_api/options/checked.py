@@ -46,6 +46,7 @@ class Options:
     trial_timeout: float | None
     devices: str | tuple[int | str, ...]
     per_device: int | Literal["auto"] | None
+    mps: bool
     context_overhead: int | None
     n_jobs: int | None
     cluster: str | None
@@ -81,6 +82,11 @@ class Options:
         defaults = {name: option.default for name, option in OPTIONS.items()}
         vars(self).update(defaults | {"fixed": {}, "env": {}} | checked)
         self.request = Request(self.memory, self.gpus_per_trial, self.ranks)
+
+    @property
+    def shuns_others(self) -> bool:
+        """Whether it takes only GPUs on which nobody else computes."""
+        return self.devices == "free" or self.mps
 
     @property
     def goal(self) -> Goal | None:

@@ -80,6 +80,15 @@ class LaunchOptions(_Sizes, total=False):
             'Trials at once on each GPU, each with an equal share of it. "auto" measures and decides.',
         ),
     ]
+    mps: Annotated[
+        bool,
+        Option(
+            False,
+            checks.flag,
+            "Run NVIDIA's MPS for this sweep, so that the kernels of trials on one GPU overlap. It takes only "
+            "GPUs on which nobody else computes.",
+        ),
+    ]
     context_overhead: Annotated[
         str | None,
         Option(

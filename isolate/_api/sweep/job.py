@@ -100,6 +100,7 @@ class JobBuilder:
             is_recorded=bool(o.directory or o.resume),
             may_differ=o.may_differ,
             stop_timeout=o.stop_timeout,
+            mps=o.mps,
         )
 
     def _left_behind(self, capture: Capture, following: Collection[str]) -> Iterator[Remark]:

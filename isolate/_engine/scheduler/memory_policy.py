@@ -67,7 +67,7 @@ class MemoryPolicy:
     def eligible(self, gpus: Sequence[GpuReading], request: Request) -> list[GpuReading]:
         """Return the GPUs that may be used now, of those that work."""
         o = self.options
-        usable = [gpu for gpu in gpus if not (gpu.shared and (gpu.exclusive or o.devices == "free"))]
+        usable = [gpu for gpu in gpus if not (gpu.shared and (gpu.exclusive or o.shuns_others))]
         usable = [gpu for gpu in usable if self.possible(gpu, request)]
         if o.devices != "auto" or len(usable) <= request.width:
             return usable

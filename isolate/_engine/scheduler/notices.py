@@ -25,12 +25,12 @@ class Notices:
         options = self._placer.options
         idle = " or ".join(
             f"{name}="
-            for name in ("per_device", "memory")
+            for name in ("per_device", "memory", "mps")
             if getattr(options, name) or name in options.by_point
         )
         if idle and surveys and not any(survey.gpus for survey in surveys):
             self._notices.append(Notice(f"Trials run on CPU slots, with no effect from {idle}."))
-        for survey in surveys if options.devices != "free" else ():
+        for survey in surveys if not options.shuns_others else ():
             used = self._placer.policy.eligible(survey.gpus, options.request)
             for gpu in (gpu for gpu in survey.gpus if gpu.foreign * 2 > gpu.total):
                 what = "Little room on" if gpu in used else "Passing over"
@@ -80,11 +80,11 @@ class Notices:
             return
         options = self._placer.options
         gpus = self._readings()
-        what = "a GPU that nobody else uses" if options.devices == "free" else "GPU memory"
+        what = "a GPU that nobody else uses" if options.shuns_others else "GPU memory"
         if first and isinstance(first.request.memory, int):
             what += f": trial {first.trial} needs {size(first.request.memory)} and its context"
         text = f"Waiting for {what}. {'; '.join(map(describe, gpus))}."
-        if any(gpu.promised for gpu in gpus) and options.memory is None and options.devices != "free":
+        if any(gpu.promised for gpu in gpus) and options.memory is None and not options.shuns_others:
             text += " Sweeps take turns; two that both set memory= can share a GPU."
         self._notices.append(Notice(text))
 
@@ -96,7 +96,8 @@ class Notices:
         limit = policy.node_limit(survey, gpus, slot.request)
         limited = limit and policy.capacity(survey, gpus, slot.request) >= limit
         pace = self._placer.paces[gpu.uuid]
-        if paced := gpu.utilization is not None and pace.limit < slots and not policy.guessing:
+        is_paced = gpu.utilization is not None and not gpu.overlapping
+        if paced := is_paced and pace.limit < slots and not policy.guessing:
             if not pace.settled:
                 return
             slots = pace.limit

@@ -42,6 +42,7 @@ class Placer:
         self.surveys: dict[str, Survey] = {}
         self.ceilings: dict[str, float] = {}  # slots that a node's descriptors and processes allow
         self.paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self.overlapping: set[str] = set()  # GPUs seen under MPS; a site's server comes and goes
         self._threads: dict[tuple[str, Request], int] = {}
         self._first_surveys: dict[str, Survey] = {}
         self._occupants: Counter[str] = Counter()  # slots by node and by GPU
@@ -59,6 +60,7 @@ class Placer:
             survey = survey._replace(host_slots=self.surveys[node].host_slots)
         self.surveys[node] = survey
         self._first_surveys.setdefault(node, survey)
+        self.overlapping.update(gpu.uuid for gpu in survey.gpus if gpu.overlapping)
         if self.policy.guessing:
             self._unmeasured[node] += any(slot.ready and slot.node == node for slot in self.slots.values())
         for gpu in survey.gpus:
@@ -304,6 +306,8 @@ class Placer:
         return (may_outgrow or gpu.utilization is not None) and self.slots_on(gpu.uuid) >= probes
 
     def _is_busy_enough(self, gpu: GpuReading, request: Request, leaving: int = 0) -> bool:
+        if gpu.overlapping:  # one trial can keep it busy, and leave most of it unused
+            return self.slots_on(gpu.uuid) - leaving >= gpu.overlapping
         if not self.policy.chooses(request) or gpu.utilization is None:
             return False
         pace = self.paces[gpu.uuid]

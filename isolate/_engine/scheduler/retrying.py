@@ -31,6 +31,15 @@ def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
     if (ours or lost_gpu) and queued.mishaps < _FREE_RETRIES:
         queued.mishaps += 1
         return True
+    had_fellow_clients = slot.had_neighbours and not placer.overlapping.isdisjoint(slot.gpus)
+    if outcome.may_be_shared and had_fellow_clients and queued.mishaps < _FREE_RETRIES:
+        # Only a run alone tells whose fault it was, and keeps the culprit from doing it again to others.
+        queued.mishaps += 1
+        if queued.request.memory is None:
+            queued.floor = _EVERYTHING
+        else:
+            queued.slack = _EVERYTHING
+        return True
     if outcome.kind == "hardware":
         return _move(placer, slot, queued)
     return outcome.kind == "gpu_memory" and _make_room(placer, slot, queued, outcome)

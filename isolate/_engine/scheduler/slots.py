@@ -25,6 +25,7 @@ class AttemptOutcome(NamedTuple):
     by_driver: bool = False  # the allocation that failed was none that a cap counts
     keeps_reserve: bool = False  # uncapped, its framework leaves a part of the GPU unused
     squeezed: bool = False  # the node itself used a part of its booking
+    may_be_shared: bool = False  # under MPS, its error can be another client's
 
     @property
     def need(self) -> int:

@@ -7,13 +7,14 @@ import os
 import signal
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import psutil
 
 MARK = "ISOLATE_TREE"  # a keeper's is 16 digits, and each of its workers adds 16 more
 at_fork = os.register_at_fork
+before_signal: list[Callable[[Collection[int]], None]] = []  # called with the processes that are to be ended
 
 
 def start(
@@ -68,11 +69,23 @@ def send(pids: Iterable[int], *signals: int) -> None:
                 psutil.Process(pid).send_signal(number)
 
 
-def ask_to_end(pids: Iterable[int]) -> None:
+def ask_to_end(pids: Collection[int], to_save: bool = False) -> None:
+    """With `to_save`, one that handles the signal is left as it is until then."""
+    for prepare in before_signal:
+        prepare([pid for pid in pids if not (to_save and _handles_sigterm(pid))])
     send(pids, signal.SIGTERM, signal.SIGCONT)
 
 
-def kill(pids: Iterable[int]) -> None:
+def _handles_sigterm(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        caught = next((line.split()[1] for line in file if line.startswith(b"SigCgt:")), b"0")
+        return bool(int(caught, 16) >> (signal.SIGTERM - 1) & 1)
+    return False
+
+
+def kill(pids: Collection[int]) -> None:
+    for prepare in before_signal:
+        prepare(pids)
     send(pids, signal.SIGKILL)
 
 

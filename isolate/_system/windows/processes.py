@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -23,6 +23,7 @@ from .kernel import call
 assert sys.platform == "win32"
 
 MARK = "ISOLATE_TREE"
+before_signal: list[Callable[[Collection[int]], None]] = []  # never called: nothing here needs notice
 _ENDED_BY_US = 0x10000  # as `multiprocess` marks it
 _SIGNALS = {
     _ENDED_BY_US: signal.SIGTERM,
@@ -125,7 +126,8 @@ def kill(pids: Iterable[int]) -> None:
             _winapi.TerminateProcess(process, _ENDED_BY_US)
 
 
-ask_to_end = kill  # there is no gentler way to reach a process without a window
+def ask_to_end(pids: Iterable[int], to_save: bool = False) -> None:
+    kill(pids)  # there is no gentler way to reach a process without a window
 
 
 def become_keeper() -> None:

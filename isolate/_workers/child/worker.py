@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from isolate import _context
 from isolate._errors import PACKAGE_FOLDER, IsolateError
 from isolate._goal import GoalReport
+from isolate._gpu import mps_clients
 from isolate._state.pickles import bindings, functions, pickling
 from isolate._state.pickles.parcel import unpack
 from isolate._state.remarks import Remark
@@ -279,6 +280,8 @@ class Worker(TrialProcess):
             value, pruned = self._call(function, args, {**self._fixed, **kwargs})
             frameworks.finish()
             changes = watch.changes()
+            if self.setup.is_mps_client:
+                mps_clients.confirm()
             stage = "returning"
             data = pickling.dumps(value, frameworks.backends)
         except BaseException as error:

@@ -77,6 +77,7 @@ class Job(NamedTuple):
     may_differ: tuple[str, ...] = ()
     pruning: Pruning | None = None
     stop_timeout: float | None = None
+    mps: bool = False
 
 
 class WorkerStart(NamedTuple):
@@ -131,6 +132,7 @@ class Setup(NamedTuple):
     measure: bool  # the context overhead is still to be measured
     linger: bool  # the worker waits for another message after its trial
     scratch: str = ""  # see `ObservedTrial`
+    is_mps_client: bool = False  # it must be, if it uses a GPU
 
 
 class Run(NamedTuple):

@@ -1,5 +1,6 @@
 /* A card's time. Whoever needs the card gets an equal share of it, as if their turns were
- * very short. The shares are computed, so the card's time does not depend on when a sleeper
+ * very short. Clients of MPS count as one, and overlap up to the whole card.
+ * The shares are computed, so the card's time does not depend on when a sleeper
  * wakes: whoever looks at a card first brings its account up to the present. */
 #include <errno.h>
 #include <stdio.h>
@@ -18,19 +19,21 @@ typedef struct {
     int pid; /* 0 for a free place */
     uint64_t started;
     int64_t left;
+    double share; /* of the card; 0 unless it is a client of MPS */
 } Job;
 
 typedef struct { int64_t number, busy; } Tick;
 
 typedef struct {
     int64_t time; /* accounted for up to here */
+    int64_t faulted; /* clients whose contexts are older than this have failed */
     Tick ticks[WINDOW_TICKS];
     Job jobs[MAX_JOBS];
 } Account;
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static int64_t now(void) {
+int64_t sim_now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec * SECOND + t.tv_nsec;
@@ -41,26 +44,23 @@ static void sleep_until(int64_t time) {
     while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &t, NULL) == EINTR) {}
 }
 
-void sim_sleep(double seconds) { sleep_until(now() + (int64_t)(seconds * SECOND)); }
+void sim_sleep(double seconds) { sleep_until(sim_now() + (int64_t)(seconds * SECOND)); }
 
-/* How much of the card's time passes until one of the jobs that needs `amount` has had it. */
-static int64_t time_for(const Account *a, int64_t amount) {
-    int64_t total = 0;
-    for (const Job *job = a->jobs; job < a->jobs + MAX_JOBS; job++) total += smaller(job->left, amount);
-    return total;
-}
-
-static void advance(Account *a, int64_t until) {
+/* Accounts for the time up to `until`, or up to the end of job `last` if there is one. */
+static void advance(Account *a, int64_t until, const Job *last) {
     while (a->time < until) {
-        int64_t waiting = 0, least = INT64_MAX;
+        if (last && !last->left) return;
+        double turns = 0, shares = 0;
         for (Job *job = a->jobs; job < a->jobs + MAX_JOBS; job++)
-            if (job->left) waiting++, least = smaller(least, job->left);
-        if (!waiting) break;
-        int64_t number = a->time / TICK;
-        int64_t step = smaller(smaller(until, (number + 1) * TICK) - a->time, least * waiting);
-        int64_t share = (step + waiting - 1) / waiting;
+            if (job->left) turns += !job->share, shares += job->share;
+        turns += shares > 0;
+        if (!turns) break;
+        double slowdown[] = {turns, turns * (shares > 1 ? shares : 1)}; /* of others, and of clients */
+        int64_t number = a->time / TICK, step = smaller(until, (number + 1) * TICK) - a->time;
         for (Job *job = a->jobs; job < a->jobs + MAX_JOBS; job++)
-            if (job->left) job->left -= share;
+            if (job->left) step = smaller(step, job->left * slowdown[job->share > 0]);
+        for (Job *job = a->jobs; job < a->jobs + MAX_JOBS; job++)
+            job->left -= smaller(job->left, step / slowdown[job->share > 0] + 1);
         Tick *tick = &a->ticks[number % WINDOW_TICKS];
         *tick = (Tick){number, step + (tick->number == number ? tick->busy : 0)};
         a->time += step;
@@ -74,8 +74,14 @@ static int open_account(const SimCard *card, Account *a) {
     int fd = sim_lock(name);
     if (pread(fd, a, sizeof *a, 0) != sizeof *a) *a = (Account){0};
     for (Job *job = a->jobs; job < a->jobs + MAX_JOBS; job++)
-        if (job->pid && sim_start_time(job->pid) != job->started) *job = (Job){0};
-    advance(a, now());
+        if (job->pid && sim_start_time(job->pid) != job->started) {
+            if (job->share && job->left && !mps_is_terminated(job->pid)) {
+                a->faulted = a->time;
+                sim_event("fault %d died with work in flight", job->pid);
+            }
+            *job = (Job){0};
+        }
+    advance(a, sim_now(), NULL);
     return fd;
 }
 
@@ -85,20 +91,32 @@ static bool close_account(int fd, const Account *a) {
     return written;
 }
 
-bool card_work(const SimCard *card, double seconds) {
+SimResult card_work(const SimCard *card, double seconds, double share, int64_t since) {
     Account a;
     int fd = open_account(card, &a);
     Job *mine = a.jobs;
     while (mine < a.jobs + MAX_JOBS && mine->pid) mine++;
-    if (mine == a.jobs + MAX_JOBS) return close_account(fd, &a), false;
-    *mine = (Job){getpid(), sim_start_time(getpid()), seconds * SECOND};
-    while (mine->left) {
-        if (!close_account(fd, &a)) return false;
-        sleep_until(a.time + smaller(time_for(&a, mine->left), LONGEST_NAP));
+    if (mine == a.jobs + MAX_JOBS) return close_account(fd, &a), SIM_BUSY;
+    *mine = (Job){getpid(), sim_start_time(getpid()), seconds * SECOND, mps_is_client(card) ? share : 0};
+    SimResult result = SIM_OK;
+    while (true) {
+        if (mine->share && a.faulted > since) result = SIM_FAULT;
+        if (mine->share && mps_is_terminated(getpid())) result = SIM_TERMINATED;
+        if (result != SIM_OK || !mine->left) break;
+        if (!close_account(fd, &a)) return SIM_BUSY;
+        advance(&a, a.time + LONGEST_NAP, mine); /* only a forecast: it is read anew */
+        sleep_until(a.time);
         fd = open_account(card, &a);
     }
     *mine = (Job){0};
-    return close_account(fd, &a);
+    return close_account(fd, &a) ? result : SIM_BUSY;
+}
+
+void card_fault(const SimCard *card) {
+    Account a;
+    int fd = open_account(card, &a);
+    if (mps_is_client(card)) a.faulted = a.time;
+    close_account(fd, &a);
 }
 
 int card_busy_percent(const SimCard *card) {
