@@ -2,12 +2,6 @@
 
 from isolate import _context
 from isolate._public import public
-from isolate._system import processes
-
-from . import mps_clients
-
-# In every process that may end a trial's: the caller, the keeper, the template and a command's worker.
-processes.before_signal.append(mps_clients.terminate)
 
 
 @public

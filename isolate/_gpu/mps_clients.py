@@ -11,6 +11,7 @@ from collections.abc import Collection
 import psutil
 
 from isolate._errors import DeviceError
+from isolate._system import processes
 
 from . import driver
 from .faults import UNCONFIRMED
@@ -33,16 +34,16 @@ def terminate(pids: Collection[int]) -> None:
         with contextlib.suppress(psutil.Error, OSError):
             if (process := psutil.Process(pid)) not in _terminated:
                 by_folder[process.environ().get(PIPES, _SITE)].append(process)
-    for folder, processes in by_folder.items():
+    for folder, members in by_folder.items():
         is_listening = time.monotonic() >= _silent_until.get(folder, 0)
         if is_listening and os.path.isdir(folder):
-            _terminate_at(folder, processes)
+            _terminate_at(folder, members)
 
 
-def _terminate_at(folder: str, processes: list[psutil.Process]) -> None:
+def _terminate_at(folder: str, members: list[psutil.Process]) -> None:
     began = time.monotonic()
     servers = clients(folder)
-    for process in processes:
+    for process in members:
         if not servers or process.pid not in servers:
             continue
         answer = ask(folder, f"terminate_client {servers[process.pid]} {process.pid}")
@@ -63,3 +64,6 @@ def confirm() -> None:
     has_context = any(map(driver.has_context, range(len(gpus))))
     if not daemon_of(folder) or (has_context and os.getpid() not in (clients(folder) or ())):
         raise DeviceError(UNCONFIRMED)
+
+
+processes.before_signal.append(terminate)

@@ -85,6 +85,7 @@ def test_a_timeout_costs_no_neighbour_anything(script, machine):
     assert "corrupt" not in running.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refuses", [False, True])
 def test_a_sites_daemon_is_asked_too(script, card, tmp_path, refuses):
     code = """
@@ -123,6 +124,7 @@ def test_only_the_culprit_pays_for_a_fault(script, card):
     assert script(code, on=card, env=ENV).finish() == [[["TrialFailed", 2], ["NoneType", 2], ["NoneType", 2]]]
 
 
+@pytest.mark.slow
 def test_a_process_outside_mps_is_an_error_and_a_dead_daemon_is_replaced(script, card):
     code = """
         import client, subprocess, psutil
@@ -157,6 +159,7 @@ def test_clients_and_the_daemon_end_with_the_caller(script, card, tmp_path, numb
     assert {int(pid) for (pid,) in said(card, "terminate")} == {context.pid for context in card.ledger()}
 
 
+@pytest.mark.slow
 def test_it_shuns_a_stranger_and_keeps_other_sweeps_off(script, machine):
     code = """
         import client, subprocess
@@ -177,10 +180,12 @@ def test_it_shuns_a_stranger_and_keeps_other_sweeps_off(script, machine):
     assert {gpus for _, gpus in said(on, "start")} == {on.uuids[1]}
 
 
+@pytest.mark.slow
 def test_auto_packs_a_busy_card_and_commands_are_clients_too(script, card):
     code = """
         import client
         def train(i):
+            client.hold(GIB)
             client.work(0.1, share=0.2)
             isolate.report(step=1)
             Path(f"at{i}").touch()
@@ -193,6 +198,52 @@ def test_auto_packs_a_busy_card_and_commands_are_clients_too(script, card):
     """
     assert script(code, on=card, env=ENV).finish() == [4, ["TrialTimeout"] * 2]
     assert len(said(card, "terminate")) == 2 and not card.events("fault")
+
+
+@pytest.mark.slow
+def test_ranks_reused_workers_and_pruned_commands(script, machine):
+    code = """
+        import client
+        tell(isolate.launch(lambda: client.work(0.01), ranks=2, mps=True, backend=None))
+        tell(list(isolate.map(lambda i: client.work(0.01), range(3), reuse=True, mps=True, env={"PATH": "/none"})))
+        import optuna
+        text = "import client; client.hold(); print('loss {n}', flush=True); client.work(60)"
+        command = isolate.command([sys.executable, "-c", text], metrics={"loss": r"loss (.+)"})
+        pruner = optuna.pruners.ThresholdPruner(upper=1)
+        tell(isolate.map(command, {"n": [5]}, mps=True, minimize="loss", prune=pruner).trials[0].pruned)
+    """
+    on = machine([16384, 16384], mps_control=True)
+    assert script(code, on=on, env=ENV).finish() == [[None] * 2, [None] * 3, True]
+    assert len(said(on, "terminate")) == 1 and not on.events("fault") and has_no_daemon(on)
+
+
+def test_the_daemon_is_no_input_of_a_result(script, card):
+    code = """
+        import client
+        isolate.map(lambda i: client.hold(), [0], mps=True, directory="runs")
+        tell(any(b"mps-control" in file.read_bytes() for file in Path("runs").glob("isolate.sqlite*")))
+    """
+    assert script(code, on=card, env=ENV).finish() == [False]
+
+
+@pytest.mark.slow
+def test_a_trial_can_save_from_its_gpu_when_the_job_is_stopped(script, card, tmp_path):
+    code = """
+        import client, signal
+        def train(i):
+            told = []
+            signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+            client.hold()
+            os.kill(caller, signal.SIGTERM)
+            wait_for(lambda: told)
+            client.work(0.01)
+            Path("saved").touch()
+        caller = os.getpid()
+        isolate.map(train, [0], mps=True)
+    """
+    script(code, on=card, env=ENV).process.wait(30)
+    assert (tmp_path / "saved").exists()
+    wait_for(lambda: has_no_daemon(card))
 
 
 @pytest.mark.slow
