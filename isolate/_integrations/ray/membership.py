@@ -81,11 +81,11 @@ class Membership:
             return set(self._connections.values())
 
     def check(self) -> None:
-        """Raise IsolateError if every node has been tried, and none is of use."""
+        """Raise DeviceError if every node has been tried, and none is of use."""
         with self._reviewing:
             if self._problems and not self._connections and self.patience < math.inf:
                 listing = "".join(f"\n  {name}: {problem}." for name, problem in self._problems.items())
-                raise IsolateError(f"No node of the Ray cluster can run trials:{listing}")
+                raise DeviceError(f"No node of the Ray cluster can run trials:{listing}")
 
     def stop(self) -> None:
         self._stopped.set()

@@ -44,6 +44,7 @@ _CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "_CACHE_PATH")
 _BOOKKEEPERS = (
     *("importlib._bootstrap.", "importlib.metadata.", "importlib_metadata.", "pkg_resources.", "linecache."),
     *("inspect.", "git.", "aim.", "clearml.", "comet_ml.", "mlflow.", "neptune.", "tensorboard.", "wandb."),
+    "isolate._gpu.",
 )
 # These describe the job or the machine, and differ whenever a sweep goes on elsewhere.
 _JOBS_VARIABLES = (
