@@ -150,12 +150,16 @@ def test_clients_and_the_daemon_end_with_the_caller(script, card, tmp_path, numb
     code = """
         import client
         Path("caller").write_text(str(os.getpid()))
-        isolate.map(lambda i: client.work(60, share=0.2), range(2), per_device=2, mps=True)
+        def train(i):
+            Path(f"folder{i}").write_text(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
+            client.work(60, share=0.2)
+        isolate.map(train, range(2), per_device=2, mps=True)
     """
     script(code, on=card, env=ENV)
     wait_for(lambda: len(card.ledger()) == 2)
     os.kill(int((tmp_path / "caller").read_text()), number)
     wait_for(lambda: has_no_daemon(card) and not any(context.alive for context in card.ledger()))
+    wait_for(lambda: not os.path.exists((tmp_path / "folder0").read_text()))
     assert {int(pid) for (pid,) in said(card, "terminate")} == {context.pid for context in card.ledger()}
 
 
