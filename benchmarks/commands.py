@@ -49,7 +49,9 @@ def many_lines(folder, count=100_000):
     )
     python = shlex.quote(sys.executable)
     command = f"{python} -m isolate run --metric 'loss=loss (.*)' -- {python} lines.py"
-    forked, portable = (seconds_of(f"ISOLATE_PORTABLE={on} {command}", 1, folder) for on in ("", "1"))
+    forked, portable = (
+        seconds_of(f"PYTHONUNBUFFERED= ISOLATE_PORTABLE={on} {command}", 1, folder) for on in ("", "1")
+    )
     print(f"{count:,} matching lines: {forked:.1f} s, and {portable:.1f} s on the portable path")
     print(f"ratio {portable / forked:.2f} (target: at most 2)")
 

@@ -9,6 +9,7 @@ A metric is the last one printed, so with metrics the order across the two strea
 from __future__ import annotations
 
 import contextlib
+import os
 import select
 import selectors
 import time
@@ -17,11 +18,11 @@ from typing import NamedTuple
 from isolate._system import pipes
 from isolate._workers.wire.blob import Descriptor
 
-_READ = 1 << 20
+_READ = 1 << 16  # a larger buffer would be mapped anew for each read
 _GATHER = (
     0.02  # seconds for which writes are collected, since passing each one on would slow a chatty program
 )
-_NEXT_WRITE = 0.001
+_NEXT_WRITE = 0.0002  # waited for without sleeping, since waking up takes four times as long as a write
 
 
 class Piece(NamedTuple):
@@ -68,7 +69,7 @@ class Output:
     def _in_order(self, order: select.epoll) -> list[Piece]:
         runs: list[tuple[int, list[bytes]]] = []
         until = time.monotonic() + _GATHER
-        while self._open and time.monotonic() < until and (ready := order.poll(_NEXT_WRITE)):
+        while self._open and time.monotonic() < until and (ready := _next_writes(order)):
             for fd, events in ready:
                 # One read for each event: a second might take a write that came after the other stream's.
                 pieces = self._from(fd) if fd in self._open else []
@@ -79,3 +80,10 @@ class Output:
                         runs.append((stream, []))
                     runs[-1][1].append(data)
         return [Piece(stream, b"".join(writes)) for stream, writes in runs]
+
+
+def _next_writes(order: select.epoll) -> list[tuple[int, int]]:
+    until = time.monotonic() + _NEXT_WRITE
+    while not (ready := order.poll(0)) and time.monotonic() < until:
+        os.sched_yield()
+    return ready

@@ -88,3 +88,21 @@ def test_a_neighbour_that_was_refused_in_a_moment_runs_again_without_a_retry(scr
     """
     [neighbour] = script(HELPERS + code, on=machine([16384]), env=ENV).finish()
     assert neighbour[1:] == ["ok"]
+
+
+def test_a_neighbour_whose_child_was_refused_runs_again_whatever_its_error(script, machine):
+    code = """
+    def train(is_greedy):
+        if isolate.current().attempt > 1:
+            return
+        meet(2)
+        if is_greedy:
+            signal.signal(signal.SIGTERM, lambda *_: Path("seen").touch())
+            client.hold(11 * GIB)
+            time.sleep(600)
+        wait_for(Path("seen").exists)
+        raise subprocess.CalledProcessError(1, "train")
+    import signal, subprocess
+    tell(outcomes(isolate.map(train, [True, False], memory="7GB", on_error="keep"))[1])
+    """
+    assert script(HELPERS + code, on=machine([16384]), env=ENV).finish() == [["TrialFailed", "ok"]]

@@ -61,7 +61,7 @@ class Notices:
         if self._once.is_new("outgrown"):
             text = (
                 f"Trial {trial} holds {size(held)} of GPU memory, more than its booking of {size(booking)}. "
-                "The GPU had the room; where it has not, such a trial fails. Fix: raise memory=, or book what "
+                "The GPU has the room now; where it has not, such a trial fails. Fix: raise memory=, or book what "
                 "no cap covers, such as XGBoost and child processes, with context_overhead=."
             )
             self._notices.append(Notice(text, warning=True))

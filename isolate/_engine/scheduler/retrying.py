@@ -25,9 +25,9 @@ def is_excused(placer: Placer, slot: Slot, queued: QueuedTrial, outcome: Attempt
             return True
     lost_gpu = not placer.health.set_aside.isdisjoint(slot.gpus)
     lacked_its_booking = (outcome.squeezed or slot.shorted) and not slot.overdraft
-    ours = outcome.kind in ("stale", "limit", "blameless") or (
-        outcome.kind == "gpu_memory" and lacked_its_booking
-    )
+    # A child's refusal reaches the trial as any error at all.
+    may_be_refused = outcome.kind == "gpu_memory" or (outcome.kind == "failed" and slot.shorted)
+    ours = outcome.kind in ("stale", "limit", "blameless") or (may_be_refused and lacked_its_booking)
     if (ours or lost_gpu) and queued.mishaps < _FREE_RETRIES:
         queued.mishaps += 1
         return True
