@@ -43,8 +43,8 @@ def points(count):
     return isolate.sample(space, count)
 
 
-def errors_of(point):
-    """Yield the validation error after each epoch."""
+def train(point, report=isolate.report):
+    """An epoch is three passes over the 1,400 small images, which makes a whole trial take about four seconds."""
     import torch
     from sklearn.datasets import load_digits
     from torch import nn
@@ -60,18 +60,13 @@ def errors_of(point):
         torch.optim.Adam if point["optimizer"] == "adam" else functools.partial(torch.optim.SGD, momentum=0.9)
     )
     optimizer = kind(model.parameters(), point["lr"], weight_decay=point["decay"])
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
         model.train()
-        for batch in torch.randperm(1400).split(8):
+        for batch in (torch.randperm(3 * 1400) % 1400).split(8):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
             optimizer.step()
-        yield (model.eval()(x[1400:]).argmax(1) != y[1400:]).float().mean().item()
-
-
-def train(point):
-    for epoch, error in enumerate(errors_of(point)):
-        isolate.report(epoch=epoch, error=error)
+        report(epoch=epoch, error=(model.eval()(x[1400:]).argmax(1) != y[1400:]).float().mean().item())
 
 
 def sweep(grid, prune):
@@ -94,8 +89,7 @@ def with_ray(reuse):
     from ray import tune
 
     def trainable(config):
-        for error in errors_of(config["point"]):
-            tune.report({"error": error})
+        train(config["point"], lambda **metrics: tune.report(metrics))
 
     grid = points(POINTS)
     with ray_sandbox.cluster({"num_cpus": SLOTS}), tempfile.TemporaryDirectory() as folder:
