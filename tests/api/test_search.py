@@ -75,9 +75,9 @@ def test_pruning_without_optuna_names_the_extra(script):
 @pytest.mark.parametrize(
     "counting", [{}, {"first": 1}, {"counter": "step", "first": 500, "stride": 500}, {"counter": "other"}]
 )
-def test_halving_judges_the_second_report_however_steps_are_numbered(counting):
+def test_halving_judges_the_third_report_however_steps_are_numbered(counting):
     results = isolate.map(descend, {"level": LEVELS}, fixed=counting, prune=True, **OPTIONS)
-    assert lengths(results) == [9, 2, 9, 2]
+    assert lengths(results) == [9, 3, 9, 3]
     assert results == [{"loss": 1.0}, None, {"loss": 0.5}, None]
     assert [(trial.ok, trial.pruned) for trial in results.trials[:2]] == [(True, False), (True, True)]
     assert [trial.index for trial in results.top(9)] == [2, 0]
@@ -88,13 +88,13 @@ def test_several_reports_in_an_epoch_are_judged_by_their_steps():
         for step in range(100, 900, 100):
             isolate.report(epoch=0, step=step, loss=level)
 
-    assert lengths(isolate.map(train, [1, 5], prune=True, **OPTIONS)) == [8, 2]
+    assert lengths(isolate.map(train, [1, 5], prune=True, **OPTIONS)) == [8, 3]
 
 
 def test_halving_spares_a_trial_at_the_epoch_where_others_have_ended():
     def train(late):
-        for epoch in range(6):
-            isolate.report(epoch=epoch, loss=late if epoch > 1 else -late)
+        for epoch in range(9):
+            isolate.report(epoch=epoch, loss=late if epoch > 2 else -late)
         return late
 
     assert isolate.map(train, [1, 2], prune=True, **OPTIONS) == [1, 2]
@@ -224,7 +224,7 @@ def test_a_goal_that_is_not_a_number_is_an_error(prune):
 
 def test_nan_is_pruned_and_said(capsys):
     results = isolate.map(descend, {"level": [float("nan"), 1.0]}, prune=True, **OPTIONS)
-    assert lengths(results) == [2, 9] and results.best().index == 1
+    assert lengths(results) == [3, 9] and results.best().index == 1
     assert "Trial 0 ended with loss=nan" in capsys.readouterr().err
 
 

@@ -49,7 +49,7 @@ class Halving(optuna.pruners.BasePruner):  # type: ignore[misc]
     `benchmarks/pruning.py` replays real curves to choose the two numbers.
     """
 
-    def __init__(self, first: int = 2, factor: int = 3) -> None:
+    def __init__(self, first: int = 3, factor: int = 3) -> None:
         """The `first` report that is judged; only one trial in `factor` goes on, for `factor` times as long."""
         self._first, self._factor = first, factor
         self._halving: Any = None
