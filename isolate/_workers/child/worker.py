@@ -37,6 +37,7 @@ from .carried import Carried
 from .early_context import EarlyContext
 from .frameworks import Seeds, seeds_of_trial
 from .imports import ImportHook
+from .off_the_clock import OffTheClock
 from .pruning import Referee
 from .repeated_import import sparing_files
 from .spawn_children import Inheritance
@@ -255,14 +256,11 @@ class Worker(TrialProcess):
             functions.cells = dict(self._cells)  # those of earlier calls would pile up
             if run.state:
                 self._carried.advance(run.state)
-        if may_import := type(run.call) is not bytes:
-            self.send(messages.Loading())
         # The caller's filters are in force, and it made these imports before it set them.
         with bindings.keeping(self._initialized), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            *own, args, kwargs = unpack(run.call, self._carried.find)
-        if may_import:
-            self.send(messages.Ready())
+            with OffTheClock(self.send):
+                *own, args, kwargs = unpack(run.call, self._carried.find)
         return args, kwargs, own[0] if own else self._function
 
     def _attempt(self, run: messages.Run, first: bool) -> messages.Returned:

@@ -167,7 +167,7 @@ class Ready(NamedTuple):
 
 
 class Loading(NamedTuple):
-    """The trial's own values are being loaded, which may import a framework. `Ready` comes again after that."""
+    """Loading the trial's own values has begun to import a package. `Ready` comes again after that."""
 
 
 class Report(NamedTuple):
