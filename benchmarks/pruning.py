@@ -44,7 +44,7 @@ def points(count):
 
 
 def train(point, report=isolate.report):
-    """An epoch is three passes over the 1,400 small images, which makes a whole trial take about four seconds."""
+    """An epoch is three passes over the 1,400 small images, so that a whole trial takes several seconds."""
     import torch
     from sklearn.datasets import load_digits
     from torch import nn
@@ -94,7 +94,7 @@ def with_ray(reuse):
     grid = points(POINTS)
     with ray_sandbox.cluster({"num_cpus": SLOTS}), tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        scheduler = tune.schedulers.ASHAScheduler(max_t=EPOCHS, grace_period=2, reduction_factor=3)
+        scheduler = tune.schedulers.ASHAScheduler(max_t=EPOCHS, grace_period=3, reduction_factor=3)
         settings = tune.TuneConfig(metric="error", mode="min", scheduler=scheduler, reuse_actors=reuse)
         run = tune.RunConfig(storage_path=folder, verbose=0)
         tuner = tune.Tuner(
