@@ -109,6 +109,37 @@ def test_a_sites_daemon_is_asked_too(script, card, tmp_path, refuses):
     wait_for(lambda: has_no_daemon(card))
 
 
+@pytest.mark.usefixtures("both_ways")
+@pytest.mark.parametrize("options", ["", "minimize='loss', prune=Always(), exit_timeout=0.3"])
+def test_a_trial_that_leaves_while_it_has_gpu_work_harms_no_neighbour(script, card, options):
+    code = f"""
+        import client, optuna, psutil, threading
+        class Always(optuna.pruners.BasePruner):
+            def prune(self, study, trial):
+                return True
+        def train(i, is_pruned={bool(options)}):
+            client.hold()
+            if i == 0:
+                threading.Thread(target=client.work, args=(60,), kwargs=dict(share=0.2), daemon=True).start()
+                Path("leaver").write_text(str(os.getpid()))
+                wait_for(Path("beside").exists)
+                try:
+                    return isolate.report(loss=1)
+                finally:
+                    time.sleep(60 * is_pruned)
+            wait_for(lambda: Path("leaver").exists() and Path("leaver").read_text())
+            while psutil.pid_exists(int(Path("leaver").read_text())):
+                client.work(0.2, share=0.2)
+                Path("beside").touch()
+            client.work(0.05, share=0.2)
+            return dict(loss=0)
+        tell([trial.attempts for trial in isolate.map(train, range(2), per_device=2, mps=True, {options}).trials])
+    """
+    running = script(code, on=card, env=ENV)
+    assert running.finish() == [[1, 1]]
+    assert not card.events("fault") and "Traceback" not in running.stderr
+
+
 def test_only_the_culprit_pays_for_a_fault(script, card):
     code = """
         import client

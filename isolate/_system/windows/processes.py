@@ -23,7 +23,7 @@ from .kernel import call
 assert sys.platform == "win32"
 
 MARK = "ISOLATE_TREE"
-before_signal: list[Callable[[Collection[int]], None]] = []  # never called: nothing here needs notice
+before_signal: list[Callable[[Collection[int]], None]] = []  # nothing here needs notice
 _ENDED_BY_US = 0x10000  # as `multiprocess` marks it
 _SIGNALS = {
     _ENDED_BY_US: signal.SIGTERM,

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from isolate._errors import PACKAGE_FOLDER
-from isolate._system import files, origins
+from isolate._system import files, origins, processes
 from isolate._workers.wire.messages import Script
 from isolate._workers.wire.orders import EXIT_CHILDLESS
 
@@ -93,6 +93,13 @@ def join_threads() -> None:
         traceback.print_exc()
 
 
+def abandon_threads() -> None:
+    """Call it before `os._exit`, which ends other threads as suddenly as a signal does."""
+    threading.excepthook = lambda _: None  # one whose GPU work is stopped raises
+    for prepare in processes.before_signal:
+        prepare([os.getpid()])
+
+
 def leave(
     inherited: set[tuple[int, int]] | None, let_go: Callable[[], None], code: int | None = None
 ) -> NoReturn:
@@ -123,6 +130,8 @@ def leave(
             flush_output()
             raise SystemExit(code)
     flush_output()
+    if not _is_alone():
+        abandon_threads()
     if code is not None:
         os._exit(code)
     try:

@@ -317,6 +317,7 @@ class Worker(TrialProcess):
 
     def _leave_pruned(self) -> None:
         script.flush_output()
+        script.abandon_threads()
         self.send(messages.Returned(pickling.dumps(None), None, None, None, pruned=True, is_last=True))
         os._exit(0)
 
