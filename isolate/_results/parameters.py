@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from isolate._goal import Mode, as_number
+from isolate._notes import without_notes
 from isolate._text import brief, listing, suggestion
 
 from .ranking import Key, is_complete, score_of, why_none_has
@@ -82,7 +83,7 @@ class Mean(NamedTuple):
 
 def means(rows: Sequence[TableRow], over: Sequence[str], key: Key, mode: Mode | None) -> list[Mean]:
     """Return one for each setting of the parameters that are not in `over`; with a `mode`, the best first."""
-    columns = columns_of(row.params for row in rows)
+    columns = columns_of(without_notes(row.params) for row in rows)
     for name in over:
         if name not in columns:
             hint = suggestion(str(name), columns)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from isolate._errors import require
 from isolate._goal import VALUE, Mode, as_number
+from isolate._notes import without_notes
 from isolate._text import one_line
 
 from .abridging import told_apart
@@ -44,7 +45,7 @@ def plot_params(trials: Sequence[Trial], key: Key, mode: Mode | None) -> Any:
 
     rows = [row_of(trial) for trial in trials]
     best = ranked(rows, mode or "min", key)[0]  # which also says why there is nothing to draw
-    if not (columns := varying(columns_of(row.params for row in rows))):
+    if not (columns := varying(columns_of(without_notes(row.params) for row in rows))):
         raise ValueError("there is nothing to plot: no parameter varies")
     dots = []
     for position, row in enumerate(rows):

@@ -91,7 +91,7 @@ class Chooser:
     def choose(self, wanted: Wanted, comparison: Comparison) -> Choice:
         versions = [self._completed(row, wanted) for row in self._store.versions(wanted.occurrence)]
         if not versions and self._old_rows and (old := wanted.under_old_key(self._old_rows)):
-            versions = [self._completed(self._with_new_key(self._store.row(old.id), wanted), wanted)]
+            versions = [self._completed(self._with_point(self._store.row(old.id), wanted), wanted)]
         compared = [self._compared(row, wanted, comparison) for row in versions]
         # A later version may have written over what an earlier one made outside its folder.
         compared[1:] = [(row, changes or comparison.overwritten(row)) for row, changes in compared[1:]]
@@ -108,7 +108,7 @@ class Chooser:
         row, changes = min(usable, key=lambda each: (not self._is_result(each[0]), bool(each[1])))
         row = self._store.row(row.id)._replace(sweep=self._store.sweep.number, position=wanted.position)
         if wanted.has_notes:  # they may have been edited
-            row = row._replace(params=wanted.describe()[1].shown)
+            row = self._with_point(row, wanted)
         if row.state != "waiting" and not self._is_result(row):
             row = row._replace(state="waiting", was=row.state)
         self._store.put(row)
@@ -128,7 +128,7 @@ class Chooser:
             self._store.put(row)
         return row
 
-    def _with_new_key(self, row: TrialRow, wanted: Wanted) -> TrialRow:
+    def _with_point(self, row: TrialRow, wanted: Wanted) -> TrialRow:
         _, params = wanted.describe()
         row = row._replace(
             point=wanted.occurrence.point,

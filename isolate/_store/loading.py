@@ -14,6 +14,7 @@ from isolate._errors import warn
 from isolate._results.results import Results, Trial
 
 from .logs import LOG
+from .plain import NOTE, with_notes
 from .rebuilding import Rebuilder
 from .rows import UNFINISHED, Form, cut_short, outcome_of
 from .snapshot import Snapshot, listed, look
@@ -75,7 +76,8 @@ def _read(snapshot: Snapshot, db: sqlite3.Connection) -> tuple[Snapshot, list[_S
 def _trial(stored: _Stored, rebuilder: Rebuilder, parameter: Callable[[str, Any], Any]) -> Trial:
     outcome, params, exact = stored.outcome, stored.params, stored.exact
     if isinstance(exact, dict):
-        params |= {name: parameter(digest, params[name]) for name, digest in exact.items()}
+        params = with_notes(params, exact)
+        params |= {name: parameter(digest, params[name]) for name, digest in exact.items() if digest != NOTE}
     elif exact:
         params = parameter(exact, params)
     log = os.path.join(outcome.directory or os.devnull, LOG)

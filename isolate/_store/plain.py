@@ -21,6 +21,7 @@ LARGEST_PARAMETER = 16 * MIB
 _MOST_ITEMS = 1000
 _LONGEST = 2000
 _DEEPEST = 8
+NOTE = "remark"  # in `Parameters.exact`, where another value has its digest
 
 
 def plain(value: Any) -> Any:
@@ -77,6 +78,13 @@ class Parameters(NamedTuple):
     pickles: dict[str, bytes]
 
 
+def with_notes(shown: Any, exact: Any) -> Any:
+    """Return a stored point, with its remarks told from its parameters again."""
+    if not isinstance(exact, dict):
+        return shown
+    return shown | {name: Note(shown[name]) for name, mark in exact.items() if mark == NOTE}
+
+
 class _Packed(NamedTuple):
     shown: Any  # as JSON can hold it
     digest: str | None  # of its pickle; None if JSON holds it exactly, or if it cannot be pickled
@@ -96,6 +104,7 @@ class ParameterPacker:
             each = {name: self._pack(value, pickles) for name, value in point.items()}
             shown = {name: packed.shown for name, packed in each.items()}
             exact: Any = {name: packed.digest for name, packed in each.items() if packed.digest}
+            exact |= {name: NOTE for name, value in point.items() if type(value) is Note}
         else:
             shown, exact = self._pack(point, pickles)
         return Parameters(json.dumps(shown), json.dumps(exact or None), pickles)

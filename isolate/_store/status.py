@@ -18,11 +18,11 @@ from isolate._results.ranking import shown_ranking
 from isolate._results.results import Results
 from isolate._results.table_row import RowError, TableRow, count_states, row_of
 
-from .plain import plain
+from .plain import plain, with_notes
 from .rows import SweepRow, TrialRow
 from .snapshot import Snapshot, look
 
-_UNREAD = ("point", "exact", "given", "seen", "facts")
+_UNREAD = ("point", "given", "seen", "facts")
 _decode = json.JSONDecoder(parse_constant=lambda text: repr(float(text))).decode  # strict JSON has no NaN
 
 
@@ -130,11 +130,11 @@ def _table_rows(snapshot: Snapshot, now: float) -> list[TableRow]:
     present = set(os.listdir(snapshot.where.folder)) if snapshot.where.folder else set()
     rows = []
     for stored, decoded in zip(snapshot.trials, _decoded(snapshot.trials), strict=True):
-        params, value, metrics, error, attempts = decoded
+        params, exact, value, metrics, error, attempts = decoded
         is_ok = stored.state == "ok"
         row = TableRow(
             index=stored.position,
-            params=params,
+            params=with_notes(params, exact),
             state=stored.state,
             value=value if is_ok else None,
             metrics=metrics,
@@ -157,7 +157,9 @@ def _table_rows(snapshot: Snapshot, now: float) -> list[TableRow]:
 
 def _decoded(trials: list[TrialRow]) -> Any:
     """Decode the JSON columns of all trials as one text, which is much quicker than one by one."""
-    texts = (f"[{row.params},{row.value},{row.metrics},{row.error},{row.attempts}]" for row in trials)
+    texts = (
+        f"[{row.params},{row.exact},{row.value},{row.metrics},{row.error},{row.attempts}]" for row in trials
+    )
     return _decode(f"[{','.join(texts)}]")
 
 

@@ -318,6 +318,28 @@ def test_a_remark_is_recorded_and_editing_it_runs_nothing_again(run):
     assert frame["lr"].tolist() == [0.001, 0.02, 10] and frame["why"].tolist() == ["best", "", "high"]
 
 
+def test_a_remark_does_not_split_a_mean(run, capsys):
+    arguments = (
+        "--points",
+        "file",
+        "--directory",
+        "runs",
+        "--metric",
+        r"loss=(\d+)",
+        "--",
+        "echo",
+        "{lr}{fold}",
+    )
+    run(*arguments, file="lr,fold\n1,0\n1,2\n")
+    run(*arguments, file="lr,fold,why\n1,0,first\n1,2,second\n3,0,\n3,4,last\n")
+    assert main(["results", "runs", "--mean-over", "fold", "--csv", "means.csv"]) == 0
+    rows = [line.split(",") for line in Path("means.csv").read_text("utf-8-sig").splitlines()[1:]]
+    assert [(lr, mean, count) for lr, mean, _, count in rows] == [("1", "11.0", "2"), ("3", "32.0", "2")]
+    results = isolate.load("runs")
+    assert results.mean_over("fold", key="loss")["mean"].to_dict() == {1: 11, 3: 32}
+    assert [ax.get_xlabel() for ax in results.plot_params("loss").axes] == ["lr", "fold"]
+
+
 def test_a_list_in_a_file_is_spread(run):
     points = '[{"v": [64, "a b"]}, {"v": null}, {"v": "--x  1"}]'
     assert (
