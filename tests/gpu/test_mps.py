@@ -140,6 +140,32 @@ def test_a_trial_that_leaves_while_it_has_gpu_work_harms_no_neighbour(script, ca
     assert not card.events("fault") and "Traceback" not in running.stderr
 
 
+def test_a_trial_that_starts_again_for_an_import_harms_no_neighbour(script, card):
+    code = """
+        import client, psutil, threading
+        def train(i):
+            client.hold()
+            if i == "beside":
+                wait_for(lambda: Path("leaver").exists() and Path("leaver").read_text())
+                while psutil.pid_exists(int(Path("leaver").read_text())):
+                    client.work(0.2, share=0.2)
+                    Path("beside").touch()
+                return client.work(0.05, share=0.2)
+            if i == "leaver" and not Path("leaver").exists():
+                threading.Thread(target=client.work, args=(60,), kwargs=dict(share=0.2), daemon=True).start()
+                Path("leaver").write_text(str(os.getpid()))
+                wait_for(Path("beside").exists)
+                os.environ["LATE"] = "1"
+            import pluggy
+            return str(os.getpid())
+        isolate.map(train, ["teaches the import"], mps=True)
+        leaver, _ = isolate.map(train, ["leaver", "beside"], per_device=2, mps=True)
+        tell(leaver != Path("leaver").read_text())
+    """
+    assert script(code, on=card, env=ENV).finish() == [True]
+    assert not card.events("fault")
+
+
 def test_only_the_culprit_pays_for_a_fault(script, card):
     code = """
         import client

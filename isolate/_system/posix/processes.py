@@ -69,10 +69,14 @@ def send(pids: Iterable[int], *signals: int) -> None:
                 psutil.Process(pid).send_signal(number)
 
 
+def give_notice(pids: Collection[int]) -> None:
+    for prepare in before_signal:
+        prepare(pids)
+
+
 def ask_to_end(pids: Collection[int], to_save: bool = False) -> None:
     """With `to_save`, one that handles the signal is left as it is until then."""
-    for prepare in before_signal:
-        prepare([pid for pid in pids if not (to_save and _handles_sigterm(pid))])
+    give_notice([pid for pid in pids if not (to_save and _handles_sigterm(pid))])
     send(pids, signal.SIGTERM, signal.SIGCONT)
 
 
@@ -84,8 +88,7 @@ def _handles_sigterm(pid: int) -> bool:
 
 
 def kill(pids: Collection[int]) -> None:
-    for prepare in before_signal:
-        prepare(pids)
+    give_notice(pids)
     send(pids, signal.SIGKILL)
 
 

@@ -23,7 +23,7 @@ from .kernel import call
 assert sys.platform == "win32"
 
 MARK = "ISOLATE_TREE"
-before_signal: list[Callable[[Collection[int]], None]] = []  # nothing here needs notice
+before_signal: list[Callable[[Collection[int]], None]] = []  # never called
 _ENDED_BY_US = 0x10000  # as `multiprocess` marks it
 _SIGNALS = {
     _ENDED_BY_US: signal.SIGTERM,
@@ -118,6 +118,10 @@ def children_now() -> Callable[[int], Iterable[int]]:
         return []
 
     return children
+
+
+def give_notice(pids: Collection[int]) -> None:
+    """Windows has no MPS, which is all that needs notice."""
 
 
 def kill(pids: Iterable[int]) -> None:

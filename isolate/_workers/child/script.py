@@ -96,8 +96,7 @@ def join_threads() -> None:
 def abandon_threads() -> None:
     """Call it before `os._exit`, which ends other threads as suddenly as a signal does."""
     threading.excepthook = lambda _: None  # one whose GPU work is stopped raises
-    for prepare in processes.before_signal:
-        prepare([os.getpid()])
+    processes.give_notice([os.getpid()])
 
 
 def leave(

@@ -317,8 +317,12 @@ class Worker(TrialProcess):
 
     def _leave_pruned(self) -> None:
         script.flush_output()
+        self._leave_now(messages.Returned(pickling.dumps(None), None, None, None, pruned=True, is_last=True))
+
+    def _leave_now(self, last: messages.Returned | messages.Stale) -> NoReturn:
+        """Exit from within the user's code, which may have work on the GPU."""
         script.abandon_threads()
-        self.send(messages.Returned(pickling.dumps(None), None, None, None, pruned=True, is_last=True))
+        self.send(last)
         os._exit(0)
 
     def _describe(self, error: BaseException, stage: str) -> messages.Raised:
@@ -349,9 +353,8 @@ class Worker(TrialProcess):
     def _differs(self, remark: Remark) -> None:
         """End the trial, where an exception could be caught by the import that led here."""
         if not remark.is_allowed(self.setup.job.may_differ) and os.getpid() == self._pid:
-            self.send(messages.Returned(None, self._describe(remark.error(), "loading"), None, None))
             script.flush_output()
-            os._exit(0)
+            self._leave_now(messages.Returned(None, self._describe(remark.error(), "loading"), None, None))
 
     def _ask_reference(self, path: messages.Path) -> Any:
         with contextlib.suppress(IsolateError):  # in a child, which has no channel
@@ -360,8 +363,7 @@ class Worker(TrialProcess):
 
     def _restart(self, package: str | None) -> None:
         if os.getpid() == self._pid:
-            self.send(messages.Stale(package))
-            os._exit(0)
+            self._leave_now(messages.Stale(package))
 
     def report(self, metrics: dict[str, Any]) -> None:
         if self._running:
@@ -378,6 +380,7 @@ class Worker(TrialProcess):
             self.send(messages.Question(pickling.dumps(question, self._frameworks.backends), topic))
             answer = self._channel.receive()
         if type(answer) is not messages.Answer:
+            script.abandon_threads()
             os._exit(1)  # the caller is gone
         return unpack(answer.data)[0]
 
