@@ -89,7 +89,8 @@ def users_modules() -> list[str]:
 
 @functools.lru_cache(maxsize=1)
 def _among(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name != "__main__" and is_users(name)]
+    script = sys.modules.get("__main__")  # which multiprocessing also lists as `__mp_main__`
+    return [name for name in names if sys.modules.get(name) is not script and is_users(name)]
 
 
 def is_own(name: object) -> bool:

@@ -11,6 +11,7 @@ AS_IN_A_LOOP = {
     "with_config/changes": ([[2, 2, 3, 4, lr, 5, "new", [8, 4], 6, True] for lr in (7, 8)], EVERY_WAY),
     "with_config/later_import": (["abc"], MAP),
     "with_config/initializer": ([[10] * 6] * 2, EVERY_WAY),
+    "derived_at_import": ([[30, None, 1, 3, 64, 30, "warn", 7]], EVERY_WAY),
     "identity_of_parts": ([[5, 5, 5, [[[5]]], True]], ("map", "reusing pool")),
     "hidden_state": ([[50, True, 16, "int", [1, 2], True, ["Mine"], 7]] * 2, ("map", "reusing pool")),
     "second_import": ([[*"0123", "log", "table"], [*"0123"], ["head", *"0123"]], MAP),
@@ -92,3 +93,19 @@ def test_a_script_that_seeds_itself_gets_the_same_sweep_on_every_run(program, wa
     assert numpy == again[1] and len(set(numpy)) == 4
     assert len({*python, *again[0]}) == 8  # that generator was not seeded
     assert len(set(hashes)) == 1
+
+
+def test_calls_share_one_reference_import_while_only_the_scripts_own_variables_change(script, tmp_path):
+    (tmp_path / "noisy.py").write_text("import time\nBEGAN = time.time()\n")
+    run = script("""
+        import multiprocessing, noisy
+        started = []
+        sys.addaudithook(lambda event, args: event == "subprocess.Popen" and started.append(str(args[1])))
+        def f(_):
+            import multiprocessing
+            return noisy.BEGAN
+        for turn in range(3):
+            assert isolate.map(f, [0]) == [noisy.BEGAN]
+        tell(sum("child.reference" in words for words in started))
+    """)
+    assert run.finish() == [1]

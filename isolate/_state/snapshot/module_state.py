@@ -57,6 +57,7 @@ class ModuleState:
     ) -> None:
         self.entries = entries
         self.own_generators: set[int] = set()  # by id: unseeded, so that each process draws other numbers
+        self.taken_over: dict[Path, Any] = {}  # the caller's values, where the worker's import gave others
         self._backends = backends
         self._ask_reference = ask_reference
         self._differs = differs
@@ -229,16 +230,17 @@ class ModuleState:
 
     def _choose(self, own: Any, theirs: Any, path: Path, depth: int = 4) -> Any:
         """Return the caller's value, but for what the module works out from the process that it is in."""
-        if own is theirs or own is MISSING or _equal(own, theirs):
+        if own is theirs or _equal(own, theirs):
             return theirs
         own_fields, their_fields = places.fields(own), places.fields(theirs)
         if own_fields is None or their_fields is None:
-            if not self._is_assigned(path) and self._is_per_process(own, theirs, path):
+            if own is not MISSING and not self._is_assigned(path) and self._is_per_process(own, theirs, path):
                 return own
+            self.taken_over[path] = theirs
         elif depth:
-            for name in [name for name in their_fields if name in own_fields]:
-                chosen = self._choose(own_fields[name], their_fields[name], (*path, name), depth - 1)
-                if chosen is not their_fields[name]:
+            for name, their_field in list(their_fields.items()):
+                chosen = self._choose(own_fields.get(name, MISSING), their_field, (*path, name), depth - 1)
+                if chosen is not their_field:
                     their_fields[name] = chosen
         return theirs
 

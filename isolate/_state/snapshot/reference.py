@@ -16,6 +16,7 @@ import sys
 import time
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -33,8 +34,29 @@ _SMALL = 8192  # bytes of pickle, which a generator's state fits in
 _FRESH = 5.0  # seconds for which an import also answers for values that were not asked about
 
 
+class TakenOver(NamedTuple):
+    """A part of the caller's state that a worker has applied."""
+
+    module: str
+    apply: bytes  # the pickle of a function, to call once that module is imported
+
+
+Changes = tuple[TakenOver, ...]
+
+
+class Doubt(NamedTuple):
+    """A place where a worker's import differs from the caller's value.
+
+    That may be only because the module has read what the worker had taken over in other modules, as
+    `STEPS = 10 * config.EPOCHS` does. So the reference takes those `changes` over too.
+    """
+
+    path: Path
+    changes: Changes
+
+
 class _Reference(NamedTuple):
-    version: Any  # of the module, and of the files that it may import
+    version: Any  # of the module, of the files that it may import, and of the changes that it may read
     made: float
     signatures: dict[Path, int]
     asked: set[Path]
@@ -45,27 +67,33 @@ _own_modules: dict[str, _Reference] = {}
 
 def signature(value: Any, backends: Sequence[Backend]) -> int | None:
     """Return a number that stands for a small value; None for any other."""
+    if (pickled := small_pickle(value, backends)) is None:
+        return None
+    with contextlib.suppress(ValueError):  # an integer with too many digits
+        return zlib.crc32(ascii(value).encode() if type(value) in SCALARS else pickled)
+    return None
+
+
+def small_pickle(value: Any, backends: Sequence[Backend]) -> bytes | None:
     if type(value) in (list, tuple, set, dict, str, bytes) and len(value) > _SMALL:
         return None
     try:
-        if type(value) in SCALARS:
-            return zlib.crc32(ascii(value).encode())
         pickling.Pickler(file := pickling.Limited(_SMALL), backends, returning=True).dump(value)
     except Exception:
         return None
-    return zlib.crc32(file.getvalue())
+    return file.getvalue()
 
 
-def answer(path: Path) -> int | None:
+def answer(doubt: Doubt) -> int | None:
     """In the caller: return the signature of a place in one of the user's modules, as the reference has it.
 
     A value that is first asked about late gets a new import, since it may be the time of day.
     """
-    name = path[0]
-    version, known = _version(name), _own_modules.get(name)
+    path, name = doubt.path, doubt.path[0]
+    version, known = [_version(name), doubt.changes], _own_modules.get(name)
     is_fresh = known and (path in known.asked or time.monotonic() < known.made + _FRESH)
     if known is None or known.version != version or not is_fresh:
-        signatures = _in_new_interpreter("signatures", name) or {}
+        signatures = _in_new_interpreter("signatures", name, doubt.changes) or {}
         known = _own_modules[name] = _Reference(
             version, time.monotonic(), signatures, known.asked if known else set()
         )
@@ -111,11 +139,29 @@ def _in_new_interpreter(job: str, *subject: Any) -> Any:
     return pickle.loads(done.stdout) if done.returncode == 0 and done.stdout else None
 
 
-def signatures(module: str) -> dict[Path, int]:
+def signatures(module: str, changes: Changes) -> dict[Path, int]:
+    _apply_on_import(changes)
     importlib.import_module(module)
     backends = imported([*known_backends().values(), *known_libraries()])
     leaves = (leaf for path, value in places.of_module(module).items() for leaf in _leaves(path, value, 4))
     return {path: found for path, value in leaves if (found := signature(value, backends)) is not None}
+
+
+def _apply_on_import(changes: Changes) -> None:
+    exec_module = SourceFileLoader.exec_module
+
+    def apply(modules: Collection[str]) -> None:
+        for change in changes:
+            if change.module in modules:
+                with contextlib.suppress(Exception):  # such as an instance of the script's class
+                    pickle.loads(change.apply)()
+
+    def and_change(loader: SourceFileLoader, module: ModuleType) -> None:
+        exec_module(loader, module)
+        apply([loader.name])
+
+    SourceFileLoader.exec_module = and_change  # type: ignore[method-assign,assignment]
+    apply(["", *sys.modules])  # a backend without a module is for any process
 
 
 def _leaves(path: Path, value: Any, depth: int) -> Iterator[tuple[Path, Any]]:

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from isolate._backend import Backend
+from isolate._backend import Backend, imported
 from isolate._state.pickles import functions
 from isolate._state.remarks import Remark
 from isolate._state.snapshot import places, surroundings
 from isolate._state.snapshot.entries import Assignment, Entries, ScriptGlobal, SnapshotEntry
 from isolate._state.snapshot.module_state import ModuleState, refill
+from isolate._state.snapshot.reference import Doubt, TakenOver, small_pickle
 from isolate._state.values import MISSING
 from isolate._workers.wire.messages import Path, State
 
@@ -31,7 +32,7 @@ class Carried:
         imports: ImportHook,
         backends: Sequence[Backend],
         caller_environment: Mapping[str, str],
-        ask_reference: Callable[[Path], int | None],
+        ask_reference: Callable[[Doubt], int | None],
         differs: Callable[[Remark], None],
     ) -> None:
         self._entries = Entries(state)
@@ -44,6 +45,7 @@ class Carried:
         self._caller_environment = caller_environment
         self._differs = differs
         self._awaited: set[str] = set()
+        self._restored: dict[str, Any] = {}  # libraries' settings, by the backend's name
         self._is_loaded = False
 
     @property
@@ -117,7 +119,8 @@ class Carried:
     def _restore(self, backend: Backend) -> None:
         if entry := self._entries.libraries.get(backend.name):
             with self._saying(f"The caller's settings of {backend.name}", backend.name):
-                backend.restore(self._entries.load(entry, self.find))
+                settings = self._restored[backend.name] = self._entries.load(entry, self.find)
+                backend.restore(settings)
 
     def _assign(self, entries: Entries, entry: SnapshotEntry) -> None:
         assignment = cast(Assignment, entry.path)
@@ -129,6 +132,7 @@ class Carried:
             own = MISSING
             with contextlib.suppress(LookupError, AttributeError):
                 own = places.follow(holder, last)
+            self._modules.taken_over[(module, *(step.key for step in assignment.steps))] = value
             if callable(own):
                 functions.replaced.setdefault((module, name), own)
             if assignment.in_place:
@@ -153,5 +157,19 @@ class Carried:
 
     def _reference(self, path: Path) -> int | None:
         if path not in self.answers:
-            self.answers[path] = self._ask_reference(path)
+            self.answers[path] = self._ask_reference(Doubt(path, tuple(self._taken_over(but=path[0]))))
         return self.answers[path]
+
+    def _taken_over(self, but: str) -> Iterator[TakenOver]:
+        """Yield what is small of the state that has been applied to any other module."""
+        backends = imported(self._backends)
+        steps = [
+            (backend.module, functools.partial(backend.restore, self._restored[backend.name]))
+            for backend in backends
+            if backend.name in self._restored
+        ]
+        for place, value in list(self._modules.taken_over.items()):
+            steps.append((place[0], functools.partial(places.put, place, value)))
+        for module, step in steps:
+            if module != but and (pickled := small_pickle(step, backends)):
+                yield TakenOver(module, pickled)

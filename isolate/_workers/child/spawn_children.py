@@ -78,7 +78,7 @@ def _inherit(
     imports.around_repeated = sparing_files
     patches.serve_spawned_children(imports.when_imported)
     backends: Sequence[Backend] = parcel.unpack(packed)[0]
-    carried = Carried(state, imports, backends, environment, answers.get, silent)
+    carried = Carried(state, imports, backends, environment, lambda doubt: None, silent)
     carried.answers.update(answers)
     carried.begin()
     carried.loaded()

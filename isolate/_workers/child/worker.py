@@ -23,6 +23,7 @@ from isolate._gpu import mps_clients
 from isolate._state.pickles import bindings, functions, pickling
 from isolate._state.pickles.parcel import unpack
 from isolate._state.remarks import Remark
+from isolate._state.snapshot.reference import Doubt
 from isolate._state.writes.watching import Watch
 from isolate._system import files, origins, stacks, tree
 from isolate._workers.wire import messages
@@ -356,9 +357,9 @@ class Worker(TrialProcess):
             script.flush_output()
             self._leave_now(messages.Returned(None, self._describe(remark.error(), "loading"), None, None))
 
-    def _ask_reference(self, path: messages.Path) -> Any:
+    def _ask_reference(self, doubt: Doubt) -> Any:
         with contextlib.suppress(IsolateError):  # in a child, which has no channel
-            return self.ask(path, "reference")
+            return self.ask(doubt, "reference")
         return None
 
     def _restart(self, package: str | None) -> None:

@@ -1,0 +1,6 @@
+EPOCHS = 3
+table = {"width": 64}
+
+
+class CFG:
+    depth = 1
