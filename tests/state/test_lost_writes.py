@@ -12,6 +12,8 @@ NEEDED_BY_LATER_TRIALS = {
     "best_after_return": "best.clear",
     "counted_by_update": "seen.update",
     "counter": "count += 1",
+    "counted_by_a_class": "Experiment.count += 1",
+    "halved_in_place": "data[:] =",
     "iterator": "next(ids)",
 }
 READ_BY_THE_CALLER = {
@@ -120,3 +122,12 @@ def test_a_captured_generator_is_refused_unless_the_trial_seeds_it_or_leaves_it_
 
 def test_writes_that_a_trial_makes_for_itself_are_no_error(program):
     program("lost_writes/for_itself").same([[lr] * 5 + [[1], [1]] for lr in (1, 2)])
+
+
+def test_a_list_that_every_trial_leaves_alike_is_no_error(program):
+    program("lost_writes/list_of_features").same(["baz", "aaz"])
+
+
+def test_a_list_that_gains_each_trials_own_item_is_refused(program):
+    train = program("lost_writes/list_of_features").edit('"z"', "left_out")
+    train.refused("EXTENDED.append", "`EXTENDED`")

@@ -18,6 +18,7 @@ from __future__ import annotations
 import ast
 import functools
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -93,18 +94,19 @@ class Watcher:
         return WatchedValues(variables, self._trial)
 
     def plain_changes(self, watched: WatchedValues) -> list[Change]:
-        """Return those that every trial is sure to make, by a statement of its function's own body."""
+        """Return those that every trial is sure to make: by a statement of its function, which no other can undo."""
         if not self._entry or not watched.variables:
             return []
         body = self._entry.__code__
         numbers = {each.name: number for number, each in enumerate(watched.variables)}
         local = body.co_varnames[body.co_argcount :]
         found = []
+        writes = Counter(write.spelling for write in _writes_in(body))
         for write in _unconditional_writes(body):
             number = numbers.get(write.spelling)
             if number is None or not write.holder or write.variable in local or write.resets:
                 continue
-            if self._is_fillable.get(watched.variables[number].target):
+            if writes[write.spelling] == 1 and self._is_fillable.get(watched.variables[number].target):
                 found.append(Change(number, (), "filled"))
         return found
 
@@ -208,7 +210,7 @@ class _Lost:
         self._used_steps: set[Any] = set()
         self._used_entirely: set[Any] = set()
         for body in trial:
-            if body.co_name != "__init__" and not _mentioned(body).isdisjoint(self._words[-2:]):
+            if not _mentioned(body).isdisjoint(self._words[-2:]):
                 self._read(body)
 
     def remark(self) -> Remark | None:
@@ -223,15 +225,17 @@ class _Lost:
         if not node:
             return
         local = _local_variables(body)
+        # What a constructor does with its own variables concerns a new object, which no other trial has.
+        new = {*body.co_varnames, *body.co_cellvars} if body.co_name == "__init__" else set()
         for write in stores.of(node):
             is_to_local = write.variable in local and write.spelling == write.variable
-            if self._may_be_made_by(write) and not is_to_local:
+            if self._may_be_made_by(write) and not is_to_local and write.variable not in new:
                 if not self._writes:
                     self._place_of_write = f"{text.place(write.target)}: {body.co_name}()"
                 self._writes.append(write)
         for used in stores.used(node):
             variable, *steps = words(used)
-            if steps or variable not in local:
+            if variable not in new and (steps or variable not in local):
                 self._used_steps.update(steps)
                 self._used_entirely.add(steps[-1] if steps else variable)
 

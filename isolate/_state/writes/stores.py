@@ -46,7 +46,7 @@ def of(scope: ast.AST) -> list[Write]:
         kind: Kind = "overwrites"
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in METHODS:
             target = holder = node.func.value
-            kind = "accumulates" if node.func.attr in ADDING else kind
+            kind = "accumulates" if node.func.attr in ADDING and not _adds_once(node, nodes) else kind
             resets = node.func.attr == "clear" and not any(
                 each.startswith(f"{spelling(holder)}[") for each in _compared_before(node, nodes)
             )
@@ -64,9 +64,10 @@ def of(scope: ast.AST) -> list[Write]:
             key = getattr(node, "slice", None)
             any_key = key is not None and not isinstance(key, ast.Constant)
             target = holder if any_key else node
-            if node in augmented or (not any_key and _builds_on_itself(node, node, nodes)):
+            is_whole = not any_key or (key is not None and ast.unparse(key) == ":")
+            if node in augmented or (is_whole and _builds_on_itself(target, node, nodes)):
                 kind = "accumulates"
-            resets = kind == "overwrites" and (not any_key or (key is not None and ast.unparse(key) == ":"))
+            resets = kind == "overwrites" and is_whole
         else:
             continue
         if parts := program.chain(target):
@@ -75,6 +76,16 @@ def of(scope: ast.AST) -> list[Write]:
                 kind, resets = "caches", False
             found.append(Write(parts[0], root, target, holder, kind, resets))
     return found
+
+
+def _adds_once(call: ast.Call, nodes: list[ast.AST]) -> bool:
+    """Tell `if "age" not in names: names.append("age")`, which leaves the same whichever trial comes first."""
+    match call:
+        case ast.Call(ast.Attribute(holder, "append" | "add"), [ast.Constant(item)]):
+            guard = f"{item!r} not in {spelling(holder)}"
+            guarded = (node for node in nodes if isinstance(node, ast.If) and ast.unparse(node.test) == guard)
+            return any(call in program.nodes(node) for node in guarded)
+    return False
 
 
 def _of_update(call: ast.Call, holder: ast.expr, nodes: list[ast.AST]) -> list[Write]:
