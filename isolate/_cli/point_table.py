@@ -49,6 +49,8 @@ def _point(line: int, header: list[str], cells: list[str], separator: str) -> di
     width = max(at + 1 for at, name in enumerate(header) if name)
     if len(cells) < width or "".join(cells[width:]).strip():
         hint = f" Put a value that holds {separator!r} in double quotes." if len(cells) > width else ""
+        if hint and len(cells) <= len(header):
+            hint += " If it is a column of its own, give that a name."
         if hint and separator == "," and any(cell.strip() in ("0", "-0") for cell in cells[:-1]):
             hint += " If that is a decimal comma, write a point."
         raise BadLine(line, f"this row has {count(len(cells), 'value')}, and the header has {width}.{hint}")

@@ -60,7 +60,8 @@ def _as_given(
     command = Command.of(words[0] if is_one_string else words, metrics)
     rows: Points = [("", {})]
     if args.points:
-        rows = written_points.points_in(args.points, command.words, say)
+        scores = {*metrics, options.goal.name} if options.goal else set(metrics)
+        rows = written_points.points_in(args.points, command.words, scores, say)
     sources = {
         "--search": set(dimensions),
         "--grid": set(axes),

@@ -64,7 +64,9 @@ def commands_in(path: str) -> Points:
     return points
 
 
-def points_in(path: str, words: Sequence[str], say: Callable[[str], None]) -> Points:
+def points_in(
+    path: str, words: Sequence[str], metrics: Collection[str], say: Callable[[str], None]
+) -> Points:
     """Read CSV or JSON, for a command with these `words`. Its placeholders show where a table's header is."""
     text, name = _read(path), _name(path)
     used, spread = placeholders.in_braces(words), placeholders.spread_in(words)
@@ -83,11 +85,13 @@ def points_in(path: str, words: Sequence[str], say: Callable[[str], None]) -> Po
         raise ValueError(
             f"{name} has no points" + ("" if is_json else ": it needs a header, and a row for each")
         )
-    _mark_notes(points, used, lambda text: say(f"{name}: {text}"))
+    _mark_notes(points, used, metrics, lambda text: say(f"{name}: {text}"))
     return points
 
 
-def _mark_notes(points: Points, used: Collection[str], say: Callable[[str], None]) -> None:
+def _mark_notes(
+    points: Points, used: Collection[str], metrics: Collection[str], say: Callable[[str], None]
+) -> None:
     """A column that the command does not use is a remark, unless only that tells two rows apart."""
     unused = list(dict.fromkeys(name for _, point in points for name in point if name not in used))
     first: dict[str, tuple[str, dict[str, Any]]] = {}  # by what the command gets
@@ -100,8 +104,11 @@ def _mark_notes(points: Points, used: Collection[str], say: Callable[[str], None
             )
     for _, point in points:
         point.update((name, Note(point[name])) for name in unused if name in point)
+        for name in [name for name in unused if name in metrics and name in point]:
+            point[f"remark_{name}"] = point.pop(name)  # or an earlier sweep's score would pass for this one's
     if unused:
-        say(f"the command does not use {listing(unused)}, which is kept only as a remark.")
+        verb = "are each" if unused[1:] else "is"
+        say(f"the command does not use {listing(unused)}, which {verb} kept only as a remark.")
 
 
 def _name(path: str) -> str:

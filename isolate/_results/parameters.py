@@ -15,7 +15,7 @@ from isolate._notes import without_notes
 from isolate._text import brief, listing, suggestion
 
 from .ranking import Key, is_complete, score_of, why_none_has
-from .table_row import TableRow
+from .table_row import OUTDATED, TableRow
 
 MISSING = object()  # in the column of a parameter that a trial does not have
 # Not "007", which is a name.
@@ -90,6 +90,8 @@ def means(rows: Sequence[TableRow], over: Sequence[str], key: Key, mode: Mode | 
             raise KeyError(f"no trial has a parameter {name!r}. They have {listing(columns)}.{hint}")
     others = {name: cells for name, cells in columns.items() if name not in over}
     others = varying(others) or others
+    if any(row.outdated for row in rows):  # a mean must not mix results from before and after a change
+        others[f"isolate_{OUTDATED}" if OUTDATED in others else OUTDATED] = [row.outdated for row in rows]
     groups: dict[Hashable, list[int]] = {}
     for position in range(len(rows)):
         groups.setdefault(identity([cells[position] for cells in others.values()]), []).append(position)

@@ -27,7 +27,7 @@ from isolate._store.migrations.resume_file import PREFIX, OldRows
 
 from . import rows
 from .ledger import Ledger
-from .plain import Parameters, plain
+from .plain import NOTE, Parameters, plain
 from .rows import Inputs, Occurrence, TrialRow
 
 
@@ -107,7 +107,7 @@ class Chooser:
             return Choice(self._new_row(wanted, version).id, False, lost[0] if lost else Changes())
         row, changes = min(usable, key=lambda each: (not self._is_result(each[0]), bool(each[1])))
         row = self._store.row(row.id)._replace(sweep=self._store.sweep.number, position=wanted.position)
-        if wanted.has_notes:  # they may have been edited
+        if wanted.has_notes or json.dumps(NOTE) in row.exact:  # they may have been edited, or removed
             row = self._with_point(row, wanted)
         if row.state != "waiting" and not self._is_result(row):
             row = row._replace(state="waiting", was=row.state)

@@ -340,6 +340,16 @@ def test_a_remark_does_not_split_a_mean(run, capsys):
     assert [ax.get_xlabel() for ax in results.plot_params("loss").axes] == ["lr", "fold"]
 
 
+def test_a_remark_never_passes_for_a_metric_and_goes_with_its_column(run):
+    arguments = "--points", "file", "--directory", "runs", "--metric", r"acc=(\d+)", "--", "echo", "{lr}"
+    run(*arguments, file="lr,acc\n1,77\n2,88\n")
+    frame = isolate.load("runs").to_pandas()
+    assert frame["acc"].tolist() == [1, 2] and frame["remark_acc"].tolist() == [77, 88]
+    run(*arguments, file="lr\n1\n2\n")
+    assert [trial.params for trial in isolate.load("runs").trials] == [{"lr": "1"}, {"lr": "2"}]
+    assert "give that a name" in run(*arguments, file="lr,\n1,good\n2,\n")[2]
+
+
 def test_a_list_in_a_file_is_spread(run):
     points = '[{"v": [64, "a b"]}, {"v": null}, {"v": "--x  1"}]'
     assert (

@@ -72,6 +72,14 @@ def test_means_have_a_row_for_each_setting_best_first():
         Results(trials, LOSS).mean_over("seeds")
 
 
+def test_a_mean_does_not_mix_results_from_before_and_after_a_change():
+    trials = [trial(seed, {"lr": 1, "seed": seed}, 100, outdated=False) for seed in (0, 1)]
+    trials.append(trial(2, {"lr": 1, "seed": 2}, 1, outdated=True))
+    table = Results(trials, LOSS).mean_over("seed")
+    assert table.index.names == ["lr", "outdated"]
+    assert table["mean"].to_dict() == {(1, False): 100, (1, True): 1}
+
+
 @pytest.mark.parametrize("goal", [("value", "min"), None])
 def test_a_long_table_keeps_the_best_and_the_failures(goal):
     trials = [Trial(i, {"x": i}, abs(i - 137)) for i in range(300)]
