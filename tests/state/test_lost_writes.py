@@ -13,7 +13,6 @@ NEEDED_BY_LATER_TRIALS = {
     "counted_by_update": "seen.update",
     "counter": "count += 1",
     "counted_by_a_class": "Experiment.count += 1",
-    "halved_in_place": "data[:] =",
     "iterator": "next(ids)",
 }
 READ_BY_THE_CALLER = {

@@ -64,10 +64,9 @@ def of(scope: ast.AST) -> list[Write]:
             key = getattr(node, "slice", None)
             any_key = key is not None and not isinstance(key, ast.Constant)
             target = holder if any_key else node
-            is_whole = not any_key or (key is not None and ast.unparse(key) == ":")
-            if node in augmented or (is_whole and _builds_on_itself(target, node, nodes)):
+            if node in augmented or (not any_key and _builds_on_itself(node, node, nodes)):
                 kind = "accumulates"
-            resets = kind == "overwrites" and is_whole
+            resets = kind == "overwrites" and (not any_key or (key is not None and ast.unparse(key) == ":"))
         else:
             continue
         if parts := program.chain(target):
