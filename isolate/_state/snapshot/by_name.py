@@ -6,7 +6,7 @@ import ast
 import re
 import sys
 from collections.abc import Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from isolate._state.pickles.functions import is_the_scripts
@@ -23,7 +23,15 @@ def may_want_any(functions: Sequence[FunctionType]) -> bool:
         used = code.names(part)
         if (used & _ANY and code.global_names(part) & _ANY) or {"modules", "__name__"} <= used:
             return True
-    return False
+    return any(_looks_into_the_script(fn.__code__) for fn in functions)
+
+
+def _looks_into_the_script(body: CodeType) -> bool:
+    """Tell `sys.modules["__main__"]`, and `getattr(__main__, name)` in any module."""
+    used = code.names(body)
+    if "modules" in used and any("__main__" in inner.co_consts for inner in code.nested(body)):
+        return True
+    return "__main__" in used and not used.isdisjoint(("getattr", "hasattr", "vars", "__dict__"))
 
 
 def wanted(functions: Sequence[FunctionType], classes: Sequence[type]) -> tuple[dict[str, Any], set[str]]:

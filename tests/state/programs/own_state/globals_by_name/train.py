@@ -1,6 +1,7 @@
 """Globals that are looked up by name arrive."""
 
 import pickle
+import sys
 import threading
 from pathlib import Path
 
@@ -30,4 +31,9 @@ def from_file(_):
     return pickle.loads(Path("saved").read_bytes()).size
 
 
-tell(run(by_text, ["wide"]) + run(from_file, [0]) + run(lambda _: helper.read(), [0]))
+def from_the_module(name):
+    return getattr(sys.modules["__main__"], name, 0)
+
+
+found = run(by_text, ["wide"]) + run(from_file, [0]) + run(lambda _: helper.read(), [0])
+tell(found + run(from_the_module, ["LIMIT"]) + run(helper.look_up, ["LIMIT"]))
