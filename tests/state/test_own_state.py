@@ -23,7 +23,7 @@ AS_IN_A_LOOP = {
     "drawn_at_import": ([True, True], MAP),
     "generators/unseeded": (3, MAP),
     "closures": ([4], ("map", "pool")),
-    "globals_by_name": ([[7, 5, 5], 6, 5], ("map", "pool")),
+    "globals_by_name": ([[7, 5, 5], 6, 5, 5, 5], ("map", "pool")),
     "subclass_attributes": ([[8, "file", 1], 8], MAP),
     "lossy_pickling": ([[5, True, "train"]], MAP),
     "shared_writes": ([[[7] * 4, [0, 7, 0, 7], [7, 7, 0, 7]], 7, 3], MAP),
@@ -109,3 +109,38 @@ def test_calls_share_one_reference_import_while_only_the_scripts_own_variables_c
         tell(sum("child.reference" in words for words in started))
     """)
     assert run.finish() == [1]
+
+
+def test_a_value_made_from_a_setting_and_the_rank_is_each_ranks_own(script, tmp_path):
+    (tmp_path / "config.py").write_text("SEED = 42")
+    (tmp_path / "seeds.py").write_text(
+        "import os, config\nSEED = config.SEED + int(os.environ.get('RANK', 0))"
+    )
+    run = script("""
+        import config
+        config.SEED = 7
+        import seeds
+        tell(isolate.launch(lambda: seeds.SEED, ranks=2, devices="cpu"))
+    """)
+    assert run.finish() == [[7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("change", "text", "is_held"),
+    [
+        ("", "row 9", True),
+        ("data.ROWS[9].update(text='mine')", "mine", True),
+        ("data.ROWS[0]['all'] = data.ROWS", "row 9", True),
+        ("data.ROWS[0]['kind'] = ''.join(['sam', 'ple'])", "row 9", False),  # equal, but no longer shared
+    ],
+)
+def test_a_part_of_a_modules_dataset_is_the_right_one(script, tmp_path, change, text, is_held):
+    (tmp_path / "data.py").write_text("ROWS = [dict(text=f'row {i}', kind='sample') for i in range(80_000)]")
+    run = script(f"""
+        import data
+        {change}
+        row = data.ROWS[9]
+        tell(isolate.map(lambda _: [row["text"], data.ROWS[9]["text"], row is data.ROWS[9]], [0])[0])
+    """)
+    ((*texts, is_same),) = run.finish()
+    assert texts == [text, text] and (is_same or not is_held)

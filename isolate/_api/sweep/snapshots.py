@@ -99,7 +99,9 @@ class Snapshots:
             pieces=Pieces.of(capture.pieces, share_from),
             whole=frozenset(reach.modules),
             assigned_names=frozenset(
-                steps[-1][1] for module, steps in assignments if origins.is_users(module)
+                steps[-1].key if steps[1:] else (module, steps[0].key)
+                for module, steps in assignments
+                if origins.is_users(module)
             ),
             imports=tuple(capture.set_up.imports),
             texts=tuple(text.source for text in program.texts()),

@@ -23,6 +23,7 @@ class Pickle(NamedTuple):
     pieces: list[int]  # positions in the state's: the stream, then its buffers
     length: int  # of the value's own part of the stream
     refers_to: set[Path]  # other entries
+    digest: bytes | None  # of a dataset, if it has one (`datasets.py`)
 
 
 class Unsendable(NamedTuple):

@@ -21,7 +21,7 @@ from isolate._system import origins
 from isolate._text import one_line, shorten
 from isolate._workers.wire.messages import Path
 
-from . import places, reference
+from . import datasets, places, reference
 from .entries import Pickle, SnapshotEntry, Unsendable
 from .reach import Reach, met_by
 
@@ -68,7 +68,9 @@ class EntryWriter:
             return SnapshotEntry(path, "unsendable", unsendable), None
         self._reach.add(met_by(pickled.notes))
         positions = [self._hold(buffer) for buffer in (pickled.stream, *pickled.buffers)]
-        content = Pickle(positions, pickled.length, pickled.notes.sources)
+        is_dataset = pickled.length > datasets.DATASET and not pickled.notes.sources
+        digest = datasets.digest(value, pickled.length) if is_dataset else None
+        content = Pickle(positions, pickled.length, pickled.notes.sources, digest)
         return SnapshotEntry(path, "pickled", content), pickled
 
     def _without_pickling(self, path: Path, value: Any) -> SnapshotEntry | None:

@@ -32,11 +32,9 @@ from isolate._state.remarks import Remark
 from isolate._state.values import FILLABLE, MISSING, SCALARS, attributes
 from isolate._workers.wire.messages import Path
 
-from . import places, reference
+from . import datasets, places, reference
 from .entries import Entries, SnapshotEntry, Unsendable, same_pickle
 from .places import ROOT
-
-_DATASET = 1 << 20  # bytes of pickle, from which a value's parts are listed only if something refers to one
 
 
 class _Unsettled(NamedTuple):
@@ -73,13 +71,21 @@ class ModuleState:
         path, number = home
         if number not in self._objects.get(path, ()) and path in self._unlisted:
             dataset = self._unlisted.pop(path)
-            self._note(path, parcel.dump((dataset,), self._backends).parts() | {ROOT: dataset})
+            mine = parcel.dump((dataset,), self._backends)
+            # Equal values that share other texts are numbered differently. The caller's copy is used then.
+            if self._is_pickle_of(mine, self._entry_at(path)):
+                self._note(path, mine.parts() | {ROOT: dataset})
         if number not in self._objects.get(path, ()):
-            entry = next(entry for entry in self.entries.of_module(path[0]) if entry.path == path)
             parts: dict[int, Any] = {}
-            parts[ROOT] = self.entries.load(entry, self.find, parts)
+            parts[ROOT] = self.entries.load(self._entry_at(path), self.find, parts)
             self._note(path, parts)  # unless loading has imported the module, and that got there first
         return self._objects[path][number]
+
+    def _entry_at(self, path: Path) -> SnapshotEntry:
+        return next(entry for entry in self.entries.of_module(path[0]) if entry.path == path)
+
+    def _is_pickle_of(self, mine: parcel.Pickled, entry: SnapshotEntry) -> bool:
+        return same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry))
 
     def imported(self, name: str) -> None:
         """Set the module's values now, since the next import may read them, and again when all have run."""
@@ -212,7 +218,12 @@ class ModuleState:
         """Tell whether the caller has left the value alone. Then no copy, however faithful, is as good."""
         if own is MISSING or type(own) in SCALARS:
             return False
-        is_dataset = entry.content.length > _DATASET and not entry.content.refers_to
+        if entry.content.digest:
+            if datasets.digest(own, entry.content.length) != entry.content.digest:
+                return False
+            self._unlisted[entry.path] = own
+            return True
+        is_dataset = entry.content.length > datasets.DATASET and not entry.content.refers_to
         homes = None if is_dataset else self._homes  # looking each part up takes longer than the import
         try:
             with warnings.catch_warnings():
@@ -220,7 +231,7 @@ class ModuleState:
                 mine = parcel.dump((own,), self._backends, homes, self.entries.state.whole)
         except Exception:
             return False
-        if not same_pickle([mine.stream[: mine.length], *mine.buffers], self.entries.pickle_of(entry)):
+        if not self._is_pickle_of(mine, entry):
             return False
         if is_dataset:
             self._unlisted[entry.path] = own
@@ -269,7 +280,7 @@ class ModuleState:
         return pid in str(own) and str(own).replace(pid, callers_pid) == str(theirs)
 
     def _is_assigned(self, path: Path) -> bool:
-        return path[-1] in self.entries.state.assigned_names
+        return not self.entries.state.assigned_names.isdisjoint((path, path[-1]))
 
     def _say_lost(self, path: Path, reason: str) -> None:
         text = (
