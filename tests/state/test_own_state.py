@@ -126,15 +126,15 @@ def test_a_value_made_from_a_setting_and_the_rank_is_each_ranks_own(script, tmp_
 
 
 @pytest.mark.parametrize(
-    ("change", "text", "is_held"),
+    ("change", "text"),
     [
-        ("", "row 9", True),
-        ("data.ROWS[9].update(text='mine')", "mine", True),
-        ("data.ROWS[0]['all'] = data.ROWS", "row 9", True),
-        ("data.ROWS[0]['kind'] = ''.join(['sam', 'ple'])", "row 9", False),  # equal, but no longer shared
+        ("", "row 9"),
+        ("data.ROWS[9].update(text='mine')", "mine"),
+        ("data.ROWS[0]['all'] = data.ROWS", "row 9"),
+        ("data.ROWS[0]['kind'] = ''.join(['sam', 'ple'])", "row 9"),  # equal, but no longer shared
     ],
 )
-def test_a_part_of_a_modules_dataset_is_the_right_one(script, tmp_path, change, text, is_held):
+def test_a_part_of_a_modules_dataset_is_the_right_one(script, tmp_path, change, text):
     (tmp_path / "data.py").write_text("ROWS = [dict(text=f'row {i}', kind='sample') for i in range(80_000)]")
     run = script(f"""
         import data
@@ -142,5 +142,4 @@ def test_a_part_of_a_modules_dataset_is_the_right_one(script, tmp_path, change, 
         row = data.ROWS[9]
         tell(isolate.map(lambda _: [row["text"], data.ROWS[9]["text"], row is data.ROWS[9]], [0])[0])
     """)
-    ((*texts, is_same),) = run.finish()
-    assert texts == [text, text] and (is_same or not is_held)
+    assert run.finish() == [[text, text, True]]

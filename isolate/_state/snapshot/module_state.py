@@ -69,15 +69,16 @@ class ModuleState:
     def find(self, home: Path) -> Any:
         """Return one of the caller's objects. Its module is not imported just for that."""
         path, number = home
+        dataset = MISSING
         if number not in self._objects.get(path, ()) and path in self._unlisted:
             dataset = self._unlisted.pop(path)
             mine = parcel.dump((dataset,), self._backends)
-            # Equal values that share other texts are numbered differently. The caller's copy is used then.
+            # Equal values that share other texts are numbered differently. It gets the caller's parts then.
             if self._is_pickle_of(mine, self._entry_at(path)):
                 self._note(path, mine.parts() | {ROOT: dataset})
         if number not in self._objects.get(path, ()):
             parts: dict[int, Any] = {}
-            parts[ROOT] = self.entries.load(self._entry_at(path), self.find, parts)
+            parts[ROOT] = refill(dataset, self.entries.load(self._entry_at(path), self.find, parts))
             self._note(path, parts)  # unless loading has imported the module, and that got there first
         return self._objects[path][number]
 

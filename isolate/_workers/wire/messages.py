@@ -44,9 +44,7 @@ class State(NamedTuple):
     others: bytes  # those assigned on other modules, looked up by name, and captured by backends
     pieces: Pieces  # the pickles and buffers that all those entries refer to
     whole: frozenset[str]  # the user's modules that the function uses
-    assigned_names: frozenset[
-        Any
-    ]  # what the program assigns in those: a global's path, or an attribute or key
+    assigned_names: frozenset[Any]  # what the program assigns in those: globals' paths, attributes and keys
     imports: tuple[str, ...]  # made only for their effect
     texts: tuple[str, ...]  # the script, or the notebook's cells
     surroundings: bytes  # logging, warning filters and the recursion limit
